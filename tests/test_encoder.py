@@ -5,6 +5,8 @@ import timm
 import torch
 
 from capsie_hub.layers import encoder as encoders
+from capsie_hub.layers import small_map_conv
+from capsie_hub.layers.winograd import winograd_conv
 
 
 def pair():
@@ -17,12 +19,30 @@ def pair():
 
 
 @pytest.mark.parametrize("size", [32, 48, 64])
-def test_values_and_gradients(size):
+def test_values_and_gradients(size, monkeypatch):
+    monkeypatch.setattr(small_map_conv, "WINOGRAD_IMAGES", 3)
     images, results = torch.randn(3, 3, size, size, dtype=torch.float64, requires_grad=True), []
     for network in pair():
         features = encoders.feature_map(network, images)
         results.append([features, *torch.autograd.grad(features.sin().sum(), [images, *network.parameters()])])
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("side", small_map_conv.WINOGRAD_SIDES)
+def test_winograd_rounds_little_in_float32(side):
+    torch.manual_seed(0)
+    features, weight = torch.randn(2, 128, side, side), torch.randn(7, 128, 3, 3)
+    exact = torch.conv2d(features.double(), weight.double(), padding=1)
+    assert (winograd_conv(features, weight) - exact).norm() < 1e-5 * exact.norm()
+
+
+@pytest.mark.parametrize(("training", "bf16"), [(True, False), (True, True), (False, False)])
+def test_winograd_is_only_for_training_in_full_precision(training, bf16, monkeypatch):
+    calls = []
+    monkeypatch.setattr(small_map_conv, "winograd_conv", lambda *inputs: calls.append(inputs))
+    with torch.autocast("cpu", enabled=bf16):
+        small_map_conv.SmallMapConv2d(128, 2, 3, padding=1, bias=False).train(training)(torch.zeros(64, 128, 4, 4))
+    assert len(calls) == (training and not bf16)
 
 
 @pytest.mark.parametrize("count", [1, 35])

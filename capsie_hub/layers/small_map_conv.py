@@ -1,7 +1,12 @@
-"""A 3x3 convolution that is quick on the 2x2 map with which a ResNet ends at 64 px."""
+"""A 3x3 convolution that is quick on the small maps with which a ResNet ends at 64 px."""
 
 import torch
 from torch import Tensor, nn
+
+from capsie_hub.layers.winograd import winograd_conv
+
+# With fewer images or channels, or on larger maps, Winograd's transforms cost more than they save.
+WINOGRAD_IMAGES, WINOGRAD_CHANNELS, WINOGRAD_SIDES = 64, 128, (4, 8)
 
 
 def runs_eagerly_on_cpu(tensor: Tensor) -> bool:
@@ -12,13 +17,15 @@ def runs_eagerly_on_cpu(tensor: Tensor) -> bool:
 class SmallMapConv2d(nn.Conv2d):
     """The same weights and result as nn.Conv2d.
 
-    On a CPU the library's kernels spend most of such a layer on padding and on reordering weights. One matrix product
+    On a CPU the library's kernels spend most of a 2x2 layer on padding and on reordering weights. One matrix product
     trains four times as fast.
     """
 
     def forward(self, features: Tensor) -> Tensor:
         if not torch.jit.is_scripting() and self._is_small(features):
             return self._as_product(features)
+        if not torch.jit.is_scripting() and self._suits_winograd(features):
+            return self._by_winograd(features)
         return self._conv_forward(features, self.weight, self.bias)
 
     @torch.jit.unused
@@ -27,6 +34,19 @@ class SmallMapConv2d(nn.Conv2d):
         if self.bias is not None or not runs_eagerly_on_cpu(features):  # folding a batch norm in adds a bias
             return False
         return features.shape[1:] == (self.in_channels, side, side)
+
+    @torch.jit.unused
+    def _suits_winograd(self, features: Tensor) -> bool:
+        if not self.training or self.bias is not None or self.stride[0] != 1 or not runs_eagerly_on_cpu(features):
+            return False
+        if torch.is_autocast_enabled("cpu") or features.itemsize < 4:  # 16 bits are too few for its transforms
+            return False
+        is_small = any(features.shape[1:] == (self.in_channels, side, side) for side in WINOGRAD_SIDES)
+        return is_small and len(features) >= WINOGRAD_IMAGES and self.in_channels >= WINOGRAD_CHANNELS
+
+    @torch.jit.unused
+    def _by_winograd(self, features: Tensor) -> Tensor:
+        return winograd_conv(features, self.weight)
 
     @torch.jit.unused
     def _as_product(self, features: Tensor) -> Tensor:
@@ -45,7 +65,7 @@ class SmallMapConv2d(nn.Conv2d):
 def use_small_map_convs(network: nn.Module) -> None:
     """Change the class of every convolution that fits, in place. The state dict stays as it is."""
     for layer in network.modules():
-        if type(layer) is nn.Conv2d and layer.bias is None and layer.stride in ((1, 1), (2, 2)):
+        if type(layer) is nn.Conv2d and layer.stride in ((1, 1), (2, 2)):
             shape = (layer.kernel_size, layer.padding, layer.dilation, layer.groups, layer.padding_mode)
             if shape == ((3, 3), (1, 1), (1, 1), 1, "zeros"):
                 layer.__class__ = SmallMapConv2d
