@@ -23,6 +23,9 @@ COMMANDS = {
     "convert": ("capsie_hub.commands.convert:convert", "turn an SIE or EquiCaps checkpoint into a model folder"),
 }
 
+# The CPU's and MPS's allocators raise a plain RuntimeError.
+TORCH_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory")
+
 Runner = Callable[[Callable[..., object], str, list[str]], object]
 
 
@@ -67,7 +70,9 @@ def dispatch(
     except (CapsIEError, OSError) as error:
         print(f"{program}: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
         raise SystemExit(1) from None
-    except MemoryError:
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not TORCH_OUT_OF_MEMORY.search(str(error)):
+            raise
         print(f"{program}: error: Out of memory. Use smaller images or batches, or free some.", file=sys.stderr)
         raise SystemExit(1) from None
     except KeyboardInterrupt:

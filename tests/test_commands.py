@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from safetensors import safe_open
 
@@ -96,8 +97,15 @@ def test_a_name_that_the_output_stream_cannot_hold_is_escaped(monkeypatch):
     assert rb"\u0142w.png" in written.getvalue()
 
 
-def test_running_out_of_memory_is_one_line(monkeypatch, capsys):
-    monkeypatch.setattr(CapsIE, "encode", lambda *args, **options: bytearray(2**60))
+def test_a_fault_keeps_its_traceback(monkeypatch):
+    monkeypatch.setattr(CapsIE, "encode", lambda *args, **options: torch.ones(2) @ torch.ones(3))
+    with pytest.raises(RuntimeError, match="size"):
+        run("embed photos --model model --out out.npz")
+
+
+@pytest.mark.parametrize("allocate", [bytearray, torch.empty])
+def test_running_out_of_memory_is_one_line(allocate, monkeypatch, capsys):
+    monkeypatch.setattr(CapsIE, "encode", lambda *args, **options: allocate(2**60))
     with pytest.raises(SystemExit):
         run("embed photos --model model --out out.npz")
     (error,) = capsys.readouterr().err.splitlines()
