@@ -20,6 +20,7 @@ from capsie_train.distributed import World
 from capsie_train.logs import RunLog
 from capsie_train.methods import create_method
 from capsie_train.recipes import RECIPES
+from capsie_train.release.bundle import write_weights
 from capsie_train.run_folder import claim
 from capsie_train.state import read_state
 from capsie_train.trainer import Trainer
@@ -108,6 +109,23 @@ def test_init_continues_from_a_model_and_frozen_parts_stay(data, tmp_path):
     assert after.config == before.config
     assert_close(list(after.encoder.layer1.parameters()), list(before.encoder.layer1.parameters()), atol=0, rtol=0)
     assert 0 < (after.predictor.weight - before.predictor.weight).abs().max() < 0.01
+
+
+def test_a_run_resumes_after_an_upgrade_replaces_the_bundled_model_it_began_with(data, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("capsie_hub.registry.WEIGHTS_FOLDER", tmp_path)
+    before, after = tiny_model(capsules=16), tiny_model(capsules=16)
+    after.encoder.bn1.num_batches_tracked += 100
+    write_weights([before], tmp_path)
+    command = arguments(data, tmp_path / "run", 2, "--init", "capsie-16")
+    after_step(monkeypatch, 1, lambda trainer: os.kill(os.getpid(), signal.SIGUSR1))
+    with pytest.raises(SystemExit):
+        main(command)
+    write_weights([after], tmp_path)
+    after.save_pretrained(tmp_path / "other")
+    assert "--init has other content" in refusal(capsys, [*command[:-1], str(tmp_path / "other")])
+    main(command)
+    trained = CapsIE.from_pretrained(tmp_path / "run")
+    assert trained.encoder.bn1.num_batches_tracked == before.encoder.bn1.num_batches_tracked + 2
 
 
 def test_data_with_nothing_held_out_still_trains(tmp_path, capsys):

@@ -7,7 +7,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from capsie_hub.errors import CapsIEError
+from capsie_hub import CapsIEError, list_models
 from capsie_train.logs import CURVES_NAME, LOG_NAME
 from capsie_train.recipe import Recipe
 from capsie_train.state import STATE_NAME, read_state
@@ -43,7 +43,10 @@ def resumable_state(folder: Path, recipe: Recipe, inputs: dict[str, Any]) -> dic
         return None
     state = read_state(folder)
     differences = recipe.differences(state["recipe"])
-    for flag, key in (("--data", "data_fingerprint"), ("--init", "init_fingerprint")):
+    fingerprints = {"--data": "data_fingerprint", "--init": "init_fingerprint"}
+    if inputs["init"] in list_models() and inputs["init"] == state["inputs"]["init"]:
+        del fingerprints["--init"]  # an upgrade may replace a bundled model, and the state holds all the weights
+    for flag, key in fingerprints.items():
         if state["inputs"][key] != inputs[key]:
             differences.append(f"{flag} has other content (it was {state['inputs'][flag[2:]]})")
     if differences:
