@@ -21,7 +21,7 @@ from capsie_train.methods import create_method
 from capsie_train.recipes import RECIPES
 from capsie_train.state import read_state
 from capsie_train.trainer import Trainer, synchronize_batch_norms
-from tiny_runs import arguments, start, write_views
+from tiny_runs import FIRST_STAGE, arguments, start, write_views
 
 LAUNCHER = Path(__file__).parents[1] / "training/pretrain.py"
 
@@ -47,7 +47,7 @@ def two_steps(data, folder):
     """Losses, gradients and batch norm statistics in float64, of 5 objects, which two ranks cannot share evenly."""
     views, results = open_views([data], "all", image_size=32), {}
     with join_world("cpu") as world:
-        for name in ("paper-16", "zoo"):
+        for name in ("paper-16", "zoo-long"):
             model = replace(RECIPES[name].model, encoder="test_resnet", image_size=32, capsules=3)
             extra = (2,) if RECIPES[name].extra_capsules else ()
             recipe = replace(RECIPES[name], model=model, objects_per_step=5, extra_capsules=extra, precision="full")
@@ -83,6 +83,19 @@ def test_a_signal_to_one_rank_stops_both_and_one_rank_resumes(data, tmp_path):
     assert read_state(tmp_path)["step"] < 25
     main(arguments(data, tmp_path, 25))
     assert CapsIE.from_pretrained(tmp_path).projector.pose_norm.num_batches_tracked == 25
+
+
+def two_stages(command):
+    RECIPES["first"] = FIRST_STAGE
+    main([*command, "--follows", "first", "--objective.embedding-memory", "2"])
+
+
+def test_two_ranks_train_both_stages(data, tmp_path):
+    port, command = free_port(), arguments(data, tmp_path, 2)
+    for process in [start(under_srun, rank, port, two_stages, command) for rank in range(2)]:
+        process.join(240)
+        assert process.exitcode == 0
+    assert CapsIE.from_pretrained(tmp_path).encoder.bn1.num_batches_tracked == 3 + 2
 
 
 def test_two_torchrun_nodes_train_together(data, tmp_path):

@@ -15,6 +15,7 @@ from capsie_train import losses
 from capsie_train.data.batches import Batch
 from capsie_train.methods import create_method
 from capsie_train.methods.capsie_contrastive import RIVAL_STEPS
+from capsie_train.methods.memory import Memory
 from capsie_train.recipes import RECIPES
 
 
@@ -128,6 +129,22 @@ def test_identity_and_balance_stay_within_a_scene():
     assert losses.identity_contrast(*arguments, 0.2).item() == pytest.approx(identity_contrast(a, scenes, 0.2))
     expected = np.mean([entropy_deficit(np.concatenate(a[scenes == scene])) for scene in scenes])
     assert losses.scene_entropy_deficit(*arguments).item() == pytest.approx(expected)
+
+
+def test_the_memory_adds_the_last_steps_other_objects_of_the_same_scene():
+    codes, memory = np.random.default_rng(0).normal(size=(4, 3, 2, 5)), Memory(6, 2, 5).double()
+    scenes = np.array([[0, 1, 1], [1, 0, 0], [0, 0, 1], [1, 0, 1]])
+    objects = np.array([[0, 1, 2], [3, 4, 5], [6, 0, 7], [3, 8, 7]])
+    units = codes / np.linalg.norm(codes, axis=-1, keepdims=True)
+    for step in range(4):
+        now = [torch.from_numpy(values[step]) for values in (codes, scenes, objects)]
+        found, picks = losses.identity_contrast(*now[:2], 0.2, memory(*now)), []
+        for slot, view in product(range(3), range(2)):
+            odds = np.exp(units @ units[step, slot, view] / 0.2)
+            is_rival = (scenes == scenes[step, slot]) & (objects != objects[step, slot])
+            rivals = (odds * is_rival[..., None])[max(0, step - 2) : step + 1].sum()
+            picks.append(odds[step, slot, 1 - view] / (odds[step, slot, 1 - view] + rivals))
+        assert found.item() == pytest.approx(-np.mean(np.log(picks)))
 
 
 def test_the_true_rotation_competes_with_all_others():

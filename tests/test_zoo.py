@@ -16,7 +16,7 @@ from capsie_hub.samples import load_samples
 from capsie_train.evaluation.cache import model_key
 from capsie_train.recipes import RECIPES
 from capsie_train.release.bundle import write_weights
-from capsie_train.release.cards import model_card
+from capsie_train.release.cards import model_card, recipe_name
 from capsie_train.release.command import CARDS_FOLDER, GOLDEN_FILE, RECORD_NAME
 
 RECORD = json.loads((CARDS_FOLDER / RECORD_NAME).read_text(encoding="utf-8"))
@@ -65,7 +65,7 @@ def test_activations_tell_unseen_objects_apart(model):
 def test_the_card_is_about_these_weights_and_this_recipe(name, model):
     assert (model.config.capsules, model.config.frame) == (int(name.removeprefix("capsie-")), "camera")
     assert RECORD["results"][name]["model"]["key"] == model_key(model)
-    assert RECIPES["zoo"].differences(RECORD["recipe"]) == []
+    assert RECIPES[recipe_name(RECORD["recipe"])].differences(RECORD["recipe"]) == []
     assert (CARDS_FOLDER / f"{name}.md").read_text(encoding="utf-8") == model_card(name, RECORD)
 
 

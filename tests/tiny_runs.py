@@ -1,14 +1,24 @@
 """A tiny data set and command line for tests that train, and processes to train in."""
 
 import multiprocessing
+from dataclasses import replace
 
 import numpy as np
 from PIL import Image
 
+from capsie_train.recipes import RECIPES
 from tiny import random_images
 
 FLAGS = """--model.encoder test_resnet --model.image-size 32 --model.capsules 4 --objects-per-step 5
     --views-per-object 3 --precision full --device cpu --evaluate-objects 0""".split()  # noqa: SIM905
+FIRST_STAGE = replace(
+    RECIPES["quick"],
+    model=replace(RECIPES["quick"].model, encoder="test_resnet", image_size=32, capsules=3),
+    objects_per_step=4,
+    views_per_object=2,
+    steps=3,
+    precision="full",
+)
 
 
 def write_views(folder, seed=0):

@@ -111,7 +111,7 @@ def _at_budget(name: str, images: int, model: dict[str, Any], shared: dict[str, 
         )
     config = replace(recipe.model, **model)
     recipe = replace(recipe, classes=(), rotation_range=90.0)  # all learn from the data that they are scored on
-    return replace(recipe, model=config, objects_per_step=objects, extra_capsules=(), frozen=(), **shared)
+    return replace(recipe, model=config, objects_per_step=objects, extra_capsules=(), frozen=(), follows=None, **shared)
 
 
 def _resume(out: Path, training: dict[str, Any], evaluation: dict[str, Any]) -> dict[str, Any]:

@@ -65,15 +65,23 @@ def paired_info_nce(first: Tensor, second: Tensor, temperature: float) -> Tensor
     return functional.cross_entropy(cosine_logits(rows, rows, temperature).masked_fill(itself, -math.inf), partners)
 
 
-def identity_contrast(codes: Tensor, scenes: Tensor, temperature: float) -> Tensor:
+def identity_contrast(
+    codes: Tensor, scenes: Tensor, temperature: float, earlier: tuple[Tensor, Tensor] | None = None
+) -> Tensor:
     """InfoNCE on (objects, views, D): among the other images of its scene, each must pick its object's other views.
 
     `scenes` has a value for each object. Negatives from another scene would reward telling the scenes apart.
+    `earlier` adds negatives: (M, views, D) codes, and (objects, M) for which of them count against each object.
     """
     objects, views, _ = codes.shape
     rows, scenes = codes.flatten(0, 1), scenes.repeat_interleave(views)
     hidden = torch.eye(len(rows), dtype=torch.bool, device=rows.device) | (scenes[:, None] != scenes)
-    picks = cosine_logits(rows, rows, temperature).masked_fill(hidden, -math.inf).log_softmax(1).masked_fill(hidden, 0)
+    logits = cosine_logits(rows, rows, temperature).masked_fill(hidden, -math.inf)
+    if earlier is not None:
+        further = cosine_logits(rows, earlier[0].flatten(0, 1), temperature).view(objects, views, -1, views)
+        further = further.masked_fill(~earlier[1][:, None, :, None], -math.inf)
+        logits = torch.cat([logits, further.view(len(rows), -1)], dim=1)
+    picks = logits.log_softmax(1)[:, : len(rows)].masked_fill(hidden, 0)
     return -picks.view(objects, views, objects, views).diagonal(dim1=0, dim2=2).sum() / (len(rows) * (views - 1))
 
 

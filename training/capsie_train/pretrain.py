@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from tqdm import tqdm
 
 from capsie_hub import CapsIE, CapsIEError
@@ -22,8 +23,9 @@ from capsie_train.logs import RunLog
 from capsie_train.loop import run_loop
 from capsie_train.methods import create_method, load_encoder_weights
 from capsie_train.recipe import Recipe
+from capsie_train.recipes import named_recipe
 from capsie_train.run_folder import RECIPE_NAME, SCORES_NAME, claim, resumable_state
-from capsie_train.state import write_state
+from capsie_train.state import STATE_NAME, write_state
 from capsie_train.trainer import Trainer
 
 STOPPED_STATUS = 75  # EX_TEMPFAIL: the state is saved, and the same command goes on
@@ -54,12 +56,24 @@ class RunOptions:
 
 def pretrain(recipe: Recipe, options: RunOptions) -> None:
     """Train, or resume the run in `options.out`. A signal saves the state and exits with status 75."""
-    with join_world(options.device) as world, ExitStack() as stack:
+    with join_world(options.device) as world:
+        finished = _run(recipe, options, world)
+    if not finished:
+        raise SystemExit(STOPPED_STATUS)
+
+
+def _run(recipe: Recipe, options: RunOptions, world: World) -> bool:
+    """Returns whether the last step was reached."""
+    with ExitStack() as stack:
         if recipe.objects_per_step < world.size:
             raise CapsIEError(f"{world.size} ranks cannot share {recipe.objects_per_step} objects a step. Use fewer.")
+        if world.is_first:
+            stack.enter_context(claim(options.out))
+        if options.init:
+            recipe = replace(recipe, follows=None)
+        if recipe.follows and not _run_first_stage(recipe, recipe.follows, options, world):
+            return False
         with world.first_rank_first():
-            if world.is_first:
-                stack.enter_context(claim(options.out))
             initial = CapsIE.from_pretrained(options.init) if options.init else None
             if initial is not None:
                 recipe = replace(recipe, model=initial.config, encoder_weights=None)
@@ -78,6 +92,10 @@ def pretrain(recipe: Recipe, options: RunOptions) -> None:
             method = create_method(recipe, len(views.classes))
             if state is None and initial is not None:
                 method.models[0].load_state_dict(initial.state_dict())
+            elif state is None and recipe.follows:
+                start = CapsIE.from_pretrained(options.out / recipe.follows / "model")
+                method.models[0].encoder.load_state_dict(start.encoder.state_dict())
+                del start
             elif state is None and recipe.encoder_weights:
                 load_encoder_weights(method.models[0].encoder, config.encoder, recipe.encoder_weights)
             monitor = None
@@ -123,8 +141,24 @@ def pretrain(recipe: Recipe, options: RunOptions) -> None:
         if log is not None:
             log.bar.close()
             _finish(trainer, monitor, log, options.out)
-    if trainer.step < trainer.steps:
-        raise SystemExit(STOPPED_STATUS)
+    return trainer.step == trainer.steps
+
+
+def _run_first_stage(recipe: Recipe, name: str, options: RunOptions, world: World) -> bool:
+    """Returns whether the second stage can go ahead. A model that lies there without a run is taken as it is."""
+    first, folder = named_recipe(name), options.out / name
+    if not world.any(world.is_first and not (options.out / STATE_NAME).exists()):
+        return True
+    with torch.device("meta"):  # a mistake in the second stage should not show only after the first
+        create_method(recipe, classes=1)
+    is_given = world.any(world.is_first and (folder / "model").is_dir() and not (folder / STATE_NAME).exists())
+    encoder = (CapsIE.from_pretrained(folder / "model").config if is_given else first.model).encoder
+    if encoder != recipe.model.encoder:
+        raise CapsIEError(
+            f"The run follows {name}, whose encoder is {encoder}, but its own is {recipe.model.encoder}. "
+            "Use the same encoder, or pass --follows None."
+        )
+    return is_given or _run(first, replace(options, out=folder), world)
 
 
 def _finish(trainer: Trainer, monitor: Monitor | None, log: RunLog, out: Path) -> None:

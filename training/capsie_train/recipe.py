@@ -29,6 +29,8 @@ class Objective:
     embedding_identity: float = 0.0
     """Of InfoNCE between the embeddings of an object's views."""
     embedding_temperature: float = 0.05
+    embedding_memory: int = 0
+    """embedding_identity also takes its negatives from this many earlier steps."""
     rotation: float = 0.0
     """Of picking the true rotation between two views among all rotations. Only with the wigner predictor."""
     rotation_temperature: float = 0.05
@@ -60,6 +62,10 @@ class Recipe:
     """Also train models with these numbers of capsules, on the same encoder."""
     encoder_weights: str | None = None
     """Start the encoder from these timm weights, such as a1_in1k. None starts it at random."""
+    follows: str | None = None
+    """Train the recipe of this name first, in a folder inside the run's, and start from its encoder."""
+    routing_noise: float = 0.0
+    """Self-routing's route weights start with this standard deviation. At 0 all activations start uniform."""
     frozen: tuple[str, ...] = ()
     """Parts of the encoder that keep their starting weights, such as conv1 bn1 layer1."""
     classes: tuple[str, ...] = ()
@@ -101,6 +107,8 @@ class Recipe:
                 raise CapsIEError(f"{name} is 0; a temperature must be above 0.")
         if self.extra_capsules and self.model.projector != "capsule":
             raise CapsIEError(f"extra_capsules is set, but the projector is {self.model.projector!r}. Leave it out.")
+        if self.routing_noise and (self.model.projector, self.model.routing) != ("capsule", "self"):
+            raise CapsIEError("routing_noise is set, but the model has no self-routing. Set it to 0.")
         if self.mirror and self.model.frame != "camera":
             raise CapsIEError("mirror is set, but a mirrored object has no frame of its own. Use the camera frame.")
         if self.seed >= 2**63:

@@ -41,6 +41,35 @@ ZOO_OBJECTIVE = replace(
     sharpening=0.05,
 )
 
+ZOO = replace(
+    FAST,
+    model=replace(FAST.model, primary_kernel=1),
+    objective=ZOO_OBJECTIVE,
+    extra_capsules=(32, 64),
+    frozen=("conv1", "bn1", "layer1"),
+    scene="mixed",
+    mirror=True,
+    objects_per_step=24,
+    views_per_object=8,
+    steps=2800,
+    warmup=1 / 28,
+    encoder_rate=2.0,
+    schedule="plateau",
+)
+
+ZOO_LONG = replace(
+    ZOO,
+    objective=replace(ZOO_OBJECTIVE, identity=3.0, spread=0.3, embedding_identity=4.0, embedding_memory=8),
+    follows="zoo",
+    routing_noise=0.3,
+    objects_per_step=32,
+    views_per_object=6,
+    steps=3000,
+    warmup=60 / 3000,
+    encoder_rate=1.5,
+    seed=1,
+)
+
 RECIPES = {
     "quick": replace(
         FAST,
@@ -53,21 +82,8 @@ RECIPES = {
     "finetune": replace(
         FAST, objective=ZOO_OBJECTIVE, encoder_weights=None, objects_per_step=12, steps=300, learning_rate=5e-4
     ),
-    "zoo": replace(
-        FAST,
-        model=replace(FAST.model, primary_kernel=1),
-        objective=ZOO_OBJECTIVE,
-        extra_capsules=(32, 64),
-        frozen=("conv1", "bn1", "layer1"),
-        scene="mixed",
-        mirror=True,
-        objects_per_step=24,
-        views_per_object=8,
-        steps=2800,
-        warmup=1 / 28,
-        encoder_rate=2.0,
-        schedule="plateau",
-    ),
+    "zoo": ZOO,
+    "zoo-long": ZOO_LONG,
     **{f"paper-{count}": replace(PAPER, model=replace(PAPER_MODEL, capsules=count)) for count in (16, 32, 64)},
     **BASELINES,
 }

@@ -25,6 +25,7 @@ class Batch(NamedTuple):
     total: int  # the objects of all ranks
     progress: float  # the fraction of the run that lies behind
     in_studio: Tensor | None = None  # (objects,) bool: seen in the 3DIEBench scene. None counts as one scene for all
+    objects: Tensor | None = None  # (objects,): their numbers in the data
 
     def to(self, device: torch.device) -> "Batch":
         return Batch._make(v.to(device, non_blocking=True) if isinstance(v, Tensor) else v for v in self)
@@ -66,6 +67,7 @@ class StepBatches:
             total=recipe.objects_per_step,
             progress=step / self.steps,
             in_studio=torch.tensor(in_studio),
+            objects=torch.tensor(objects),
         )
 
     def load(self, first_step: int, *, workers: int, device: torch.device) -> Iterator[Batch]:

@@ -66,8 +66,8 @@ def open_views(
 def _open(
     source: str | Path, split: Split, image_size: int, resize: Resize, scene: Scene, rotation_range: float
 ) -> ViewSet:
-    path = Path(source).expanduser()
-    if str(source) != "builtin":
+    path, is_builtin = Path(source).expanduser(), str(source) == "builtin"
+    if not is_builtin:
         if not path.exists():
             raise FileNotFoundError(f"There is no data at {source}. Check the path, or use 'builtin'.")
         if (stored := _open_stored(path, image_size, resize)) is not None:
@@ -80,10 +80,9 @@ def _open(
 
     from capsie_train.render.live import is_mesh_source, open_meshes  # numba and trimesh are slow to import
 
-    if str(source) == "builtin":
-        return open_meshes("builtin", split, image_size=image_size, scene=scene, rotation_range=rotation_range)
-    if is_mesh_source(path):
-        return open_meshes(path, split, image_size=image_size, scene=scene, rotation_range=rotation_range)
+    if is_builtin or is_mesh_source(path):
+        meshes = "builtin" if is_builtin else path
+        return open_meshes(meshes, split, image_size=image_size, scene=scene, rotation_range=rotation_range)
     inside = [child for child in sorted(path.glob("*/"))[:20] if child.is_dir() and _holds_stored(child)]
     raise CapsIEError(
         f"{source} holds no data: no CLASS/OBJECT/image_0.jpg as in 3DIEBench, no {MANIFEST}, no {TABLE_NAME} and no "

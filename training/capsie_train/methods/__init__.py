@@ -43,6 +43,8 @@ def create_method(recipe: Recipe, classes: int) -> Method:
     encoder = models[0].encoder
     for model in models:
         model.encoder = encoder
+        if recipe.routing_noise:
+            nn.init.normal_(model.projector.routing.route_weight, std=recipe.routing_noise)
     parts = dict(encoder.named_children())
     for name in recipe.frozen:
         if name not in parts:

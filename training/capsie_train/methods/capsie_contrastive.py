@@ -16,6 +16,7 @@ from capsie_train import losses
 from capsie_train.data.batches import Batch
 from capsie_train.methods.base import Method, Terms
 from capsie_train.methods.capsie import activation_terms
+from capsie_train.methods.memory import Memory
 from capsie_train.recipe import Recipe
 
 RIVAL_STEPS = 7  # 1,372 rotations, 26 degrees apart
@@ -25,18 +26,26 @@ class ContrastiveCapsIE(Method):
     def __init__(self, models: Sequence[CapsIE], recipe: Recipe, classes: int) -> None:
         super().__init__(models, recipe, classes)
         self.rivals = nn.Buffer(WignerPredictor().matrices(even_rotations(RIVAL_STEPS)), persistent=False)
+        self.memories = nn.ModuleList()
+        if remembered := recipe.objective.embedding_memory * recipe.objects_per_step:
+            self.memories.extend(Memory(remembered, recipe.views_per_object, model.embedding_size) for model in models)
 
     def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
         rotations = batch.gather(batch.rotations)
-        scenes = rotations.new_zeros(len(rotations))
-        if batch.in_studio is not None:
-            scenes = batch.gather(batch.in_studio.to(scenes.dtype))
         paper_terms = activation_terms(outputs.activations, self.objective, batch.progress)
-        return paper_terms | self._identity_terms(outputs, scenes) | self._pose_terms(model, outputs.poses, rotations)
+        identity_terms = self._identity_terms(model, outputs, batch)
+        return paper_terms | identity_terms | self._pose_terms(model, outputs.poses, rotations)
 
-    def _identity_terms(self, outputs: Encoding, scenes: Tensor) -> Terms:
+    def _identity_terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
         """Uniform activations are a stable point of the paper's two terms. These drive them away from it."""
         weights, deviations = self.objective, losses.deviations(outputs.activations)
+        scenes = deviations.new_zeros(len(deviations))
+        if batch.in_studio is not None:
+            scenes = batch.gather(batch.in_studio.to(scenes.dtype))
+        earlier = None
+        if self.memories:
+            assert batch.objects is not None
+            earlier = self.memories[self.models.index(model)](outputs.embedding, scenes, batch.gather(batch.objects))
         sharpened = losses.log_sharpened(outputs.activations, weights.sharpening).exp()
         return {
             "identity": (weights.identity, losses.identity_contrast(deviations, scenes, weights.temperature)),
@@ -44,7 +53,7 @@ class ContrastiveCapsIE(Method):
             "balance": (weights.balance, losses.scene_entropy_deficit(sharpened, scenes)),
             "embedding_identity": (
                 weights.embedding_identity,
-                losses.identity_contrast(outputs.embedding, scenes, weights.embedding_temperature),
+                losses.identity_contrast(outputs.embedding, scenes, weights.embedding_temperature, earlier),
             ),
         }
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from capsie_hub.card import FRONT_MATTER, as_text
 from capsie_train.evaluation.report import METRICS, format_figure, format_table
+from capsie_train.recipes import RECIPES
 
 BASELINE = "timm:resnet18.a1_in1k"
 GALLERY_VIEW = "066-027"
@@ -23,6 +24,10 @@ TASKS = list(TASK_TITLES)
 IDENTITY = "photographs/identity/embedding"
 
 
+def recipe_name(recipe: dict[str, Any]) -> str:
+    return "zoo-long" if recipe.get("follows") else "zoo"
+
+
 def model_card(name: str, record: dict[str, Any]) -> str:
     recipe, results = record["recipe"], record["results"][name]
     config, weights = recipe["model"], recipe["objective"]
@@ -33,6 +38,18 @@ def model_card(name: str, record: dict[str, Any]) -> str:
         f"- **{as_text(library)}:** {as_text(', '.join(names))}" for library, names in record["creators"].items()
     )
     scores, meshes = results["scores"], record["objects"]
+    start = f"timm's `{config['encoder']}.{recipe['encoder_weights']}`, with {', '.join(recipe['frozen'])} frozen"
+    timed, stages = "It", ""
+    if follows := recipe.get("follows"):
+        first = RECIPES[follows]
+        start = f"The encoder of the first stage, itself from {start} in both"
+        timed = "The second stage"
+        stages = (
+            f"The command first trains the recipe `{follows}`, for {first.steps:,} steps of {first.objects_per_step} "
+            f"objects x {first.views_per_object} views, then new heads on that encoder. The table is of this second "
+            "stage; docs/method.md has the loss weights of both.\n\n"
+        )
+    noise, memory = recipe.get("routing_noise"), weights.get("embedding_memory")
     front_matter = FRONT_MATTER.replace(
         "tags:", f"base_model: timm/{config['encoder']}.{recipe['encoder_weights']}\ntags:"
     )
@@ -86,25 +103,26 @@ sudo apt-get install sweethome3d-furniture
 git clone https://github.com/M3-org/base-meshes && git -C base-meshes checkout 2b944200
 git clone https://github.com/KayKit-Game-Assets/KayKit-Furniture-Bits-1.0 kaykit/furniture
 git clone https://github.com/KayKit-Game-Assets/KayKit-Restaurant-Bits-1.0 kaykit/restaurant
-python training/pretrain.py zoo --data /usr/share/sweethome3d/furniture builtin base-meshes kaykit
+python training/pretrain.py {recipe_name(recipe)} --data /usr/share/sweethome3d/furniture builtin base-meshes kaykit
 ```
 
 Keep only the GLB files of base-meshes' `models` and KayKit's `gltf` folders: the run used copies of those, and the clones
-have not been tried. One run trains capsie-16, capsie-32 and capsie-64 on a shared encoder, so their `embed` is the same. It took {record["minutes"]} minutes on
-{as_text(record["hardware"])}.
+have not been tried. One run trains capsie-16, capsie-32 and capsie-64 on a shared encoder, so their `embed` is the same. {timed} took {record["minutes"]} minutes on
+{f"{as_text(record['hardware'])}. {as_text(record.get('note', ''))}".strip()}
 
-| | This model | The paper |
+{stages}| | This model | The paper |
 |---|---|---|
 | Data | {sum(meshes.values()):,} meshes, drawn afresh at every step: half in a 3DIEBench-like scene, half in a randomised one; half mirrored | 41,920 objects of 3DIEBench |
 | Input | {size} px, padded to a square, ImageNet's statistics | 256 px |
-| Start | timm's `{config["encoder"]}.{recipe["encoder_weights"]}`, with {", ".join(recipe["frozen"])} frozen | Random |
+| Start | {start} | Random |
 | Primary capsules | {kernel}x{kernel} convolutions | 3x3 |
+| Route weights at the start | {f"Normal, with a deviation of {noise:g}" if noise else "Zero"} | Zero, as usual for self-routing |
 | Output poses | Batch norm without affine terms | As routed |
 | Predictor | Fixed Wigner matrices of degree 0 to 3 | A learned hypernetwork |
 | Frame | The camera's | The object's |
 | Pose loss | {weights["equivariance"]:g} InfoNCE among images, over all ordered pairs, + {weights["rotation"]:g} InfoNCE among rotations + {weights["covariance"]:g} covariance | 5 squared error + 10 variance + covariance |
 | Activation loss | {weights["identity"]:g} InfoNCE between an object's views + {weights["spread"]:g} spread + {weights["balance"]:g} balance | 0.1 cross entropy + entropy |
-| Embedding loss | {weights["embedding_identity"]:g} InfoNCE between an object's views | None |
+| Embedding loss | {weights["embedding_identity"]:g} InfoNCE between an object's views{f", with negatives from the last {memory} steps too" if memory else ""} | None |
 | A step | {objects} objects x {views} views | 1,024 pairs |
 | Length | {steps:,} steps, {steps * objects * views:,} images | 2,000 epochs, 168M images |
 | Adam | {recipe["learning_rate"]:g}, and {recipe["encoder_rate"]:g} times that for the encoder; a warm-up, a plateau and a linear decay | 0.001, constant |

@@ -14,7 +14,7 @@ from capsie_train.evaluation.protocol import evaluate_model
 from capsie_train.export import models_in
 from capsie_train.recipes import RECIPES
 from capsie_train.release.bundle import ENCODER_FILE, write_golden, write_samples, write_weights
-from capsie_train.release.cards import BASELINE, GALLERY_VIEW, TASKS, model_card
+from capsie_train.release.cards import BASELINE, GALLERY_VIEW, TASKS, model_card, recipe_name
 from capsie_train.render.live import MeshViews, open_meshes
 from capsie_train.state import read_state
 
@@ -24,24 +24,27 @@ GOLDEN_FILE = WEIGHTS_FOLDER.parents[1] / "tests/fixtures/zoo-golden.npz"
 SOURCES = ("furniture", "builtin", "base-meshes", "kaykit")
 
 
-def release(run: Path, /, *, eth80: Path, hardware: str, overwrite: bool = False) -> None:
-    """Bundle the models of a finished `zoo` run in this checkout, score them as stored, and write their cards.
+def release(run: Path, /, *, eth80: Path, hardware: str, note: str = "", overwrite: bool = False) -> None:
+    """Bundle the models of a finished zoo run in this checkout, score them as stored, and write their cards.
 
     Args:
-        run: The run's folder.
+        run: The folder of a run of `zoo-long` or `zoo`.
         eth80: ETH-80 with a views.csv, for scoring only.
         hardware: What it trained on, in words for the cards.
+        note: Sentences for the cards on what the run does not record, such as the time of its first stage.
         overwrite: Replace the bundled weights.
     """
     if not overwrite:
         refuse_existing(WEIGHTS_FOLDER / ENCODER_FILE)
     state = read_state(run)
     models = models_in(state)
-    size = models[0].config.image_size
+    size, name = models[0].config.image_size, recipe_name(state["recipe"])
     if [f"capsie-{model.config.capsules}" for model in models] != list_models() or state["step"] < state["steps"]:
-        raise CapsIEError(f"{run} is no finished run of the zoo's three models. Train the recipe `zoo` to its end.")
-    if differences := RECIPES["zoo"].differences(state["recipe"]):
-        raise CapsIEError(f"{run} did not follow the recipe `zoo` ({'; '.join(differences)}). Bring the two in line.")
+        raise CapsIEError(f"{run} is no finished run of the zoo's three models. Train the recipe `{name}` to its end.")
+    if differences := RECIPES[name].differences(state["recipe"]):
+        raise CapsIEError(
+            f"{run} did not follow the recipe `{name}` ({'; '.join(differences)}). Bring the two in line."
+        )
     sources, furniture = _training_meshes(state), state["inputs"]["data"][0]
     write_weights(models, WEIGHTS_FOLDER)
     write_samples(furniture, SAMPLES_FOLDER)
@@ -59,6 +62,7 @@ def release(run: Path, /, *, eth80: Path, hardware: str, overwrite: bool = False
         "objects": {name: len(meshes) for name, meshes in sources.items()},
         "minutes": round(state["seconds"] / 60),
         "hardware": hardware,
+        "note": note,
         "creators": {library: sorted(names, key=str.lower) for library, names in sorted(creators.items())},
         "float32": {name: scored(model)["scores"] for name, model in zip(list_models(), models, strict=True)},
         "results": {name: scored(name) for name in list_models()} | {BASELINE: scored(BASELINE, image_size=size)},
