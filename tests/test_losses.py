@@ -123,6 +123,13 @@ def test_the_fast_objective_with_a_rising_target_temperature():
     )
 
 
+@pytest.mark.parametrize(("progress", "spread", "sharpening"), [(0.4, 2, 0.1), (0.625, 3, 0.06), (0.9, 4, 0.02)])
+def test_spread_and_sharpening_move_over_the_third_quarter(progress, spread, sharpening):
+    moving = weighted_terms("fast", 2, progress, spread=2.0, balance=1.0, final_spread=4.0, final_sharpening=0.02)
+    fixed = weighted_terms("fast", 2, spread=spread, balance=1.0, sharpening=sharpening)
+    assert moving[0] == pytest.approx(fixed[0])
+
+
 def test_identity_and_balance_stay_within_a_scene():
     a, scenes = np.random.default_rng(0).dirichlet(np.ones(4), (5, 3)), np.array([1, 0, 1, 1, 0])
     arguments = torch.from_numpy(a), torch.from_numpy(scenes)

@@ -49,6 +49,20 @@ class Objective:
     """Temperature of the other view's activations, which are then a fixed target."""
     final_target_sharpening: float | None = None
     """The target's temperature moves linearly to this over the run."""
+    final_spread: float | None = None
+    """Over the third quarter of the run, spread moves linearly to this."""
+    final_sharpening: float | None = None
+    """Likewise for sharpening."""
+
+    def at(self, progress: float) -> "Objective":
+        """With the spread and the sharpening that hold once this fraction of the run lies behind."""
+        share = min(1.0, max(0.0, 4 * progress - 2))
+
+        def between(start: float, final: float | None) -> float:
+            return start if final is None else start + share * (final - start)
+
+        spread, sharpening = between(self.spread, self.final_spread), between(self.sharpening, self.final_sharpening)
+        return dataclasses.replace(self, spread=spread, sharpening=sharpening)
 
 
 @dataclass(frozen=True, kw_only=True)

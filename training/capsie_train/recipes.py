@@ -59,13 +59,21 @@ ZOO = replace(
 
 ZOO_LONG = replace(
     ZOO,
-    objective=replace(ZOO_OBJECTIVE, identity=3.0, spread=0.3, embedding_identity=4.0, embedding_memory=8),
+    objective=replace(
+        ZOO_OBJECTIVE,
+        identity=3.0,
+        spread=0.3,
+        embedding_identity=4.0,
+        embedding_memory=8,
+        final_spread=1.0,
+        final_sharpening=0.025,
+    ),
     follows="zoo",
     routing_noise=0.3,
     objects_per_step=32,
     views_per_object=6,
-    steps=3000,
-    warmup=60 / 3000,
+    steps=2800,
+    warmup=60 / 2800,
     encoder_rate=1.5,
     seed=1,
 )

@@ -29,7 +29,7 @@ class CapsIEMethod(PairMethod):
 
 def activation_terms(activations: Tensor, weights: Objective, progress: float) -> Terms:
     """Equation 6 over every ordered pair of views, from activations of shape (objects, views, C)."""
-    log_probabilities = losses.log_sharpened(activations, weights.sharpening)
+    log_probabilities = losses.log_sharpened(activations, weights.at(progress).sharpening)
     targets = probabilities = log_probabilities.exp()
     if (start := weights.target_sharpening) is not None:
         temperature = start + ((weights.final_target_sharpening or start) - start) * progress

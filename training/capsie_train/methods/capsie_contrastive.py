@@ -38,7 +38,7 @@ class ContrastiveCapsIE(Method):
 
     def _identity_terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
         """Uniform activations are a stable point of the paper's two terms. These drive them away from it."""
-        weights, deviations = self.objective, losses.deviations(outputs.activations)
+        weights, deviations = self.objective.at(batch.progress), losses.deviations(outputs.activations)
         scenes = deviations.new_zeros(len(deviations))
         if batch.in_studio is not None:
             scenes = batch.gather(batch.in_studio.to(scenes.dtype))

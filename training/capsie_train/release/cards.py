@@ -49,6 +49,9 @@ def model_card(name: str, record: dict[str, Any]) -> str:
             f"objects x {first.views_per_object} views, then new heads on that encoder. The table is of this second "
             "stage; docs/method.md has the loss weights of both.\n\n"
         )
+    spread = " rising to ".join(
+        f"{weights[key]:g}" for key in ("spread", "final_spread") if weights.get(key) is not None
+    )
     noise, memory = recipe.get("routing_noise"), weights.get("embedding_memory")
     front_matter = FRONT_MATTER.replace(
         "tags:", f"base_model: timm/{config['encoder']}.{recipe['encoder_weights']}\ntags:"
@@ -121,7 +124,7 @@ have not been tried. One run trains capsie-16, capsie-32 and capsie-64 on a shar
 | Predictor | Fixed Wigner matrices of degree 0 to 3 | A learned hypernetwork |
 | Frame | The camera's | The object's |
 | Pose loss | {weights["equivariance"]:g} InfoNCE among images, over all ordered pairs, + {weights["rotation"]:g} InfoNCE among rotations + {weights["covariance"]:g} covariance | 5 squared error + 10 variance + covariance |
-| Activation loss | {weights["identity"]:g} InfoNCE between an object's views + {weights["spread"]:g} spread + {weights["balance"]:g} balance | 0.1 cross entropy + entropy |
+| Activation loss | {weights["identity"]:g} InfoNCE between an object's views + {spread} spread + {weights["balance"]:g} balance | 0.1 cross entropy + entropy |
 | Embedding loss | {weights["embedding_identity"]:g} InfoNCE between an object's views{f", with negatives from the last {memory} steps too" if memory else ""} | None |
 | A step | {objects} objects x {views} views | 1,024 pairs |
 | Length | {steps:,} steps, {steps * objects * views:,} images | 2,000 epochs, 168M images |
