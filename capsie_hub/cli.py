@@ -73,7 +73,8 @@ def dispatch(
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and not TORCH_OUT_OF_MEMORY.search(str(error)):
             raise
-        print(f"{program}: error: Out of memory. Use smaller images or batches, or free some.", file=sys.stderr)
+        kind = "GPU memory" if re.search("CUDA|MPS", str(error)) else "memory"
+        print(f"{program}: error: Out of {kind}. Use smaller images or batches, or free some.", file=sys.stderr)
         raise SystemExit(1) from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None

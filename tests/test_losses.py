@@ -154,6 +154,16 @@ def test_the_memory_adds_the_last_steps_other_objects_of_the_same_scene():
         assert found.item() == pytest.approx(-np.mean(np.log(picks)))
 
 
+def test_several_heads_have_the_mean_of_their_losses():
+    model = replace(RECIPES["zoo"].model, encoder="test_resnet", image_size=32, capsules=3)
+    recipe = replace(RECIPES["zoo"], model=model, extra_capsules=(2,), routing_noise=0.3, precision="full")
+    method = create_method(recipe, 0)
+    rotations = torch.tensor(Rotation.random(6, 0).as_quat(), dtype=torch.float32).view(3, 2, 4)
+    batch = Batch(torch.randint(256, (3, 2, 32, 32, 3), dtype=torch.uint8), rotations, None, None, 0, 3, 0.0)
+    alone = [type(method)([model], recipe, 0)(batch)[0].item() for model in method.models]
+    assert method(batch)[0].item() == pytest.approx(np.mean(alone))
+
+
 def test_the_true_rotation_competes_with_all_others():
     found, _, z, turns, method = weighted_terms("fast", views=3, rotation=1.5)
     seen = [turns[target] * turns[source].inv() for source, target in combinations(range(3), 2)]

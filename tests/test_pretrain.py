@@ -121,11 +121,13 @@ def test_a_run_resumes_after_an_upgrade_replaces_the_bundled_model_it_began_with
     with pytest.raises(SystemExit):
         main(command)
     write_weights([after], tmp_path)
+    began_with = read_state(tmp_path / "run")["inputs"]
     after.save_pretrained(tmp_path / "other")
     assert "--init has other content" in refusal(capsys, [*command[:-1], str(tmp_path / "other")])
     main(command)
     trained = CapsIE.from_pretrained(tmp_path / "run")
     assert trained.encoder.bn1.num_batches_tracked == before.encoder.bn1.num_batches_tracked + 2
+    assert read_state(tmp_path / "run")["inputs"] == began_with
 
 
 def test_data_with_nothing_held_out_still_trains(tmp_path, capsys):

@@ -50,21 +50,22 @@ def test_one_command_trains_both_stages_and_passes_on_the_encoder_alone(data, tm
     assert (first.encoder.bn1.weight != 1).any()
 
 
-def test_a_stop_in_either_stage_resumes_to_the_same_bits(data, tmp_path, monkeypatch):
+@pytest.mark.parametrize("step", [2, FIRST_STAGE.steps])
+def test_a_stop_in_either_stage_resumes_to_the_same_bits(step, data, tmp_path, monkeypatch):
     train(data, tmp_path / "whole")
     train_step = Trainer.train_step
 
     def interrupted(trainer, batch):
-        if trainer.step == 1:
+        if trainer.step + 1 == step:
             os.kill(os.getpid(), signal.SIGUSR1)
         return train_step(trainer, batch)
 
     monkeypatch.setattr(Trainer, "train_step", interrupted)
     out = tmp_path / "stopped"
     assert status(data, out) == 75
-    assert read_state(out / "zoo")["step"] == 2 and not (out / "state.pt").exists()
+    assert read_state(out / "zoo")["step"] == step and not (out / "state.pt").exists()
     assert status(data, out) == 75
-    assert (read_state(out / "zoo")["step"], read_state(out)["step"]) == (3, 2)
+    assert (read_state(out / "zoo")["step"], read_state(out)["step"]) == (3, step)
     (out / "zoo").rename(tmp_path / "no longer needed")
     train(data, out)
     assert not (out / "zoo").exists()
@@ -91,11 +92,24 @@ def test_init_takes_the_place_of_the_first_stage(data, tmp_path):
         (["--model.encoder", "resnet10t"], "whose encoder is test_resnet"),
         (["--follows", "zo"], "There is no recipe 'zo'"),
         (["--frozen", "stem"], "frozen names 'stem'"),
+        (["--classes", "mugs"], "no class 'mugs'"),
     ],
 )
 def test_a_mistake_shows_before_the_first_stage(flags, message, data, tmp_path, capsys):
     assert status(data, tmp_path, *flags) == 1
-    assert message in capsys.readouterr().err and not (tmp_path / "zoo").exists()
+    assert message in capsys.readouterr().err and not (tmp_path / "zoo/state.pt").exists()
+
+
+def test_the_first_stage_keeps_to_the_chosen_classes(data, tmp_path):
+    train(data, tmp_path, "--classes", "class1")
+    first, second = (read_state(run)["inputs"] for run in (tmp_path / "zoo", tmp_path))
+    assert first == second and first["objects"] <= 6
+
+
+def test_a_supervised_recipe_can_follow_another(data, tmp_path):
+    command, *flags = arguments(data, tmp_path, 1, "--follows", "zoo")
+    main([command, "supervised-class", *flags])
+    assert CapsIE.from_pretrained(tmp_path).encoder.bn1.num_batches_tracked == 3 + 1
 
 
 def test_routing_noise_gives_each_image_its_own_activations_from_the_start():

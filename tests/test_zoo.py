@@ -2,13 +2,14 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from capsie_hub import CapsIE, list_models
+from capsie_hub import CapsIE, CapsIEError, ModelConfig, list_models
 from capsie_hub.cli import main
 from capsie_hub.registry import WEIGHTS_FOLDER
 from capsie_hub.rotations import relative
@@ -17,7 +18,8 @@ from capsie_train.evaluation.cache import model_key
 from capsie_train.recipes import RECIPES
 from capsie_train.release.bundle import write_weights
 from capsie_train.release.cards import model_card, recipe_name
-from capsie_train.release.command import CARDS_FOLDER, GOLDEN_FILE, RECORD_NAME
+from capsie_train.release.command import CARDS_FOLDER, GOLDEN_FILE, RECORD_NAME, release
+from capsie_train.state import write_state
 
 RECORD = json.loads((CARDS_FOLDER / RECORD_NAME).read_text(encoding="utf-8"))
 
@@ -67,6 +69,32 @@ def test_the_card_is_about_these_weights_and_this_recipe(name, model):
     assert RECORD["results"][name]["model"]["key"] == model_key(model)
     assert RECIPES[recipe_name(RECORD["recipe"])].differences(RECORD["recipe"]) == []
     assert (CARDS_FOLDER / f"{name}.md").read_text(encoding="utf-8") == model_card(name, RECORD)
+
+
+@pytest.mark.parametrize("recipe", ["zoo", "zoo-long"])
+def test_a_card_describes_either_recipe(recipe):
+    card = model_card("capsie-16", RECORD | {"recipe": RECIPES[recipe].to_dict(), "note": "It rained."})
+    assert f"pretrain.py {recipe} --data" in card and ". It rained.\n" in card
+    assert ("first stage" in card) == (recipe == "zoo-long")
+
+
+@pytest.mark.parametrize(
+    ("first", "data", "message"),
+    [(None, "", "with --note"), ("fast", "ours", "another recipe"), ("zoo", "other", "other data")],
+)
+def test_a_release_needs_the_first_stage_that_its_cards_describe(first, data, message, tmp_path, monkeypatch):
+    def write_run(folder, recipe, data):
+        folder.mkdir(exist_ok=True)
+        inputs = {"data_fingerprint": data}
+        write_state(folder, {"step": 1, "steps": 1, "recipe": RECIPES[recipe].to_dict(), "inputs": inputs})
+
+    models = [SimpleNamespace(config=ModelConfig(capsules=count)) for count in (16, 32, 64)]
+    monkeypatch.setattr("capsie_train.release.command.models_in", lambda state: models)
+    write_run(tmp_path, "zoo-long", "ours")
+    if first:
+        write_run(tmp_path / "zoo", first, data)
+    with pytest.raises(CapsIEError, match=message):
+        release(tmp_path, eth80=tmp_path, hardware="", overwrite=True)
 
 
 def test_bundling_a_bundled_model_again_loses_nothing(tmp_path, monkeypatch):

@@ -65,7 +65,7 @@ class SmallMapConv2d(nn.Conv2d):
 def use_small_map_convs(network: nn.Module) -> None:
     """Change the class of every convolution that fits, in place. The state dict stays as it is."""
     for layer in network.modules():
-        if type(layer) is nn.Conv2d and layer.stride in ((1, 1), (2, 2)):
+        if type(layer) is nn.Conv2d and layer.bias is None and layer.stride in ((1, 1), (2, 2)):
             shape = (layer.kernel_size, layer.padding, layer.dilation, layer.groups, layer.padding_mode)
             if shape == ((3, 3), (1, 1), (1, 1), 1, "zeros"):
                 layer.__class__ = SmallMapConv2d

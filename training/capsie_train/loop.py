@@ -26,8 +26,11 @@ def run_loop(
     save_seconds: float,
     evaluate: Callable[[], None],
     evaluate_every: int,
-) -> None:
-    """Train to the last step or a signal, and save. Only the first rank has a `log`; only it evaluates and saves."""
+) -> bool:
+    """Train to the last step or a signal, and save. Returns whether any rank had a signal.
+
+    Only the first rank has a `log`; only it evaluates and saves.
+    """
     pending: list[dict[str, Tensor]] = []
     images_per_step = trainer.recipe.objects_per_step * trainer.recipe.views_per_object
     saved_at = reported_at = time.monotonic()
@@ -52,7 +55,8 @@ def run_loop(
                 pending, reported_at = [], time.monotonic()
                 saved_at = reported_at if saving else saved_at
             if stopping:
-                return
+                break
+    return trainer.world.any(stop_requested.is_set())
 
 
 def _finite_means(metrics: list[dict[str, Tensor]], step: int) -> dict[str, float]:

@@ -6,7 +6,7 @@ import time
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tqdm import tqdm
@@ -23,7 +23,7 @@ from capsie_train.logs import RunLog
 from capsie_train.loop import run_loop
 from capsie_train.methods import create_method, load_encoder_weights
 from capsie_train.recipe import Recipe
-from capsie_train.recipes import named_recipe
+from capsie_train.recipes import first_stage
 from capsie_train.run_folder import RECIPE_NAME, SCORES_NAME, claim, resumable_state
 from capsie_train.state import STATE_NAME, write_state
 from capsie_train.trainer import Trainer
@@ -54,16 +54,20 @@ class RunOptions:
     tensorboard: bool = False
 
 
+class Outcome(NamedTuple):
+    finished: bool
+    signalled: bool  # in the last step, a run is both
+
+
 def pretrain(recipe: Recipe, options: RunOptions) -> None:
     """Train, or resume the run in `options.out`. A signal saves the state and exits with status 75."""
     with join_world(options.device) as world:
-        finished = _run(recipe, options, world)
+        finished = _run(recipe, options, world).finished
     if not finished:
         raise SystemExit(STOPPED_STATUS)
 
 
-def _run(recipe: Recipe, options: RunOptions, world: World) -> bool:
-    """Returns whether the last step was reached."""
+def _run(recipe: Recipe, options: RunOptions, world: World) -> Outcome:
     with ExitStack() as stack:
         if recipe.objects_per_step < world.size:
             raise CapsIEError(f"{world.size} ranks cannot share {recipe.objects_per_step} objects a step. Use fewer.")
@@ -72,7 +76,7 @@ def _run(recipe: Recipe, options: RunOptions, world: World) -> bool:
         if options.init:
             recipe = replace(recipe, follows=None)
         if recipe.follows and not _run_first_stage(recipe, recipe.follows, options, world):
-            return False
+            return Outcome(finished=False, signalled=True)
         with world.first_rank_first():
             initial = CapsIE.from_pretrained(options.init) if options.init else None
             if initial is not None:
@@ -110,6 +114,7 @@ def _run(recipe: Recipe, options: RunOptions, world: World) -> bool:
         started = time.monotonic()
         if state is not None:
             trainer.restore(state)
+            inputs["init_fingerprint"] = state["inputs"]["init_fingerprint"]
             started -= state["seconds"]
         del state, initial
 
@@ -128,7 +133,7 @@ def _run(recipe: Recipe, options: RunOptions, world: World) -> bool:
                 _score(monitor, method.models[0], log, trainer.step, final=False)
 
         every = max(200, trainer.steps // 10) if options.evaluate_every is None else options.evaluate_every
-        run_loop(
+        signalled = run_loop(
             trainer,
             batches.load(trainer.step, workers=_workers(options, world), device=world.device),
             log,
@@ -141,16 +146,16 @@ def _run(recipe: Recipe, options: RunOptions, world: World) -> bool:
         if log is not None:
             log.bar.close()
             _finish(trainer, monitor, log, options.out)
-    return trainer.step == trainer.steps
+    return Outcome(trainer.step == trainer.steps, signalled)
 
 
 def _run_first_stage(recipe: Recipe, name: str, options: RunOptions, world: World) -> bool:
     """Returns whether the second stage can go ahead. A model that lies there without a run is taken as it is."""
-    first, folder = named_recipe(name), options.out / name
+    first, folder = first_stage(recipe), options.out / name
     if not world.any(world.is_first and not (options.out / STATE_NAME).exists()):
         return True
     with torch.device("meta"):  # a mistake in the second stage should not show only after the first
-        create_method(recipe, classes=1)
+        create_method(recipe, classes=2)
     is_given = world.any(world.is_first and (folder / "model").is_dir() and not (folder / STATE_NAME).exists())
     encoder = (CapsIE.from_pretrained(folder / "model").config if is_given else first.model).encoder
     if encoder != recipe.model.encoder:
@@ -158,7 +163,15 @@ def _run_first_stage(recipe: Recipe, name: str, options: RunOptions, world: Worl
             f"The run follows {name}, whose encoder is {encoder}, but its own is {recipe.model.encoder}. "
             "Use the same encoder, or pass --follows None."
         )
-    return is_given or _run(first, replace(options, out=folder), world)
+    if is_given:
+        return True
+    own_settings = f"The first stage, {name}, has its own model, objective and length; --follows None skips it."
+    if world.is_first:
+        print(own_settings, flush=True)
+    try:
+        return not _run(first, replace(options, out=folder), world).signalled
+    except CapsIEError as error:
+        raise CapsIEError(f"{error} {own_settings}") from None
 
 
 def _finish(trainer: Trainer, monitor: Monitor | None, log: RunLog, out: Path) -> None:

@@ -101,3 +101,9 @@ def named_recipe(name: str) -> Recipe:
     if name not in RECIPES:
         raise CapsIEError(f"There is no recipe {name!r}. Choose from: {', '.join(RECIPES)}.")
     return RECIPES[name]
+
+
+def first_stage(recipe: Recipe) -> Recipe:
+    """The recipe that this one follows. It must see no classes or rotations that the second stage leaves out."""
+    shared = {name: getattr(recipe, name) for name in ("classes", "scene", "rotation_range", "precision")}
+    return replace(named_recipe(recipe.follows or ""), **shared)

@@ -26,9 +26,8 @@ class ContrastiveCapsIE(Method):
     def __init__(self, models: Sequence[CapsIE], recipe: Recipe, classes: int) -> None:
         super().__init__(models, recipe, classes)
         self.rivals = nn.Buffer(WignerPredictor().matrices(even_rotations(RIVAL_STEPS)), persistent=False)
-        self.memories = nn.ModuleList()
-        if remembered := recipe.objective.embedding_memory * recipe.objects_per_step:
-            self.memories.extend(Memory(remembered, recipe.views_per_object, model.embedding_size) for model in models)
+        remembered = recipe.objective.embedding_memory * recipe.objects_per_step
+        self.memory = Memory(remembered, recipe.views_per_object, models[0].embedding_size) if remembered else None
 
     def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
         rotations = batch.gather(batch.rotations)
@@ -42,20 +41,20 @@ class ContrastiveCapsIE(Method):
         scenes = deviations.new_zeros(len(deviations))
         if batch.in_studio is not None:
             scenes = batch.gather(batch.in_studio.to(scenes.dtype))
-        earlier = None
-        if self.memories:
-            assert batch.objects is not None
-            earlier = self.memories[self.models.index(model)](outputs.embedding, scenes, batch.gather(batch.objects))
         sharpened = losses.log_sharpened(outputs.activations, weights.sharpening).exp()
-        return {
+        terms = {
             "identity": (weights.identity, losses.identity_contrast(deviations, scenes, weights.temperature)),
             "spread": (weights.spread, losses.spread_error(outputs.activations)),
             "balance": (weights.balance, losses.scene_entropy_deficit(sharpened, scenes)),
-            "embedding_identity": (
-                weights.embedding_identity,
-                losses.identity_contrast(outputs.embedding, scenes, weights.embedding_temperature, earlier),
-            ),
         }
+        if model is self.models[0]:  # all the models have the same embedding, so this term counts for each of them
+            earlier = None
+            if self.memory is not None:
+                assert batch.objects is not None
+                earlier = self.memory(outputs.embedding, scenes, batch.gather(batch.objects))
+            value = losses.identity_contrast(outputs.embedding, scenes, weights.embedding_temperature, earlier)
+            terms["embedding_identity"] = (weights.embedding_identity * len(self.models), value)
+        return terms
 
     def _pose_terms(self, model: CapsIE, poses: Tensor, rotations: Tensor) -> Terms:
         assert model.predictor is not None

@@ -12,11 +12,11 @@ from capsie_hub.samples import SAMPLES_FOLDER
 from capsie_train.data.combine import Joined
 from capsie_train.evaluation.protocol import evaluate_model
 from capsie_train.export import models_in
-from capsie_train.recipes import RECIPES
+from capsie_train.recipes import RECIPES, first_stage
 from capsie_train.release.bundle import ENCODER_FILE, write_golden, write_samples, write_weights
 from capsie_train.release.cards import BASELINE, GALLERY_VIEW, TASKS, model_card, recipe_name
 from capsie_train.render.live import MeshViews, open_meshes
-from capsie_train.state import read_state
+from capsie_train.state import STATE_NAME, read_state
 
 CARDS_FOLDER = WEIGHTS_FOLDER.parents[1] / "model_cards"
 RECORD_NAME = "results.json"
@@ -45,6 +45,8 @@ def release(run: Path, /, *, eth80: Path, hardware: str, note: str = "", overwri
         raise CapsIEError(
             f"{run} did not follow the recipe `{name}` ({'; '.join(differences)}). Bring the two in line."
         )
+    if follows := RECIPES[name].follows:
+        _check_first_stage(run / follows, state, note)
     sources, furniture = _training_meshes(state), state["inputs"]["data"][0]
     write_weights(models, WEIGHTS_FOLDER)
     write_samples(furniture, SAMPLES_FOLDER)
@@ -69,6 +71,19 @@ def release(run: Path, /, *, eth80: Path, hardware: str, note: str = "", overwri
     }
     write_text(CARDS_FOLDER / RECORD_NAME, json.dumps(record, indent=1) + "\n")
     write_cards()
+
+
+def _check_first_stage(folder: Path, second: dict[str, Any], note: str) -> None:
+    if not (folder / STATE_NAME).exists():
+        if not note:
+            raise CapsIEError(f"{folder} holds no run of the first stage. Say with --note where the encoder came from.")
+        return
+    state, expected = read_state(folder), first_stage(RECIPES[recipe_name(second["recipe"])])
+    same_data = state["inputs"]["data_fingerprint"] == second["inputs"]["data_fingerprint"]
+    if expected.differences(state["recipe"]) or not same_data:
+        raise CapsIEError(
+            f"{folder} has another recipe or other data than the cards would say. Train both stages again."
+        )
 
 
 def _training_meshes(state: dict[str, Any]) -> dict[str, MeshViews]:
