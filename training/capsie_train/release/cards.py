@@ -21,6 +21,7 @@ TASK_TITLES = {
     "photographs/identity/activations": "ETH-80: one-shot identity by `activations`",
 }
 TASKS = list(TASK_TITLES)
+ALL_SOURCES_TASKS = ["retrieval", "identity/activations", "capsules"]
 IDENTITY = "photographs/identity/embedding"
 
 
@@ -37,7 +38,7 @@ def model_card(name: str, record: dict[str, Any]) -> str:
     creators = "\n".join(
         f"- **{as_text(library)}:** {as_text(', '.join(names))}" for library, names in record["creators"].items()
     )
-    scores, meshes = results["scores"], record["objects"]
+    scores, meshes, mixed = results["scores"], record["objects"], record["all_sources"][name]
     start = f"timm's `{config['encoder']}.{recipe['encoder_weights']}`, with {', '.join(recipe['frozen'])} frozen"
     timed, stages = "It", ""
     if follows := recipe.get("follows"):
@@ -87,6 +88,10 @@ capsie-train evaluate {name} --data /usr/share/sweethome3d/furniture --photograp
 ```
 
 Weight matrices are stored as int8; "In float32" is the same model before that rounding.
+
+A capsule counts as in use if it is the most active in at least a tenth of an even share of the views. Some capsules answer to
+kinds of object that one catalogue lacks. On {mixed["sets"]["val"]["objects"]} unseen objects from all four sources of the training meshes, {mixed["scores"]["capsules"]["in_use"]:.0f} of {capsules} are in use,
+identity by `activations` is {mixed["scores"]["identity/activations"]["top1"]:.3f} and MRR is {mixed["scores"]["retrieval"]["mrr"]:.3f}; for those, give `--data` what the training command below has.
 
 The paper (first arXiv version, table 3) reports MRR 0.47 and H@1 0.36 on 3DIEBench. Those figures are not reproduced here, and
 cannot be compared with these: the objects, the pictures and the frame all differ.

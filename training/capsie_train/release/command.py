@@ -14,7 +14,7 @@ from capsie_train.evaluation.protocol import evaluate_model
 from capsie_train.export import models_in
 from capsie_train.recipes import RECIPES, first_stage
 from capsie_train.release.bundle import ENCODER_FILE, write_golden, write_samples, write_weights
-from capsie_train.release.cards import BASELINE, GALLERY_VIEW, TASKS, model_card, recipe_name
+from capsie_train.release.cards import ALL_SOURCES_TASKS, BASELINE, GALLERY_VIEW, TASKS, model_card, recipe_name
 from capsie_train.render.live import MeshViews, open_meshes
 from capsie_train.state import STATE_NAME, read_state
 
@@ -47,14 +47,16 @@ def release(run: Path, /, *, eth80: Path, hardware: str, note: str = "", overwri
         )
     if follows := RECIPES[name].follows:
         _check_first_stage(run / follows, state, note)
-    sources, furniture = _training_meshes(state), state["inputs"]["data"][0]
+    sources, data = _training_meshes(state), state["inputs"]["data"]
+    furniture = data[0]
     write_weights(models, WEIGHTS_FOLDER)
     write_samples(furniture, SAMPLES_FOLDER)
     write_golden(GOLDEN_FILE)
 
     def scored(model: str | CapsIE, **options: Any) -> dict[str, Any]:
-        results = evaluate_model(model, furniture, tasks=TASKS, photographs=eth80, gallery_view=GALLERY_VIEW, **options)
-        return {key: results[key] for key in ("model", "sets", "scores", "chance")}
+        return _kept(
+            evaluate_model(model, furniture, tasks=TASKS, photographs=eth80, gallery_view=GALLERY_VIEW, **options)
+        )
 
     creators = defaultdict(set)
     for credit in filter(None, (entry.credit for entry in sources["furniture"].entries)):
@@ -68,9 +70,15 @@ def release(run: Path, /, *, eth80: Path, hardware: str, note: str = "", overwri
         "creators": {library: sorted(names, key=str.lower) for library, names in sorted(creators.items())},
         "float32": {name: scored(model)["scores"] for name, model in zip(list_models(), models, strict=True)},
         "results": {name: scored(name) for name in list_models()} | {BASELINE: scored(BASELINE, image_size=size)},
+        "all_sources": {name: _kept(evaluate_model(name, data, tasks=ALL_SOURCES_TASKS)) for name in list_models()},
     }
     write_text(CARDS_FOLDER / RECORD_NAME, json.dumps(record, indent=1) + "\n")
     write_cards()
+
+
+def _kept(results: dict[str, Any]) -> dict[str, Any]:
+    """The rest holds paths and settings of no use to a card."""
+    return {key: results[key] for key in ("model", "sets", "scores", "chance")}
 
 
 def _check_first_stage(folder: Path, second: dict[str, Any], note: str) -> None:
