@@ -41,7 +41,7 @@ def test_retrieves_turned_views_of_unseen_objects(model):
         predicted = model.predict(poses[:-1], relative(rotations[:-1], rotations[1:], "camera"))
         cosines = torch.cosine_similarity(predicted.flatten(1)[:, None], poses.flatten(1), dim=2)
         ranks.append((cosines >= cosines.diagonal(1)[:, None]).sum(1))
-    assert (1 / torch.cat(ranks)).mean() > 0.45  # chance is 0.09
+    assert (1 / torch.cat(ranks)).mean() > 0.65  # chance is 0.09
 
 
 def test_golden_outputs(name, model):
