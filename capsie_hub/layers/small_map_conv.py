@@ -7,6 +7,7 @@ from capsie_hub.layers.winograd import winograd_conv
 
 # With fewer images or channels, or on larger maps, Winograd's transforms cost more than they save.
 WINOGRAD_IMAGES, WINOGRAD_CHANNELS, WINOGRAD_SIDES = 64, 128, (4, 8)
+PRODUCT_IMAGES = 16  # in inference, fewer do not repay rearranging the weights
 
 
 def runs_eagerly_on_cpu(tensor: Tensor) -> bool:
@@ -33,7 +34,8 @@ class SmallMapConv2d(nn.Conv2d):
         side = 2 * self.stride[0]
         if self.bias is not None or not runs_eagerly_on_cpu(features):  # folding a batch norm in adds a bias
             return False
-        return features.shape[1:] == (self.in_channels, side, side)
+        pays = self.training or len(features) >= PRODUCT_IMAGES
+        return pays and features.shape[1:] == (self.in_channels, side, side)
 
     @torch.jit.unused
     def _suits_winograd(self, features: Tensor) -> bool:
