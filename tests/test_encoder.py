@@ -69,6 +69,9 @@ def test_a_hook_sees_the_whole_batch(monkeypatch):
 
 
 def test_a_batch_norm_can_be_folded_in():
-    block, features = pair()[0].eval().layer4[0], torch.randn(2, 512, 2, 2, dtype=torch.float64)
+    block, features = (
+        pair()[0].eval().layer4[0],
+        torch.randn(small_map_conv.PRODUCT_IMAGES, 512, 2, 2, dtype=torch.float64),
+    )
     folded = torch.nn.utils.fuse_conv_bn_eval(block.conv2, block.bn2)
     torch.testing.assert_close(folded(features), block.bn2(block.conv2(features)))

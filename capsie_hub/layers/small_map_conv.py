@@ -23,34 +23,32 @@ class SmallMapConv2d(nn.Conv2d):
     """
 
     def forward(self, features: Tensor) -> Tensor:
-        if not torch.jit.is_scripting() and self._is_small(features):
-            return self._as_product(features)
-        if not torch.jit.is_scripting() and self._suits_winograd(features):
-            return self._by_winograd(features)
+        if not torch.jit.is_scripting():
+            return self._by_quickest_path(features)
         return self._conv_forward(features, self.weight, self.bias)
 
     @torch.jit.unused
-    def _is_small(self, features: Tensor) -> bool:
+    def _by_quickest_path(self, features: Tensor) -> Tensor:
+        if self.bias is None and runs_eagerly_on_cpu(features):  # folding a batch norm in adds a bias
+            if self._suits_product(features):
+                return self._as_product(features)
+            if self._suits_winograd(features):
+                return winograd_conv(features, self.weight)
+        return self._conv_forward(features, self.weight, self.bias)
+
+    def _suits_product(self, features: Tensor) -> bool:
         side = 2 * self.stride[0]
-        if self.bias is not None or not runs_eagerly_on_cpu(features):  # folding a batch norm in adds a bias
-            return False
         pays = self.training or len(features) >= PRODUCT_IMAGES
         return pays and features.shape[1:] == (self.in_channels, side, side)
 
-    @torch.jit.unused
     def _suits_winograd(self, features: Tensor) -> bool:
-        if not self.training or self.bias is not None or self.stride[0] != 1 or not runs_eagerly_on_cpu(features):
+        if not self.training or self.stride[0] != 1:
             return False
         if torch.is_autocast_enabled("cpu") or features.itemsize < 4:  # 16 bits are too few for its transforms
             return False
         is_small = any(features.shape[1:] == (self.in_channels, side, side) for side in WINOGRAD_SIDES)
         return is_small and len(features) >= WINOGRAD_IMAGES and self.in_channels >= WINOGRAD_CHANNELS
 
-    @torch.jit.unused
-    def _by_winograd(self, features: Tensor) -> Tensor:
-        return winograd_conv(features, self.weight)
-
-    @torch.jit.unused
     def _as_product(self, features: Tensor) -> Tensor:
         taps, pixels = self.weight.permute(0, 2, 3, 1), features.permute(0, 2, 3, 1)  # channels last
         if self.stride[0] == 2:
