@@ -7,8 +7,8 @@ dependencies = ["torch", "timm", "safetensors"]
 
 def _load(name: str, pretrained: bool, device: str) -> typing.Any:
     from capsie_hub import CapsIE
-    from capsie_hub.checkpoint import stored_config
-    from capsie_hub.registry import find_model
+    from capsie_hub.store.checkpoint import stored_config
+    from capsie_hub.store.registry import find_model
 
     if pretrained:
         return CapsIE.from_pretrained(name, device=device)

@@ -9,12 +9,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from capsie_hub.checkpoint import first_non_finite
 from capsie_hub.config import PAPER_MODEL, ModelConfig
 from capsie_hub.errors import CapsIEError
-from capsie_hub.layers.sie_resnet import SIE_RESNET
+from capsie_hub.layers.encoders.sie_resnet import SIE_RESNET
 from capsie_hub.model import CapsIE
-from capsie_hub.storage import describe_mismatch
+from capsie_hub.store.checkpoint import first_non_finite
+from capsie_hub.store.storage import describe_mismatch
 
 SIE = replace(PAPER_MODEL, encoder=SIE_RESNET, projector="split")
 EQUICAPS = replace(SIE, projector="capsule", predictor="matrix")

@@ -9,20 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from capsie_hub.card import default_card
-from capsie_hub.checkpoint import first_non_finite, load_model
 from capsie_hub.config import MAX_PARAMETERS, ModelConfig
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images import Images, image_batches
 from capsie_hub.inference import in_eval_mode, run_batches
-from capsie_hub.layers.encoder import create_encoder, feature_map, feature_shape
+from capsie_hub.layers.encoders.backbones import create_encoder, feature_map, feature_shape
 from capsie_hub.layers.predictors import comparable, create_hue_predictor, create_predictor
 from capsie_hub.layers.projectors import create_projector
 from capsie_hub.precision import Precision, resolve_device
-from capsie_hub.registry import find_model
 from capsie_hub.rotation_search import RotationModes, search_rotations
 from capsie_hub.rotations import RotationLike, as_quaternions
-from capsie_hub.storage import reduce_precision, write_folder
+from capsie_hub.store.card import default_card
+from capsie_hub.store.checkpoint import first_non_finite, load_model
+from capsie_hub.store.registry import find_model
+from capsie_hub.store.storage import reduce_precision, write_folder
 
 PREDICT_BATCH = 4096
 
@@ -89,7 +89,7 @@ class CapsIE(nn.Module):
 
         `card` is the path of a Markdown file. Without it, the card only lists the config.
         """
-        from capsie_hub.hub import upload_model
+        from capsie_hub.store.hub import upload_model
 
         text = default_card(self.config, repo_id) if card is None else Path(card).read_text(encoding="utf-8")
         with tempfile.TemporaryDirectory() as scratch:

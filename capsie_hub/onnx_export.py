@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.files import atomic_path, refuse_existing
 from capsie_hub.model import CapsIE, Encoding
+from capsie_hub.store.files import atomic_path, refuse_existing
 
 OPSET = 18
 FORMAT_VERSION = 1

@@ -9,10 +9,10 @@ from scipy.spatial.transform import Rotation
 from scipy.special import log_softmax, softmax
 
 from capsie_hub import CapsIEError, Encoding
-from capsie_train.baseline_recipes import BASELINES
-from capsie_train.data.batches import Batch
-from capsie_train.data.latents import rotations_from_latents
 from capsie_train.methods import create_method
+from capsie_train.methods.batches import Batch
+from capsie_train.recipes.baselines import BASELINES
+from capsie_train.views.latents import rotations_from_latents
 
 N, WIDTH, CAPSULES = 6, 8, 3
 LABELS = np.array([0, 2, -1, 1, 1, 0])

@@ -9,15 +9,15 @@ import torch
 import torch.distributed as dist
 
 from capsie_hub import CapsIE, CapsIEError, Gallery
-from capsie_train.baseline_recipes import BASELINES
-from capsie_train.data.batches import StepBatches
-from capsie_train.data.latents import rotations_from_latents
-from capsie_train.data.views import Views, ViewSet
 from capsie_train.distributed import World
-from capsie_train.export import models_in
 from capsie_train.methods import create_method
+from capsie_train.methods.batches import StepBatches
 from capsie_train.recipes import RECIPES
-from capsie_train.trainer import Trainer
+from capsie_train.recipes.baselines import BASELINES
+from capsie_train.run.export import models_in
+from capsie_train.run.trainer import Trainer
+from capsie_train.views.latents import rotations_from_latents
+from capsie_train.views.view_set import Views, ViewSet
 from tiny import random_images, tiny_config
 from tiny_runs import start
 

@@ -11,9 +11,10 @@ import torch
 from PIL import Image
 from safetensors import safe_open
 
-from capsie_hub import CapsIE, Gallery, registry
+from capsie_hub import CapsIE, Gallery
 from capsie_hub.cli import main
 from capsie_hub.sheet import contact_sheet
+from capsie_hub.store import registry
 from tiny import random_images, tiny_model
 
 IMAGES = random_images(3)

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from capsie_train import compare
 from capsie_train.cli import main
-from capsie_train.comparison_report import markdown
+from capsie_train.compare import command as compare
+from capsie_train.compare.report import markdown
 from tiny_runs import write_views
 
 FIXTURE = Path(__file__).parent / "fixtures" / "comparison-v1.json"

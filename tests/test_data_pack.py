@@ -17,10 +17,10 @@ import pytest
 
 from capsie_hub.errors import CapsIEError
 from capsie_train.cli import main
-from capsie_train.data import archive, encoding
-from capsie_train.data import pack as packing
-from capsie_train.data.journal import Journal
-from capsie_train.data.pack import pack
+from capsie_train.data.pack import archive, encoding
+from capsie_train.data.pack import command as packing
+from capsie_train.data.pack.command import pack
+from capsie_train.data.pack.journal import Journal
 from capsie_train.data.sources import open_views
 from data_samples import (
     OBJECTS,

@@ -7,9 +7,9 @@ from scipy.spatial.transform import Rotation
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images import image_batches
-from capsie_train.data.latents import WORLD_TO_CAMERA, rotations_from_viewpoints
+from capsie_train.data.readers.table import parse_table
 from capsie_train.data.sources import open_views
-from capsie_train.data.table import parse_table
+from capsie_train.views.latents import WORLD_TO_CAMERA, rotations_from_viewpoints
 from data_samples import write_photographs
 
 HEADER = "file,object,label,azimuth,elevation\n"

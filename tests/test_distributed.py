@@ -14,13 +14,13 @@ import torch
 
 from capsie_hub import CapsIE
 from capsie_train.cli import main
-from capsie_train.data.batches import StepBatches
 from capsie_train.data.sources import open_views
 from capsie_train.distributed import World, join_world, launch_environment
 from capsie_train.methods import create_method
+from capsie_train.methods.batches import StepBatches
 from capsie_train.recipes import RECIPES
-from capsie_train.state import read_state
-from capsie_train.trainer import Trainer, synchronize_batch_norms
+from capsie_train.run.state import read_state
+from capsie_train.run.trainer import Trainer, synchronize_batch_norms
 from tiny_runs import FIRST_STAGE, arguments, start, write_views
 
 LAUNCHER = Path(__file__).parents[1] / "training/pretrain.py"

@@ -4,9 +4,9 @@ import pytest
 import timm
 import torch
 
-from capsie_hub.layers import encoder as encoders
-from capsie_hub.layers import small_map_conv
-from capsie_hub.layers.winograd import winograd_conv
+from capsie_hub.layers.encoders import backbones as encoders
+from capsie_hub.layers.encoders import small_map_conv
+from capsie_hub.layers.encoders.winograd import winograd_conv
 
 
 def pair():

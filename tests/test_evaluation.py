@@ -25,7 +25,7 @@ from capsie_train.evaluation.pictures import PICTURES
 from capsie_train.evaluation.protocol import evaluate_model
 from capsie_train.evaluation.report import format_report
 from capsie_train.evaluation.subjects import load_subject
-from capsie_train.evaluation.tasks import TASKS
+from capsie_train.evaluation.tasks.table import TASKS
 from evaluation_sets import NoiseViews
 from tiny import random_images, tiny_model
 

@@ -10,8 +10,8 @@ from scipy.spatial.transform import Rotation
 from torch.nn.functional import normalize
 
 from capsie_hub import CapsIEError, Encoding, Gallery
+from capsie_hub.gallery.vector_blocks import BLOCK_ROWS
 from capsie_hub.rotations import angle_between, as_quaternions
-from capsie_hub.vector_blocks import BLOCK_ROWS
 from capsie_train.benchmarks.gallery import benchmark_gallery
 from tiny import random_images, tiny_model
 

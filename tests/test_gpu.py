@@ -9,12 +9,12 @@ import torch
 
 from capsie_hub import CapsIE
 from capsie_train.cli import main
-from capsie_train.data.batches import StepBatches
 from capsie_train.data.sources import open_views
 from capsie_train.distributed import World
 from capsie_train.methods import create_method
+from capsie_train.methods.batches import StepBatches
 from capsie_train.recipes import RECIPES
-from capsie_train.trainer import Trainer
+from capsie_train.run.trainer import Trainer
 from tiny import random_images, tiny_model
 from tiny_runs import arguments, write_views
 

@@ -11,9 +11,8 @@ from scipy.spatial.transform import Rotation
 
 from capsie_hub import Encoding
 from capsie_hub.rotation_search import even_rotations
-from capsie_train import losses
-from capsie_train.data.batches import Batch
-from capsie_train.methods import create_method
+from capsie_train.methods import create_method, losses
+from capsie_train.methods.batches import Batch
 from capsie_train.methods.capsie_contrastive import RIVAL_STEPS
 from capsie_train.methods.memory import Memory
 from capsie_train.recipes import RECIPES

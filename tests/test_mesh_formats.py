@@ -14,13 +14,15 @@ from PIL import Image
 from trimesh.visual.material import PBRMaterial
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.files import cache_folder
-from capsie_train.render import cache, limits, parse, studio_scene
-from capsie_train.render.cache import read_mesh
-from capsie_train.render.entry import ORIENTATIONS, Credit
+from capsie_hub.mesh import limits, parse
+from capsie_hub.store.files import cache_folder
+from capsie_train.render import studio_scene
 from capsie_train.render.live import is_mesh_source, open_meshes
-from capsie_train.render.naming import variant_group
-from capsie_train.render.sources import collect
+from capsie_train.render.meshes import cache
+from capsie_train.render.meshes.cache import read_mesh
+from capsie_train.render.meshes.entry import ORIENTATIONS, Credit
+from capsie_train.render.meshes.naming import variant_group
+from capsie_train.render.meshes.sources import collect
 
 RED, GREEN, BLUE, WHITE = (255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 255)
 CORNERS = [(-1, -1, 0), (1, -1, 0), (1, 1, 0), (-1, 1, 0)]

@@ -9,19 +9,19 @@ import torch
 from scipy.spatial.transform import Rotation
 
 from capsie_hub.probe.targets import r2, top1
-from capsie_train.evaluation import invariance, retrieval
-from capsie_train.evaluation.invariance import collapse_warnings, identity, one_shot_identity
 from capsie_train.evaluation.metrics import capsule_usage, median_degrees, nearest_payoff, r2_paper, rank_scores
 from capsie_train.evaluation.presets import Preset
-from capsie_train.evaluation.probes import Probes, object_frame_rotations
-from capsie_train.evaluation.retrieval import (
+from capsie_train.evaluation.tasks import invariance, retrieval
+from capsie_train.evaluation.tasks.invariance import collapse_warnings, identity, one_shot_identity
+from capsie_train.evaluation.tasks.probes import Probes, object_frame_rotations
+from capsie_train.evaluation.tasks.retrieval import (
     from_first_view,
     moderate_turns,
     prediction_retrieval_error,
     rotation_errors,
     view_retrieval,
 )
-from capsie_train.evaluation.scores import Unsupported
+from capsie_train.evaluation.tasks.scores import Unsupported
 from evaluation_sets import NoiseViews, exact_features, with_arrays
 from tiny import tiny_model
 

@@ -13,17 +13,17 @@ import torch
 from torch.testing import assert_close
 
 from capsie_hub import CapsIE, CapsIEError
+from capsie_release.bundle import write_weights
 from capsie_train.cli import main
-from capsie_train.data.batches import Batch, StepBatches
 from capsie_train.data.sources import open_views
 from capsie_train.distributed import World
-from capsie_train.logs import RunLog
 from capsie_train.methods import create_method
+from capsie_train.methods.batches import Batch, StepBatches
 from capsie_train.recipes import RECIPES
-from capsie_train.release.bundle import write_weights
-from capsie_train.run_folder import claim
-from capsie_train.state import read_state
-from capsie_train.trainer import Trainer
+from capsie_train.run.folder import claim
+from capsie_train.run.logs import RunLog
+from capsie_train.run.state import read_state
+from capsie_train.run.trainer import Trainer
 from tiny import random_images, tiny_model
 from tiny_runs import arguments, start, write_views
 
@@ -112,7 +112,7 @@ def test_init_continues_from_a_model_and_frozen_parts_stay(data, tmp_path):
 
 
 def test_a_run_resumes_after_an_upgrade_replaces_the_bundled_model_it_began_with(data, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("capsie_hub.registry.WEIGHTS_FOLDER", tmp_path)
+    monkeypatch.setattr("capsie_hub.store.registry.WEIGHTS_FOLDER", tmp_path)
     before, after = tiny_model(capsules=16), tiny_model(capsules=16)
     after.encoder.bn1.num_batches_tracked += 100
     write_weights([before], tmp_path)

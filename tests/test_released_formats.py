@@ -9,7 +9,7 @@ from capsie_hub import CapsIE, ModelConfig
 from capsie_train.cli import main
 from capsie_train.pretrain import RunOptions, pretrain
 from capsie_train.recipe import Objective, Recipe
-from capsie_train.state import read_state
+from capsie_train.run.state import read_state
 
 
 def unpack(name, folder):

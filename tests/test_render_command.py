@@ -12,10 +12,11 @@ from scipy.spatial.transform import Rotation
 
 from capsie_train.benchmarks.render import benchmark_render
 from capsie_train.cli import main
-from capsie_train.data.pack import pack
+from capsie_train.data.pack.command import pack
 from capsie_train.data.sources import open_views
-from capsie_train.render import output, sweet_home, workers
+from capsie_train.render import output, workers
 from capsie_train.render.live import open_meshes
+from capsie_train.render.meshes import sweet_home
 
 FIXTURE = Path(__file__).parent / "fixtures" / "render-v1"
 WEDGE = "v 0 0 0\nv 1 0 0\nv 0 2 0\nv 0 0 {}\nf 1 2 3\nf 1 2 4\nf 1 3 4\nf 2 3 4\n"

@@ -15,8 +15,8 @@ from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.layers.routing import ROUTERS, agreement, routing_penalty
 from capsie_train.benchmarks.routers import benchmark_routers
 from capsie_train.cli import main
-from capsie_train.data.batches import Batch
 from capsie_train.methods import create_method
+from capsie_train.methods.batches import Batch
 from capsie_train.recipes import RECIPES
 from literal_routing import LITERAL
 from tiny import random_images, tiny_config, tiny_model

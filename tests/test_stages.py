@@ -9,11 +9,11 @@ import torch
 
 from capsie_hub import CapsIE, CapsIEError
 from capsie_train.cli import main
-from capsie_train.logs import RunLog
 from capsie_train.methods import create_method
 from capsie_train.recipes import RECIPES
-from capsie_train.state import read_state
-from capsie_train.trainer import Trainer
+from capsie_train.run.logs import RunLog
+from capsie_train.run.state import read_state
+from capsie_train.run.trainer import Trainer
 from tiny_runs import FIRST_STAGE, arguments, write_views
 
 

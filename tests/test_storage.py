@@ -9,9 +9,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from capsie_hub import CapsIE, CapsIEError, registry
-from capsie_hub.card import as_text
-from capsie_hub.files import sha256, write_text
+from capsie_hub import CapsIE, CapsIEError
+from capsie_hub.store import registry
+from capsie_hub.store.card import as_text
+from capsie_hub.store.files import sha256, write_text
 from tiny import random_images, tiny_model
 
 IMAGES = random_images(3)

@@ -11,15 +11,15 @@ from PIL import Image
 
 from capsie_hub import CapsIE, CapsIEError, ModelConfig, list_models
 from capsie_hub.cli import main
-from capsie_hub.registry import WEIGHTS_FOLDER
 from capsie_hub.rotations import relative
 from capsie_hub.samples import load_samples
+from capsie_hub.store.registry import WEIGHTS_FOLDER
+from capsie_release.bundle import write_weights
+from capsie_release.cards import model_card, recipe_name
+from capsie_release.command import CARDS_FOLDER, GOLDEN_FILE, RECORD_NAME, release
 from capsie_train.evaluation.cache import model_key
 from capsie_train.recipes import RECIPES
-from capsie_train.release.bundle import write_weights
-from capsie_train.release.cards import model_card, recipe_name
-from capsie_train.release.command import CARDS_FOLDER, GOLDEN_FILE, RECORD_NAME, release
-from capsie_train.state import write_state
+from capsie_train.run.state import write_state
 
 RECORD = json.loads((CARDS_FOLDER / RECORD_NAME).read_text(encoding="utf-8"))
 
@@ -89,7 +89,7 @@ def test_a_release_needs_the_first_stage_that_its_cards_describe(first, data, me
         write_state(folder, {"step": 1, "steps": 1, "recipe": RECIPES[recipe].to_dict(), "inputs": inputs})
 
     models = [SimpleNamespace(config=ModelConfig(capsules=count)) for count in (16, 32, 64)]
-    monkeypatch.setattr("capsie_train.release.command.models_in", lambda state: models)
+    monkeypatch.setattr("capsie_release.command.models_in", lambda state: models)
     write_run(tmp_path, "zoo-long", "ours")
     if first:
         write_run(tmp_path / "zoo", first, data)
@@ -100,7 +100,7 @@ def test_a_release_needs_the_first_stage_that_its_cards_describe(first, data, me
 def test_bundling_a_bundled_model_again_loses_nothing(tmp_path, monkeypatch):
     model = CapsIE.from_pretrained("capsie-16")
     write_weights([model], tmp_path)
-    monkeypatch.setattr("capsie_hub.registry.WEIGHTS_FOLDER", tmp_path)
+    monkeypatch.setattr("capsie_hub.store.registry.WEIGHTS_FOLDER", tmp_path)
     torch.testing.assert_close(CapsIE.from_pretrained("capsie-16").state_dict(), model.state_dict())
 
 

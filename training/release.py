@@ -8,4 +8,4 @@ if __name__ == "__main__":
     sys.path[:0] = [str(folder), str(folder.parent)]
     from capsie_hub.cli import dispatch
 
-    dispatch("training", {"release": ("capsie_train.release.command:release", "")}, ["release", *sys.argv[1:]])
+    dispatch("training", {"release": ("capsie_release.command:release", "")}, ["release", *sys.argv[1:]])

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from capsie_hub.card import FRONT_MATTER, as_text
 from capsie_hub.convert import convert_checkpoint
-from capsie_hub.files import refuse_existing, sha256, write_text
-from capsie_hub.storage import CONFIG_NAME
+from capsie_hub.store.card import FRONT_MATTER, as_text
+from capsie_hub.store.files import refuse_existing, sha256, write_text
+from capsie_hub.store.storage import CONFIG_NAME
 
 
 def convert(checkpoint: Path, folder: Path, /, *, overwrite: bool = False) -> None:

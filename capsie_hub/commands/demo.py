@@ -6,12 +6,12 @@ from pathlib import Path
 import torch
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.files import atomic_path, refuse_existing
 from capsie_hub.gallery import Gallery
 from capsie_hub.model import CapsIE
 from capsie_hub.rotations import angle_between, relative
 from capsie_hub.samples import load_samples
 from capsie_hub.sheet import Cell, contact_sheet
+from capsie_hub.store.files import atomic_path, refuse_existing
 
 SHOWN = 3  # retrieved views in a row
 ASKED_DEGREES = 70  # a turn that is plain to see

@@ -11,9 +11,9 @@ from safetensors.numpy import save_file
 
 from capsie_hub.commands.bulk import encode_files
 from capsie_hub.errors import CapsIEError
-from capsie_hub.files import atomic_path, refuse_existing
 from capsie_hub.model import CapsIE
 from capsie_hub.precision import Precision
+from capsie_hub.store.files import atomic_path, refuse_existing
 
 FORMAT_VERSION = 1
 

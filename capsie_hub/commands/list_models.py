@@ -1,7 +1,7 @@
 """`capsie list`"""
 
-from capsie_hub.checkpoint import stored_config
-from capsie_hub.registry import find_model, list_models
+from capsie_hub.store.checkpoint import stored_config
+from capsie_hub.store.registry import find_model, list_models
 
 
 def list_zoo() -> None:

@@ -8,13 +8,13 @@ from PIL import Image
 
 from capsie_hub.commands.bulk import encode_files, printable, read_files
 from capsie_hub.errors import CapsIEError
-from capsie_hub.files import atomic_path, refuse_existing
 from capsie_hub.gallery import Gallery, Hits, Key
 from capsie_hub.images import read_image
 from capsie_hub.model import CapsIE
 from capsie_hub.rotations import as_quaternions
 from capsie_hub.sheet import Cell, contact_sheet
-from capsie_hub.storage import CONFIG_NAME
+from capsie_hub.store.files import atomic_path, refuse_existing
+from capsie_hub.store.storage import CONFIG_NAME
 
 SHEET_QUERIES, SHEET_HITS, SHEET_SIZE = 50, 20, 128
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from capsie_hub.layers.encoder import feature_map
+from capsie_hub.layers.encoders.backbones import feature_map
 from capsie_hub.model import CapsIE
 
 CAPSULE_GRID = "capsule-grid"  # (N, positions * types, 1 + pose values): each primary capsule's activation and pose

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from capsie_hub.checkpoint import first_non_finite, load_model
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images import Images, image_batches
 from capsie_hub.inference import run_batches
@@ -23,7 +22,8 @@ from capsie_hub.probe.labels import Task, as_list, from_json, guess_task
 from capsie_hub.probe.losses import CAPSULE_LOSSES, CapsuleLoss, Loss, standard_loss
 from capsie_hub.probe.targets import Classes, Numbers
 from capsie_hub.probe.training import finetune_copy, fit_head, hold_out
-from capsie_hub.storage import RESTORE, read_manifest, write_folder
+from capsie_hub.store.checkpoint import first_non_finite, load_model
+from capsie_hub.store.storage import RESTORE, read_manifest, write_folder
 
 Features = Literal["embedding", "activations", "poses", "primary"]
 

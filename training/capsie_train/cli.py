@@ -7,15 +7,15 @@ from typing import Annotated
 import tyro
 
 from capsie_hub.cli import dispatch, run_function
-from capsie_train.allocator import keep_freed_memory
+from capsie_train.run.allocator import keep_freed_memory
 
 COMMANDS = {
     "render": ("capsie_train.render.command:render", "draw meshes into a data set with known rotations"),
-    "pack": ("capsie_train.data.pack:pack", "turn a data set into a few large files"),
+    "pack": ("capsie_train.data.pack.command:pack", "turn a data set into a few large files"),
     "pretrain": ("capsie_train.pretrain:pretrain", "train a model, or resume a run"),
     "evaluate": ("capsie_train.evaluation.command:evaluate", "score a model on held-out objects"),
-    "export": ("capsie_train.export:export", "turn a run's saved state into a model folder"),
-    "compare": ("capsie_train.compare:compare", "train and score several recipes at an equal budget"),
+    "export": ("capsie_train.run.export:export", "turn a run's saved state into a model folder"),
+    "compare": ("capsie_train.compare.command:compare", "train and score several recipes at an equal budget"),
     "benchmark": ("capsie_train.benchmarks.speed:benchmark_speed", "measure speed and memory beside baselines"),
 }
 

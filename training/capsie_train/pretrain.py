@@ -12,21 +12,21 @@ import torch
 from tqdm import tqdm
 
 from capsie_hub import CapsIE, CapsIEError
-from capsie_hub.files import write_text
-from capsie_hub.registry import find_model
-from capsie_train.data.batches import StepBatches
+from capsie_hub.store.files import write_text
+from capsie_hub.store.registry import find_model
 from capsie_train.data.sources import EmptySplit, open_views
 from capsie_train.distributed import World, join_world
 from capsie_train.evaluation.monitor import Monitor
-from capsie_train.export import models_in
-from capsie_train.logs import RunLog
-from capsie_train.loop import run_loop
 from capsie_train.methods import create_method, load_encoder_weights
+from capsie_train.methods.batches import StepBatches
 from capsie_train.recipe import Recipe
 from capsie_train.recipes import first_stage
-from capsie_train.run_folder import RECIPE_NAME, SCORES_NAME, claim, resumable_state
-from capsie_train.state import STATE_NAME, write_state
-from capsie_train.trainer import Trainer
+from capsie_train.run.export import models_in
+from capsie_train.run.folder import RECIPE_NAME, SCORES_NAME, claim, resumable_state
+from capsie_train.run.logs import RunLog
+from capsie_train.run.loop import run_loop
+from capsie_train.run.state import STATE_NAME, write_state
+from capsie_train.run.trainer import Trainer
 
 STOPPED_STATUS = 75  # EX_TEMPFAIL: the state is saved, and the same command goes on
 

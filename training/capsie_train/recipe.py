@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from capsie_hub.config import ModelConfig
 from capsie_hub.errors import CapsIEError
+from capsie_train.views.view_set import Scene
 
 PLATEAU_FALL = 0.3
 
@@ -84,7 +85,7 @@ class Recipe:
     """Parts of the encoder that keep their starting weights, such as conv1 bn1 layer1."""
     classes: tuple[str, ...] = ()
     """Train and score on these classes of the data only."""
-    scene: Literal["3diebench", "random", "mixed"] = "3diebench"
+    scene: Scene = "3diebench"
     """Where meshes are drawn. Stored images are used as they are."""
     rotation_range: float = 90.0
     """Degrees either way of each Euler angle, to train and score on. Under 90 needs meshes, in the 3diebench scene."""

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from capsie_train.render.entry import Entry
 from capsie_train.render.live import Settings, fixed_views
+from capsie_train.render.meshes.entry import Entry
+from capsie_train.render.meshes.sources import collect
 from capsie_train.render.output import write_object
-from capsie_train.render.sources import collect
 from capsie_train.render.workers import Mapper, parallel_map
 
 

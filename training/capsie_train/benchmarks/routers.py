@@ -16,7 +16,7 @@ from capsie_train.benchmarks.speed import random_pairs
 from capsie_train.distributed import World
 from capsie_train.methods import create_method
 from capsie_train.recipes import RECIPES
-from capsie_train.trainer import Trainer
+from capsie_train.run.trainer import Trainer
 
 HELD_BYTES = 16  # between steps, for each parameter: itself, its gradient and Adam's two moments
 

@@ -14,11 +14,11 @@ from capsie_hub.layers.routing import SelfRouting
 from capsie_hub.precision import Precision, autocast, compute_dtype, resolve_device
 from capsie_train.benchmarks.measure import Cost, side_by_side
 from capsie_train.benchmarks.plain import PlainHypernetwork, PlainRouting
-from capsie_train.data.batches import Batch
 from capsie_train.distributed import World
 from capsie_train.methods import create_method
+from capsie_train.methods.batches import Batch
 from capsie_train.recipes import RECIPES
-from capsie_train.trainer import Trainer
+from capsie_train.run.trainer import Trainer
 
 Work = Callable[[], object]
 Part = Literal["routing", "step", "poses"]

@@ -3,24 +3,22 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal, get_args
+from typing import get_args
 
 import numpy as np
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images import Resize
-from capsie_train.data.archive import is_archive
-from capsie_train.data.combine import Joined, subset
-from capsie_train.data.folder import FolderViews, has_layout
-from capsie_train.data.packed import MANIFEST, UNFINISHED, PackedViews
-from capsie_train.data.photographs import Photographs
+from capsie_train.data.pack.archive import is_archive
+from capsie_train.data.pack.packed import MANIFEST, UNFINISHED, PackedViews
+from capsie_train.data.readers.folder import FolderViews, has_layout
+from capsie_train.data.readers.photographs import Photographs
+from capsie_train.data.readers.table import TABLE_NAME, table_in
 from capsie_train.data.stored import StoredViews
-from capsie_train.data.table import TABLE_NAME, table_in
-from capsie_train.data.views import Split, ViewSet
+from capsie_train.views.combine import Joined, subset
+from capsie_train.views.view_set import Scene, Split, ViewSet
 
 __all__ = ["EmptySplit", "open_views", "subset"]
-
-Scene = Literal["3diebench", "random", "mixed"]
 
 
 class EmptySplit(CapsIEError):

@@ -11,11 +11,11 @@ import numpy as np
 import torch.distributed as dist
 
 from capsie_hub import CapsIE, CapsIEError
-from capsie_hub.files import atomic_path, cache_folder
-from capsie_train.data.combine import fingerprint_of
-from capsie_train.data.views import ViewSet
+from capsie_hub.store.files import atomic_path, cache_folder
 from capsie_train.distributed import World
 from capsie_train.evaluation.features import Features, array_shapes, encode_objects, stored_dtype
+from capsie_train.views.combine import fingerprint_of
+from capsie_train.views.view_set import ViewSet
 
 CACHE_VERSION = 1  # part of the key, so other versions' files are never read
 

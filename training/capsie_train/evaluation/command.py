@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 from typing import Literal
 
-from capsie_hub.files import refuse_existing, write_text
-from capsie_train.data.views import Split
+from capsie_hub.store.files import refuse_existing, write_text
 from capsie_train.evaluation.pictures import PICTURES
 from capsie_train.evaluation.protocol import evaluate_model
 from capsie_train.evaluation.report import format_report
+from capsie_train.views.view_set import Split
 
 RESULTS_NAME, REPORT_NAME = "results.json", "results.md"
 

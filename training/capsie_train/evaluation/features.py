@@ -13,7 +13,7 @@ from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.inference import in_eval_mode
 from capsie_hub.probe.features import CAPSULE_GRID, read_features
 from capsie_train.data.loading import read_ahead
-from capsie_train.data.views import LIGHT_HUE, ViewSet
+from capsie_train.views.view_set import LIGHT_HUE, ViewSet
 
 VECTORS = ("embedding", "activations", "poses", "primary")
 HALVES = ("invariant-half", "equivariant-half")  # of SIE's embedding

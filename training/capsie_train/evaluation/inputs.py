@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from capsie_hub import CapsIEError, ModelConfig
+from capsie_train.data.readers.table import parse_table, table_in
 from capsie_train.data.sources import open_views
-from capsie_train.data.table import parse_table, table_in
-from capsie_train.data.views import Split, ViewSet
 from capsie_train.evaluation.presets import Preset, choose
+from capsie_train.views.view_set import Split, ViewSet
 
 
 @dataclass

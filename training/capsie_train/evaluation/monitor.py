@@ -6,13 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from capsie_hub import CapsIE
-from capsie_train.data.views import ViewSet
 from capsie_train.evaluation.features import NonFiniteFeatures, features_in_memory
-from capsie_train.evaluation.invariance import capsules_in_use, collapse_warnings, identity
 from capsie_train.evaluation.presets import Preset, choose
-from capsie_train.evaluation.probes import Probes
-from capsie_train.evaluation.retrieval import from_first_view, view_retrieval
-from capsie_train.evaluation.scores import Score, Scores, Unsupported
+from capsie_train.evaluation.tasks.invariance import capsules_in_use, collapse_warnings, identity
+from capsie_train.evaluation.tasks.probes import Probes
+from capsie_train.evaluation.tasks.retrieval import from_first_view, view_retrieval
+from capsie_train.evaluation.tasks.scores import Score, Scores, Unsupported
+from capsie_train.views.view_set import ViewSet
 
 HEADS = Preset(classification_epochs=30, rotation_epochs=30, mlp_width=128)
 TRAIN_VIEWS = 4

@@ -7,12 +7,12 @@ from PIL import Image
 from torch import Tensor
 
 from capsie_hub import CapsIE
-from capsie_hub.files import atomic_path
 from capsie_hub.rotations import angle_between
 from capsie_hub.sheet import Cell, contact_sheet
+from capsie_hub.store.files import atomic_path
 from capsie_train.evaluation.features import Features
-from capsie_train.evaluation.retrieval import view_similarities
-from capsie_train.evaluation.tasks import Evaluation
+from capsie_train.evaluation.tasks.retrieval import view_similarities
+from capsie_train.evaluation.tasks.table import Evaluation
 
 PICTURES = RETRIEVAL, CAPSULES, ERRORS = ("retrieval.png", "capsules.png", "error_by_angle.png")
 OBJECTS, RETRIEVED, EXCITERS, CAPSULES_ACROSS = 8, 3, 5, 2

@@ -11,17 +11,17 @@ from tqdm import tqdm
 
 from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.probe.features import CAPSULE_GRID
-from capsie_train.data.views import Split
 from capsie_train.distributed import World, join_world
 from capsie_train.evaluation.cache import cached_features, model_key
 from capsie_train.evaluation.features import VECTORS, Features
 from capsie_train.evaluation.inputs import Inputs, first_table, open_inputs
-from capsie_train.evaluation.invariance import collapse_warnings
 from capsie_train.evaluation.pictures import draw_pictures
 from capsie_train.evaluation.presets import PRESETS, Preset
-from capsie_train.evaluation.scores import Unsupported
 from capsie_train.evaluation.subjects import load_subject
-from capsie_train.evaluation.tasks import Evaluation, Task, lacking_in, select_tasks
+from capsie_train.evaluation.tasks.invariance import collapse_warnings
+from capsie_train.evaluation.tasks.scores import Unsupported
+from capsie_train.evaluation.tasks.table import Evaluation, Task, lacking_in, select_tasks
+from capsie_train.views.view_set import Split
 
 FORMAT_VERSION = 1
 GPU_WORKERS = 8

@@ -8,14 +8,14 @@ from torch import nn
 
 from capsie_hub import CapsIE, CapsIEError
 from capsie_train.methods.base import Method
+from capsie_train.methods.baselines.equicaps import EquiCaps
+from capsie_train.methods.baselines.equimod import EquiMod
+from capsie_train.methods.baselines.sie import SIE, OnlyEquivariance
+from capsie_train.methods.baselines.simclr import AugSelf, SimCLR
+from capsie_train.methods.baselines.supervised import SupervisedClass, SupervisedColour, SupervisedRotation
+from capsie_train.methods.baselines.vicreg import VICReg
 from capsie_train.methods.capsie import CapsIEMethod
 from capsie_train.methods.capsie_contrastive import ContrastiveCapsIE
-from capsie_train.methods.equicaps import EquiCaps
-from capsie_train.methods.equimod import EquiMod
-from capsie_train.methods.sie import SIE, OnlyEquivariance
-from capsie_train.methods.simclr import AugSelf, SimCLR
-from capsie_train.methods.supervised import SupervisedClass, SupervisedColour, SupervisedRotation
-from capsie_train.methods.vicreg import VICReg
 from capsie_train.recipe import Recipe
 
 METHODS: dict[str, type[Method]] = {

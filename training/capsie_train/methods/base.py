@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from capsie_hub import CapsIE, CapsIEError, Encoding
-from capsie_hub.layers.encoder import feature_map
+from capsie_hub.layers.encoders.backbones import feature_map
 from capsie_hub.layers.routing import routing_penalty
 from capsie_hub.precision import at_least_float32, autocast, compute_dtype
-from capsie_train.data.batches import Batch
+from capsie_train.methods.batches import Batch
 from capsie_train.recipe import Recipe
 
 Terms = dict[str, tuple[float, Tensor]]  # name: (weight, value)

@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from capsie_hub import CapsIE, Encoding
-from capsie_train import losses
-from capsie_train.data.batches import Batch
+from capsie_train.methods import losses
 from capsie_train.methods.base import Terms
+from capsie_train.methods.batches import Batch
 from capsie_train.methods.pairs import PairMethod, predict_second
 from capsie_train.recipe import Objective
 

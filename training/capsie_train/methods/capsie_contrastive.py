@@ -12,9 +12,9 @@ from capsie_hub import CapsIE, Encoding
 from capsie_hub.layers.predictors import WignerPredictor
 from capsie_hub.rotation_search import even_rotations
 from capsie_hub.rotations import relative
-from capsie_train import losses
-from capsie_train.data.batches import Batch
+from capsie_train.methods import losses
 from capsie_train.methods.base import Method, Terms
+from capsie_train.methods.batches import Batch
 from capsie_train.methods.capsie import activation_terms
 from capsie_train.methods.memory import Memory
 from capsie_train.recipe import Recipe

@@ -9,12 +9,12 @@ from typing import Literal
 from tqdm import tqdm
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.files import atomic_path
 from capsie_hub.sheet import contact_sheet
+from capsie_hub.store.files import atomic_path
 from capsie_train.render import output
-from capsie_train.render.entry import Up
 from capsie_train.render.live import Settings
-from capsie_train.render.sources import collect
+from capsie_train.render.meshes.entry import Up
+from capsie_train.render.meshes.sources import collect
 from capsie_train.render.workers import parallel_map
 
 SHEET = "contact_sheet.png"

@@ -5,20 +5,19 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, get_args
+from typing import get_args
 
 import numpy as np
 
 from capsie_hub.errors import CapsIEError
-from capsie_train.data.views import EULER_ANGLES, Split, Views, ViewSet
 from capsie_train.render import random_scene, studio_scene
-from capsie_train.render.cache import read_mesh
-from capsie_train.render.entry import UNLABELLED, Entry, Up
-from capsie_train.render.sources import Collection, collect, is_mesh_source
+from capsie_train.render.meshes.cache import read_mesh
+from capsie_train.render.meshes.entry import Entry, Up
+from capsie_train.render.meshes.sources import Collection, collect, is_mesh_source
+from capsie_train.views.view_set import EULER_ANGLES, UNLABELLED, Scene, Split, Views, ViewSet
 
 __all__ = ["MeshViews", "is_mesh_source", "open_meshes"]
 
-Scene = Literal["3diebench", "random", "mixed"]
 
 LOOK_VERSION = 1  # goes up whenever the same settings would give other pictures
 STUDIO_SHARE = 1 / 2  # of the samples of the mixed scene

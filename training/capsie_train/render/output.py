@@ -15,12 +15,12 @@ from filelock import FileLock, Timeout
 from PIL import Image
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.files import atomic_path, write_text
-from capsie_train.data.latents import latents_from_rotations
-from capsie_train.data.layout import RENDER_RECORD, SPLIT_FILES
-from capsie_train.render.entry import Entry, Up
+from capsie_hub.store.files import atomic_path, write_text
 from capsie_train.render.live import LOOK_VERSION, Settings, fixed_views
-from capsie_train.render.sources import Collection
+from capsie_train.render.meshes.entry import Entry, Up
+from capsie_train.render.meshes.sources import Collection
+from capsie_train.views.latents import latents_from_rotations
+from capsie_train.views.splits import RENDER_RECORD, SPLIT_FILES
 
 FORMAT_VERSION = 1
 PARTIAL = ".partial-"

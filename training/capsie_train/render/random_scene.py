@@ -8,13 +8,13 @@ import numpy as np
 from scipy.ndimage import gaussian_filter
 from scipy.spatial.transform import Rotation
 
-from capsie_train.data.latents import WORLD_TO_CAMERA
-from capsie_train.data.views import Views
+from capsie_hub.mesh.drawing.draw import Shot, direction, draw, rows, to_bytes
+from capsie_hub.mesh.drawing.shading import Finish, Floor, Lights
+from capsie_hub.mesh.drawing.vectors import vector
+from capsie_hub.mesh.mesh import Mesh
 from capsie_train.render.backgrounds import as_row, random_background, random_colour
-from capsie_train.render.draw import Shot, direction, draw, rows, to_bytes
-from capsie_train.render.mesh import Mesh
-from capsie_train.render.shading import Finish, Floor, Lights
-from capsie_train.render.vectors import vector
+from capsie_train.views.latents import WORLD_TO_CAMERA
+from capsie_train.views.view_set import Views
 
 REACH = math.radians(60)  # how far nearby views are from their base view, at most
 OUTLINE_POINTS = 4000  # enough of a mesh's vertices to find its outline
@@ -83,7 +83,7 @@ def _picture(mesh: Mesh, subject: Subject, rotation: Rotation, size: int, rng: n
         lights=_random_lights(rng, to_camera, position),
         finish=subject.finish,
     )
-    return to_bytes(_photographed(draw(mesh, shot), rng))
+    return to_bytes(_photographed(draw(mesh, shot).image, rng))
 
 
 def _cropped(mesh: Mesh, matrix: np.ndarray, distance: float) -> tuple[np.ndarray, float]:

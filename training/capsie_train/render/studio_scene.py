@@ -6,12 +6,12 @@ import math
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from capsie_train.data.latents import WORLD_TO_CAMERA, rotations_from_latents
-from capsie_train.data.views import EULER_ANGLES, FLOOR_HUE, LIGHT_HUE, LIGHT_PHI, LIGHT_THETA, TRANSLATION, Views
-from capsie_train.render.draw import Shot, direction, draw, to_bytes
-from capsie_train.render.mesh import Mesh
-from capsie_train.render.shading import Floor, Lights
-from capsie_train.render.vectors import vector
+from capsie_hub.mesh.drawing.draw import Shot, direction, draw, to_bytes
+from capsie_hub.mesh.drawing.shading import Floor, Lights
+from capsie_hub.mesh.drawing.vectors import vector
+from capsie_hub.mesh.mesh import Mesh
+from capsie_train.views.latents import WORLD_TO_CAMERA, rotations_from_latents
+from capsie_train.views.view_set import EULER_ANGLES, FLOOR_HUE, LIGHT_HUE, LIGHT_PHI, LIGHT_THETA, TRANSLATION, Views
 
 CAMERA_DISTANCE = math.hypot(1.77, 1.77)
 FOCAL = 50 / 18  # a 50 mm lens on 36 mm film
@@ -62,4 +62,4 @@ def _picture(mesh: Mesh, latent: np.ndarray, rotation: np.ndarray, size: int) ->
             cone=(math.cos(SPOT_CONE), math.cos(0.7 * SPOT_CONE)),
         ),
     )
-    return to_bytes(draw(mesh, shot))
+    return to_bytes(draw(mesh, shot).image)

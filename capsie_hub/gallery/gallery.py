@@ -1,0 +1,199 @@
+"""An index of images, searched for the same object or for that object turned."""
+
+import os
+from collections.abc import Iterable, Iterator
+from numbers import Integral
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from capsie_hub.errors import CapsIEError
+from capsie_hub.gallery.vector_blocks import BLOCK_ROWS, Block, append_rows, largest_products, take_rows
+from capsie_hub.images import Images, image_batches
+from capsie_hub.inference import in_eval_mode
+from capsie_hub.layers.predictors import comparable
+from capsie_hub.model import CapsIE, Encoding, checked_model
+from capsie_hub.precision import resolve_device
+from capsie_hub.rotation_search import search_rotations
+from capsie_hub.rotations import RotationLike, as_quaternions, turn
+from capsie_hub.store.checkpoint import load_model
+from capsie_hub.store.storage import RESTORE, read_manifest, write_folder
+
+Key = str | int | float | tuple["Key", ...]
+
+
+class Hits(NamedTuple):
+    """For each query, its best entries first."""
+
+    indices: Tensor  # (N, k): places in the gallery, in order of adding
+    scores: Tensor  # (N, k): cosines
+    keys: list[list[Key]]
+    orientations: Tensor | None  # (N, k, 4) xyzw, object to camera: the query's, as judged from each hit
+
+
+class Gallery:
+    """Exact search among images. Wherever it takes images, it also takes what `model.encode` returned for them."""
+
+    def __init__(
+        self,
+        model: CapsIE,
+        images: Images | Encoding = (),
+        *,
+        keys: Iterable[Any] | None = None,
+        rotations: RotationLike | None = None,
+    ) -> None:
+        self.model = model = checked_model(model)
+        self.keys: list[Key] = []
+        self._rotations: Tensor | None = None
+        self._blocks: list[Block] = []
+        self._widths = {name: rows.shape[1] for name, rows in self._columns(model.encode([])).items()}
+        self.add(images, keys=keys, rotations=rotations)
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    @property
+    def rotations(self) -> Tensor | None:
+        """(len, 4) xyzw: each entry's object-to-camera rotation, if they were given."""
+        return self._rotations
+
+    def add(
+        self, images: Images | Encoding, *, keys: Iterable[Any] | None = None, rotations: RotationLike | None = None
+    ) -> None:
+        """Add all of the images or, after an error, none.
+
+        `keys` has one for each image, or is one string for all; by default, a file's path or else the entry's index.
+        `rotations` are the views' object-to-camera rotations, which a gallery has for every entry or for none.
+        """
+        given = None if keys is None or isinstance(keys, str) else _as_keys(keys)
+        quaternions = None if rotations is None else as_quaternions(rotations, name="rotations")
+        if len(self) and (quaternions is None) != (self._rotations is None):
+            have, fix = ("have", "Pass rotations=") if quaternions is None else ("have no", "Leave rotations out")
+            raise CapsIEError(f"The entries of this gallery {have} rotations, and new ones must match. {fix}.")
+
+        blocks, names = list(self._blocks), []
+        for encoding, batch_names in self._encodings(images):
+            append_rows(blocks, self._checked_columns(encoding))
+            names += batch_names
+        if given is not None and len(given) != len(names):
+            raise CapsIEError(f"keys holds {len(given)} keys for {len(names)} images. Pass one for each.")
+        if quaternions is not None and names:
+            quaternions = as_quaternions(quaternions, len(names), name="rotations")
+            self._rotations = torch.cat([quaternions] if self._rotations is None else [self._rotations, quaternions])
+        if given is None:
+            given = [name or index for index, name in enumerate(names, len(self))]
+        self.keys += [keys] * len(names) if isinstance(keys, str) else given
+        self._blocks = blocks
+
+    def search(self, queries: Images | Encoding, *, rotation: RotationLike | None = None, k: int = 5) -> Hits:
+        """The k entries, or all if there are fewer, whose embeddings are most like each query's.
+
+        With `rotation`, as `model.predict` takes it, those whose poses are most like the query's after that rotation.
+        """
+        if not isinstance(k, Integral) or k < 1:
+            raise CapsIEError(f"k is {k!r}; choose a whole number of at least 1.")
+        if not len(self):
+            raise CapsIEError("The gallery is empty. Add images before searching.")
+        encoding = queries if isinstance(queries, Encoding) else self.model.encode(queries)
+        columns = self._checked_columns(encoding)
+        poses = comparable(self.model.predictor, encoding.poses)
+        if rotation is None:
+            column, targets = "embedding", columns["embedding"]
+        else:
+            column, targets = "poses", normalize(self.model.predict(poses, rotation).flatten(1))
+        scores, indices = largest_products(self._blocks, column, targets, int(k))
+        keys = [[self.keys[index] for index in row] for row in indices.tolist()]
+        return Hits(indices, scores, keys, self._orientations(poses, indices))
+
+    def save(self, folder: str | Path, *, overwrite: bool = False) -> Path:
+        """Write the entries together with the model, so that they outlive any change of its weights elsewhere."""
+        tensors = self.model.state_dict()
+        for number, block in enumerate(self._blocks):
+            tensors |= {f"gallery.{name}.{number}": rows for name, rows in block.items()}
+        if self._rotations is not None:
+            tensors["gallery.rotations"] = self._rotations
+        fields = {
+            "model": self.model.config.to_dict(),
+            "widths": self._widths,
+            "has_rotations": self._rotations is not None,
+            "keys": self.keys,
+        }
+        return write_folder(folder, "gallery", fields, tensors, overwrite=overwrite)
+
+    @classmethod
+    def load(cls, folder: str | Path, *, device: str | torch.device = "cpu") -> "Gallery":
+        """The saved gallery, with its model on `device`."""
+        target, manifest = resolve_device(device), read_manifest(folder, "gallery")
+        keys, widths = _as_keys(manifest.field("keys", list), str(manifest.path)), manifest.field("widths", dict)
+        sizes = [min(BLOCK_ROWS, len(keys) - start) for start in range(0, len(keys), BLOCK_ROWS)]
+        shapes = {f"gallery.{name}.{n}": (size, widths[name]) for n, size in enumerate(sizes) for name in widths}
+        if manifest.field("has_rotations", bool):
+            shapes["gallery.rotations"] = (len(keys), 4)
+        model, tensors = load_model(CapsIE, manifest, shapes)
+        gallery = cls(model.to(target))
+        if widths != gallery._widths or any(tensor.dtype != torch.float32 for tensor in tensors.values()):
+            raise CapsIEError(f"The entries in {folder} do not fit the model saved with them. {RESTORE}")
+        gallery.keys, gallery._rotations = keys, tensors.get("gallery.rotations")
+        gallery._blocks = [{name: tensors[f"gallery.{name}.{n}"] for name in widths} for n in range(len(sizes))]
+        return gallery
+
+    def _encodings(self, images: Images | Encoding) -> Iterator[tuple[Encoding, list[str | None]]]:
+        if not isinstance(images, Encoding):
+            for batch in image_batches(images, self.model.config.image_size, self.model.config.resize):
+                yield self.model.encode(batch.pixels), batch.names
+            return
+        for start in range(0, len(images.embedding), BLOCK_ROWS):
+            part = Encoding._make(None if values is None else values[start : start + BLOCK_ROWS] for values in images)
+            yield part, [None] * len(part.embedding)
+
+    def _columns(self, encoding: Encoding) -> Block:
+        """Unit vectors to search. The poses' lengths are kept too, since a predictor need not be linear."""
+        columns = {"embedding": normalize(encoding.embedding.detach().to("cpu", torch.float32))}
+        if self.model.predictor is not None and encoding.poses is not None:
+            poses = comparable(self.model.predictor, encoding.poses.detach().to("cpu", torch.float32)).flatten(1)
+            columns |= {"poses": normalize(poses), "pose_length": poses.norm(dim=1, keepdim=True)}
+        return columns
+
+    def _checked_columns(self, encoding: Encoding) -> Block:
+        if encoding.embedding.ndim != 2:
+            raise CapsIEError("The encoding has no batch axis. Pass what the gallery's model.encode returns.")
+        columns, count = self._columns(encoding), len(encoding.embedding)
+        if any(name not in columns or columns[name].shape != (count, width) for name, width in self._widths.items()):
+            raise CapsIEError("The encoding has other shapes than this model's. Use the gallery's model.encode.")
+        if not all(rows.sum().isfinite() for rows in columns.values()):
+            raise CapsIEError("The encoding holds NaN or infinity. Check the model's weights and dtype.")
+        return columns
+
+    def _orientations(self, query_poses: Tensor, indices: Tensor) -> Tensor | None:
+        """Each hit's rotation, followed by the predictor's estimate of the rotation from the hit to the query."""
+        if self._rotations is None:
+            return None
+        orientations, device, k = self._rotations[indices], self.model.device, indices.shape[1]
+        if self.model.predictor is None or not len(indices):
+            return orientations
+        predictor, step = in_eval_mode(self.model.predictor), max(1, BLOCK_ROWS // k)
+        query_poses = query_poses.expand(len(indices), *query_poses.shape[1:])  # one query may have many rotations
+        for rows, poses, out in zip(*(part.split(step) for part in (indices, query_poses, orientations)), strict=True):
+            unit, length = (take_rows(self._blocks, name, rows.flatten()) for name in ("poses", "pose_length"))
+            targets = poses.repeat_interleave(k, dim=0).to(device)
+            turns = search_rotations(predictor, (unit * length).view(targets.shape).to(device), targets).rotations
+            out.copy_(turn(out, turns.cpu().view_as(out), self.model.config.frame))
+        return orientations
+
+
+def _as_keys(keys: Iterable[Any], name: str = "keys") -> list[Key]:
+    """Plain values, which come back from a saved gallery as they went in."""
+    if not isinstance(keys, Iterable) or isinstance(keys, set | frozenset | bytes):
+        raise CapsIEError(f"{name} is of type {type(keys).__name__}. Pass a list with one key for each image.")
+    plain: list[Key] = []
+    for key in keys:
+        key = key.tolist() if isinstance(key, np.generic | np.ndarray | Tensor) else key
+        key = os.fspath(key) if isinstance(key, os.PathLike) else key
+        if not isinstance(key, str | int | float | tuple | list):
+            raise CapsIEError(f"{name} holds a {type(key).__name__}. Use strings, numbers, paths or tuples of those.")
+        plain.append(tuple(_as_keys(key, name)) if isinstance(key, tuple | list) else key)
+    return plain

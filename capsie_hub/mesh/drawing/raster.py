@@ -1,0 +1,92 @@
+"""Which face is nearest at each sample: for the camera, and for the light that casts the shadow."""
+
+import math
+
+import numba
+import numpy as np
+
+from capsie_hub.mesh.drawing.texture import full_side, look_up
+
+
+@numba.njit(cache=True, nogil=True, error_model="numpy")
+def project(vertices: np.ndarray, matrix: np.ndarray, position: np.ndarray, focal: float, side: int) -> np.ndarray:
+    """(V, 3): column, row and 1 / depth of `matrix @ vertex + position`. Sample (i, j) lies at whole coordinates."""
+    screen = np.empty((len(vertices), 3), np.float32)
+    for index in range(len(vertices)):
+        x, y, z = vertices[index, 0], vertices[index, 1], vertices[index, 2]
+        nearness = 1 / (matrix[2, 0] * x + matrix[2, 1] * y + matrix[2, 2] * z + position[2])
+        for axis in range(2):
+            along = matrix[axis, 0] * x + matrix[axis, 1] * y + matrix[axis, 2] * z + position[axis]
+            screen[index, axis] = (along * nearness * focal + 1) * side / 2 - 0.5
+        screen[index, 2] = nearness
+    return screen
+
+
+@numba.njit(cache=True, nogil=True, error_model="numpy")
+def rasterise(
+    screen: np.ndarray,
+    faces: np.ndarray,
+    uv: np.ndarray,
+    textures: np.ndarray,
+    face_textures: np.ndarray,
+    opacity: np.ndarray,
+    nearness: np.ndarray,
+    nearest: np.ndarray,
+) -> None:
+    """Fill the square buffers of 1 / depth and of face numbers. A see-through face takes some of each 2x2 samples."""
+    side, full = len(nearness), full_side(textures)
+    first_sample = np.empty((len(screen), 2), np.int16)  # at or after each vertex
+    for vertex in range(len(screen)):
+        for axis in range(2):
+            first_sample[vertex, axis] = math.ceil(min(max(screen[vertex, axis], 0.0), side))
+    for face in range(len(faces)):
+        a, b, c = np.uint32(faces[face, 0]), np.uint32(faces[face, 1]), np.uint32(faces[face, 2])
+        left = min(first_sample[a, 0], first_sample[b, 0], first_sample[c, 0])
+        right = max(first_sample[a, 0], first_sample[b, 0], first_sample[c, 0])
+        top = min(first_sample[a, 1], first_sample[b, 1], first_sample[c, 1])
+        bottom = max(first_sample[a, 1], first_sample[b, 1], first_sample[c, 1])
+        if (left == right) | (top == bottom):  # most faces fall between the samples
+            continue
+        ax, ay = np.float64(screen[a, 0]), np.float64(screen[a, 1])
+        bx, by, cx, cy = screen[b, 0] - ax, screen[b, 1] - ay, screen[c, 0] - ax, screen[c, 1] - ay
+        area = bx * cy - cx * by
+        if abs(area) < 1e-9:
+            continue
+        near_a, near_b, near_c = screen[a, 2], screen[b, 2], screen[c, 2]
+        texture, inverse = face_textures[face], 1 / area
+        has_holes = texture >= 0 and textures[texture, -1, 3] < 250
+        is_solid = opacity[face] >= 1 and not has_holes
+        slope_b, slope_c = cy * inverse, -by * inverse  # of the corners' shares, along a row
+        for row in range(np.uint32(top), np.uint32(bottom)):
+            start_b = -(ax * cy + cx * (row - ay)) * inverse
+            start_c = (ax * by + bx * (row - ay)) * inverse
+            low, high = _narrowed(np.float64(left), right - 1.0, start_b, slope_b)
+            low, high = _narrowed(low, high, start_c, slope_c)
+            low, high = _narrowed(low, high, 1 - start_b - start_c, -slope_b - slope_c)
+            if low > high:
+                continue
+            for column in range(np.uint32(math.ceil(low)), np.uint32(high + 1)):
+                share_b, share_c = start_b + slope_b * column, start_c + slope_c * column
+                wa, wb, wc = (1 - share_b - share_c) * near_a, share_b * near_b, share_c * near_c
+                near = wa + wb + wc
+                if near <= nearness[row, column] * 1.000002:  # of two coincident faces the first wins everywhere
+                    continue
+                if not is_solid:
+                    alpha = np.float64(opacity[face])
+                    if has_holes:
+                        u = (wa * uv[a, 0] + wb * uv[b, 0] + wc * uv[c, 0]) / near
+                        v = (wa * uv[a, 1] + wb * uv[b, 1] + wc * uv[c, 1]) / near
+                        alpha *= look_up(textures, texture, full, max(full // 2, 1), u, v)[3]
+                    if alpha <= 0.125 + 0.5 * ((row ^ column) & 1) + 0.25 * (row & 1):
+                        continue
+                nearness[row, column] = near
+                nearest[row, column] = face
+
+
+@numba.njit(cache=True, nogil=True, error_model="numpy")
+def _narrowed(low: float, high: float, start: float, slope: float) -> tuple[float, float]:
+    """The part of low..high where start + slope * x is not negative."""
+    crossing = -(start + 1e-9) / slope
+    if slope == 0:
+        return (low, high) if start >= -1e-9 else (low, -1.0)
+    return max(low, crossing if slope > 0 else low), min(high, high if slope > 0 else crossing)

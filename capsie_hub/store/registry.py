@@ -1,0 +1,44 @@
+"""The bundled models, and finding a model by zoo name, folder or Hub id."""
+
+import os
+import re
+from pathlib import Path
+
+from capsie_hub.errors import CapsIEError
+from capsie_hub.store.storage import CONFIG_NAME, Manifest, read_manifest
+
+WEIGHTS_FOLDER = Path(__file__).parents[1] / "weights"
+ZOO = ("capsie-16", "capsie-32", "capsie-64")
+
+
+def list_models() -> list[str]:
+    """The names of the bundled models, which load without a network."""
+    return list(ZOO)
+
+
+def find_model(source: str | Path, revision: str | None = None) -> Manifest:
+    """A string is tried as a zoo name, a folder and a Hub id, in that order. A Path is always a folder."""
+    if not isinstance(source, str | Path):
+        raise CapsIEError(f"A model is named by a string or a path, not {source!r}. Try one of {', '.join(ZOO)}.")
+    folder = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises on an unknown "~name")
+    if source in ZOO or folder.is_dir():
+        if revision is not None:
+            raise CapsIEError(f"revision applies to Hub repositories only, and {source} is local. Leave it out.")
+        if source in ZOO:
+            config = (WEIGHTS_FOLDER / f"{source}.json").resolve()  # some installers link each file to their cache
+            return read_manifest(config.parent, "model", name=config.name)
+        if not (folder / CONFIG_NAME).exists() and (folder / "model" / CONFIG_NAME).exists():
+            folder /= "model"  # the folder of a training run
+        return read_manifest(folder, "model")
+    if folder.is_file():
+        raise CapsIEError(
+            f"{source} is a file, and a model is a folder. Pass the folder that holds {CONFIG_NAME}. "
+            "`capsie-train export` makes one from a run's state, and `capsie convert` from SIE's or EquiCaps' files."
+        )
+    if isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
+        from capsie_hub.store.hub import download_model
+
+        return download_model(source, revision)
+    raise CapsIEError(
+        f"There is no model {str(source)!r}. Use {', '.join(ZOO)}, a folder, or a Hub id like 'org/name'."
+    )

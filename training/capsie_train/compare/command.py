@@ -1,0 +1,143 @@
+"""`capsie-train compare`: several recipes, trained on the same number of images and scored alike."""
+
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from capsie_hub import CapsIE, CapsIEError
+from capsie_hub.store.files import write_text
+from capsie_hub.store.registry import find_model
+from capsie_train.compare.report import draw_plot, markdown
+from capsie_train.distributed import launch_environment
+from capsie_train.evaluation.protocol import evaluate_model
+from capsie_train.evaluation.tasks.table import select_tasks
+from capsie_train.pretrain import RunOptions, pretrain
+from capsie_train.recipe import Recipe
+from capsie_train.recipes import named_recipe
+
+FORMAT, FORMAT_VERSION = "capsie-comparison", 1
+JSON_NAME, TABLE_NAME, PLOT_NAME = "comparison.json", "comparison.md", "comparison.png"
+
+
+def compare(
+    recipes: tuple[str, ...],
+    /,
+    *,
+    out: Path,
+    steps: int,
+    data: tuple[str, ...] = ("builtin",),
+    images_per_step: int = 2048,
+    encoder: str | None = None,
+    encoder_weights: str | None = None,
+    image_size: int | None = None,
+    capsules: int | None = None,
+    projector_width: int | None = None,
+    seed: int = 0,
+    preset: Literal["quick", "paper"] = "quick",
+    tasks: tuple[str, ...] = (),
+    device: str = "auto",
+) -> None:
+    """Train recipes on the same number of images, score them, and write a table and a plot.
+
+    The same command resumes. Naming other recipes with the same settings adds them to the table.
+
+    Args:
+        recipes: Names of recipes, as `capsie-train pretrain --help` lists them.
+        out: Gets a run folder for each recipe, and comparison.json, .md and .png.
+        steps: Training steps of every recipe.
+        data: What to train on and, by its held-out objects, to score on.
+        images_per_step: Each recipe divides them into objects by its own number of views.
+        encoder: In place of each recipe's own.
+        encoder_weights: Start every encoder from these timm weights. By default all start at random.
+        image_size: In place of each recipe's own.
+        capsules: In place of each recipe's own.
+        projector_width: Of the baselines' MLPs, in place of each recipe's own.
+        seed: Of every training run.
+        preset: The evaluation's, as in `capsie-train evaluate`.
+        tasks: Score only these, as in `capsie-train evaluate`.
+        device: Where to train and score.
+    """
+    if not recipes:
+        raise CapsIEError("No recipe was given. Name some, such as: compare sie paper-32 --out DIR --steps 1000.")
+    if int(launch_environment(dict(os.environ)).get("WORLD_SIZE", 1)) > 1:
+        raise CapsIEError("compare runs as one process. Start it without torchrun, or use pretrain and evaluate.")
+    sizes = {"encoder": encoder, "image_size": image_size, "capsules": capsules, "projector_width": projector_width}
+    model = {name: value for name, value in sizes.items() if value is not None}
+    shared = {"steps": steps, "encoder_weights": encoder_weights, "seed": seed}
+    plans = {name: _at_budget(name, images_per_step, model, shared) for name in recipes}
+    with torch.device("meta"):  # a wrong encoder or task should show now, not after hours of training
+        for recipe in plans.values():
+            select_tasks(CapsIE(recipe.model), tasks, ())
+    training = {"data": list(data), "images_per_step": images_per_step, **shared, **sizes}
+    comparison = _resume(out, training, {"preset": preset, "tasks": list(tasks)})
+
+    failed = comparison["failed"] = {}
+    for number, (name, recipe) in enumerate(plans.items(), 1):
+        print(f"\n{name} ({number} of {len(plans)})", flush=True)
+        try:
+            pretrain(recipe, RunOptions(out=out / name, data=data, device=device, evaluate_objects=0))
+            checksums = find_model(out / name / "model").checksums
+            if comparison["recipes"].get(name, {}).get("checksums") != checksums:
+                results = evaluate_model(
+                    out / name / "model", data, preset=preset, tasks=tasks, device=device, workers=None
+                )
+                scores = {part: results[part] for part in ("scores", "chance", "skipped", "warnings", "sets")}
+                comparison["recipes"][name] = {"recipe": recipe.to_dict(), "checksums": checksums, **scores}
+        except CapsIEError as error:  # one that diverges, or that the data does not suit, must not stop the others
+            print(error, flush=True)
+            failed[name] = str(error)
+        if comparison["recipes"]:
+            write_text(out / JSON_NAME, json.dumps(comparison, indent=2) + "\n")
+            write_text(out / TABLE_NAME, markdown(comparison))
+            draw_plot(comparison, out / PLOT_NAME)
+    if comparison["recipes"]:
+        print(f"\n{markdown(comparison, whole=False)}\nEvery score is in {out / TABLE_NAME}.")
+    if failed:
+        reasons = " ".join(f"{name}: {reason}" for name, reason in failed.items())
+        raise CapsIEError(f"{len(failed)} of {len(plans)} recipes failed. {reasons}")
+
+
+def _at_budget(name: str, images: int, model: dict[str, Any], shared: dict[str, Any]) -> Recipe:
+    recipe = named_recipe(name)
+    objects, spare = divmod(images, views := recipe.views_per_object)
+    if spare or objects < 2:
+        raise CapsIEError(
+            f"--images-per-step is {images}, and {name} takes {views} views of each object. "
+            f"Choose a multiple of {views}, at least {2 * views}."
+        )
+    config = replace(recipe.model, **model)
+    recipe = replace(recipe, classes=(), rotation_range=90.0)  # all learn from the data that they are scored on
+    return replace(recipe, model=config, objects_per_step=objects, extra_capsules=(), frozen=(), follows=None, **shared)
+
+
+def _resume(out: Path, training: dict[str, Any], evaluation: dict[str, Any]) -> dict[str, Any]:
+    """The comparison that `out` holds, or a new one. Rows that were scored in another way are left out."""
+    fresh = {"format": FORMAT, "format_version": FORMAT_VERSION, "training": training, "evaluation": evaluation}
+    path = out / JSON_NAME
+    if not path.exists():
+        for other in (out / TABLE_NAME, out / PLOT_NAME):
+            if other.exists():
+                raise FileExistsError(f"{other} exists, with no {JSON_NAME} to resume from. Choose another --out.")
+        return fresh | {"recipes": {}}
+    stored = read_comparison(path)
+    if changed := [name for name, value in training.items() if stored["training"].get(name) != value]:
+        before = ", ".join(f"--{name.replace('_', '-')} was {stored['training'].get(name)}" for name in changed)
+        raise CapsIEError(f"{out} holds another comparison: {before}. Repeat its settings, or choose another --out.")
+    return fresh | {"recipes": stored["recipes"] if stored["evaluation"] == evaluation else {}}
+
+
+def read_comparison(path: Path) -> dict[str, Any]:
+    try:
+        stored = json.loads(path.read_bytes())
+        version = int(stored["format_version"]) if stored["format"] == FORMAT else None
+    except (ValueError, TypeError, KeyError):
+        version = None
+    if version is not None and version > FORMAT_VERSION:
+        raise CapsIEError(f"{path} has format version {version}, newer than {FORMAT_VERSION}. Upgrade capsie.")
+    if version is None or not all(isinstance(stored.get(part), dict) for part in ("training", "evaluation", "recipes")):
+        raise CapsIEError(f"{path} is damaged, or is no comparison. Move it away, or choose another --out.")
+    return stored

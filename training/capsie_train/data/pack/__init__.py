@@ -1,0 +1,1 @@
+"""Packs: a data set as a few large files with random access."""

@@ -1,0 +1,203 @@
+"""`capsie-train pack`: many small files become three that workers and ranks share."""
+
+import os
+import posixpath
+import shutil
+import sqlite3
+import time
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from tqdm import tqdm
+
+from capsie_hub.errors import CapsIEError
+from capsie_hub.images.folders import SUFFIXES
+from capsie_hub.store.files import refuse_existing
+from capsie_train.data.pack.archive import archive_files, is_archive
+from capsie_train.data.pack.encoding import Encoded, encode
+from capsie_train.data.pack.journal import Journal
+from capsie_train.data.pack.pack_index import plan_files, plan_table, write_index
+from capsie_train.data.pack.packed import FORMAT_VERSION, IMAGES, INDEX, MANIFEST, UNFINISHED
+from capsie_train.data.readers import layout
+from capsie_train.data.readers.folder import has_layout, object_folders
+from capsie_train.data.readers.photographs import locate
+from capsie_train.data.readers.table import TABLE_NAME, Table, parse_table, table_in
+from capsie_train.views.splits import SPLIT_FILES
+
+MAX_SIZE = 4096
+MAX_DESCRIPTION_BYTES = 256 << 20  # a table, a split file or a latent
+WAITING_FILES, WAITING_BYTES = 256, 64 << 20
+COMMIT_SECONDS = 2.0
+
+
+Outcome = Encoded | bytes | CapsIEError
+
+
+class SourceFile(NamedTuple):
+    name: str
+    size: int
+    stamp: str  # differs when the content does
+    read: Callable[[], bytes]
+
+
+def pack(
+    source: Path,
+    /,
+    *,
+    out: Path,
+    size: int | None = None,
+    resize: Literal["pad", "stretch"] = "pad",
+    skip_broken: bool = False,
+    overwrite: bool = False,
+) -> None:
+    """Turn a data set into a few large files with random access. After a kill, repeat the command to resume.
+
+    Args:
+        source: A folder in 3DIEBench's layout, a views.csv or its folder, or a tar archive of either.
+        out: The folder to write.
+        size: Resize to this many pixels a side. By default the images stay as they are.
+        resize: How --size makes an image square.
+        skip_broken: Leave out views whose image or latent is missing or broken.
+        overwrite: Replace a pack that is already in the folder.
+    """
+    source, out = Path(source), Path(out)
+    if size is not None and not 1 <= size <= MAX_SIZE:
+        raise CapsIEError(f"--size is {size}. Give 1 to {MAX_SIZE} pixels, or leave it out.")
+    root, table, files = _open_source(source)
+    work = _work_folder(out, overwrite)
+    settings = {"format_version": FORMAT_VERSION, "size": size, "resize": resize}
+    try:
+        with closing(Journal(work, settings, restart=overwrite)) as journal:
+            _store(files, journal, partial(_prepare, root=root, size=size, resize=resize))
+            plan = plan_table(table) if table else plan_files(journal, source)
+            objects, views = write_index(journal, plan, root, work, size=size, resize=resize, skip_broken=skip_broken)
+            _publish(work, out)
+    except sqlite3.Error as error:
+        raise CapsIEError(
+            f"The journal in {work} cannot be used ({error}). Check that the disk has room and that no other pack is "
+            "writing there, and repeat the command; to start again, delete that folder."
+        ) from None
+    shutil.rmtree(work)
+    print(f"Packed {views:,} views of {objects:,} objects into {out} ({journal.image_bytes / 1e6:,.1f} MB).")
+
+
+def _open_source(source: Path) -> tuple[Path, Table | None, Iterator[SourceFile]]:
+    """What the files' names are relative to, the table if it can be read beforehand, and the files."""
+    if not source.exists():
+        raise FileNotFoundError(f"There is nothing at {source}. Check the path.")
+    if is_archive(source):
+        return source, None, _archived(source)
+    if (source / MANIFEST).exists():
+        raise CapsIEError(f"{source} is a pack already. To change its size, pack its source again.")
+    if path := table_in(source):
+        table = parse_table(path.read_bytes(), str(path))
+        return path.parent, table, _photographs(path.parent, table)
+    if source.is_dir() and has_layout(source):
+        layout.refuse_unfinished_render(source)
+        return source, None, _in_layout(source)
+    raise CapsIEError(
+        f"{source} is not a folder of CLASS/OBJECT/image_0.jpg, a {TABLE_NAME} or its folder, or a tar archive. "
+        "Unpack a zip first; turn meshes into images with `capsie-train render`."
+    )
+
+
+def _archived(source: Path) -> Iterator[SourceFile]:
+    def wanted(name: str) -> bool:
+        return _is_description(name) or posixpath.splitext(name)[1].lower() in SUFFIXES
+
+    for name, content in archive_files(source, wanted):
+        yield SourceFile(name, len(content), f"{len(content)} {zlib.crc32(content)}", partial(bytes, content))
+
+
+def _in_layout(root: Path) -> Iterator[SourceFile]:
+    for name in SPLIT_FILES:
+        yield from _if_present(name, root / name)
+    for folder in tqdm(object_folders(root), desc="Packing", unit=" objects"):
+        for path in sorted((root / folder).iterdir()):
+            if layout.view_number(path.name) is not None:
+                yield from _if_present(f"{folder}/{path.name}", path)
+
+
+def _photographs(folder: Path, table: Table) -> Iterator[SourceFile]:
+    for file in tqdm([file for files in table.files for file in files], desc="Packing", unit=" images"):
+        yield from _if_present(file, locate(folder, file))
+
+
+def _if_present(name: str, path: Path) -> Iterator[SourceFile]:
+    if path.is_file():
+        status = path.stat()
+        yield SourceFile(name, status.st_size, f"{status.st_size} {status.st_mtime_ns}", path.read_bytes)
+
+
+def _is_description(name: str) -> bool:
+    file = posixpath.basename(name).lower()
+    return file in (TABLE_NAME, *SPLIT_FILES) or (file.endswith(".npy") and layout.view_number(file) is not None)
+
+
+def _prepare(file: SourceFile, *, root: Path, size: int | None, resize: Literal["pad", "stretch"]) -> Outcome:
+    shown = f"{root}/{file.name}"
+    try:
+        if not _is_description(file.name):
+            return encode(file.read(), shown, size, resize)
+        if file.size > MAX_DESCRIPTION_BYTES:
+            raise CapsIEError(f"{shown} holds {file.size:,} bytes; the limit is {MAX_DESCRIPTION_BYTES:,}. Split it.")
+        return file.read()
+    except CapsIEError as error:
+        return CapsIEError(str(error))  # without the traceback, which holds the file's bytes
+    except OSError as error:
+        return CapsIEError(f"{shown} cannot be read: {error.strerror}.")
+
+
+def _store(files: Iterator[SourceFile], journal: Journal, prepare: Callable[[SourceFile], Outcome]) -> None:
+    """Threads read and decode a bounded number of files ahead. The results are written in the source's order."""
+    waiting: deque[tuple[SourceFile, Future[Outcome]]] = deque()
+    waiting_bytes, committed = 0, time.monotonic()
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
+        try:
+            for file in files:
+                if not journal.keep(file.name, file.stamp):
+                    waiting.append((file, threads.submit(prepare, file)))
+                    waiting_bytes += file.size
+                while waiting and (
+                    waiting[0][1].done() or len(waiting) > WAITING_FILES or waiting_bytes > WAITING_BYTES
+                ):
+                    oldest, outcome = waiting.popleft()
+                    journal.add(oldest.name, oldest.stamp, outcome.result())
+                    waiting_bytes -= oldest.size
+                if time.monotonic() - committed > COMMIT_SECONDS:
+                    journal.commit()
+                    committed = time.monotonic()
+        except CapsIEError:  # the source broke off, and what came before is sound
+            _drain(waiting, journal)
+            raise
+        _drain(waiting, journal)
+
+
+def _drain(waiting: deque[tuple[SourceFile, Future[Outcome]]], journal: Journal) -> None:
+    for file, outcome in waiting:
+        journal.add(file.name, file.stamp, outcome.result())
+    journal.commit()
+
+
+def _work_folder(out: Path, overwrite: bool) -> Path:
+    work = out / UNFINISHED
+    if (work / MANIFEST).exists() and not (work / IMAGES).exists():  # killed just before the last move
+        (out / IMAGES).rename(work / IMAGES)
+    if not overwrite:
+        for name in (MANIFEST,) if work.exists() else (MANIFEST, INDEX, IMAGES):
+            refuse_existing(out / name)
+    work.mkdir(parents=True, exist_ok=True)
+    return work
+
+
+def _publish(work: Path, out: Path) -> None:
+    """The manifest goes first and comes last, so that a mixture of two packs is never taken for one."""
+    (out / MANIFEST).unlink(missing_ok=True)
+    for name in (INDEX, IMAGES, MANIFEST):
+        (work / name).replace(out / name)

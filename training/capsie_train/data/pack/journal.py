@@ -1,0 +1,99 @@
+"""What a pack in the making holds so far. It lives on disk, so it survives a kill and takes no memory."""
+
+import json
+import os
+import sqlite3
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from capsie_hub.errors import CapsIEError
+from capsie_train.data.pack.encoding import Encoded
+from capsie_train.data.pack.packed import IMAGES
+
+SCHEMA = """
+PRAGMA locking_mode = EXCLUSIVE;
+BEGIN EXCLUSIVE;
+CREATE TABLE IF NOT EXISTS state (settings TEXT, image_bytes INTEGER);
+CREATE TABLE IF NOT EXISTS files (
+    name BLOB PRIMARY KEY, stamp TEXT, present INTEGER, problem BLOB, content BLOB,
+    start INTEGER, length INTEGER, side INTEGER, encoding INTEGER, reshaped INTEGER, checksum INTEGER
+) WITHOUT ROWID;
+UPDATE files SET present = 0;
+COMMIT;
+"""
+
+
+class Entry(NamedTuple):
+    problem: bytes | None  # why the file is of no use
+    content: bytes  # of a file that is no image; the other fields are an image's
+    start: int
+    length: int
+    side: int
+    encoding: int
+    reshaped: bool
+    checksum: int
+
+
+class Journal:
+    def __init__(self, folder: Path, settings: Mapping[str, object], *, restart: bool) -> None:
+        self._database = sqlite3.connect(folder / "journal.sqlite", timeout=0)
+        try:
+            self._database.executescript(SCHEMA)
+            self.image_bytes = self._resume(folder, json.dumps(settings), restart)
+        except BaseException:
+            self._database.close()
+            raise
+        self._images = (folder / IMAGES).open("ab")
+        self._images.truncate(self.image_bytes)  # whatever was written after the last commit
+
+    def _resume(self, folder: Path, settings: str, restart: bool) -> int:
+        before, length = self._database.execute("SELECT * FROM state").fetchone() or (settings, 0)
+        if before != settings and length and not restart:
+            raise CapsIEError(
+                f"{folder.parent} holds an unfinished pack with other settings: {before}. "
+                "Repeat those, or start again with --overwrite."
+            )
+        images = folder / IMAGES
+        if before != settings or length > (images.stat().st_size if images.exists() else 0):
+            self._database.execute("DELETE FROM files")
+            length = 0
+        self._database.execute("DELETE FROM state")
+        self._database.execute("INSERT INTO state VALUES (?, ?)", (settings, length))
+        self._database.commit()
+        return int(length)
+
+    def keep(self, name: str, stamp: str) -> bool:
+        """Whether an earlier run stored this file as it is now."""
+        query = "UPDATE files SET present = 1 WHERE name = ? AND stamp = ? AND problem IS NULL"
+        return self._database.execute(query, (os.fsencode(name), stamp)).rowcount > 0
+
+    def add(self, name: str, stamp: str, outcome: Encoded | bytes | CapsIEError) -> None:
+        entry = Entry(None, b"", 0, 0, 0, 0, False, 0)
+        if isinstance(outcome, Encoded):
+            content, encoding, side, reshaped = outcome
+            entry = Entry(None, b"", self.image_bytes, len(content), side, encoding, reshaped, zlib.crc32(content))
+            self.image_bytes += self._images.write(content)
+        elif isinstance(outcome, bytes):
+            entry = entry._replace(content=outcome)
+        else:
+            entry = entry._replace(problem=os.fsencode(str(outcome)))
+        self._database.execute(f"REPLACE INTO files VALUES (?, ?, 1{', ?' * 8})", (os.fsencode(name), stamp, *entry))
+
+    def commit(self) -> None:
+        self._images.flush()
+        os.fsync(self._images.fileno())
+        self._database.execute("UPDATE state SET image_bytes = ?", (self.image_bytes,))
+        self._database.commit()
+
+    def get(self, name: str) -> Entry | None:
+        row = self._database.execute("SELECT * FROM files WHERE name = ? AND present", (os.fsencode(name),)).fetchone()
+        return Entry(*row[3:]) if row else None
+
+    def names(self) -> Iterator[str]:
+        return (os.fsdecode(name) for (name,) in self._database.execute("SELECT name FROM files WHERE present"))
+
+    def close(self) -> None:
+        self._database.close()
+        self._images.close()

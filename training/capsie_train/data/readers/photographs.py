@@ -1,0 +1,56 @@
+"""A folder of photographs with a views.csv."""
+
+import hashlib
+import os
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from capsie_hub.errors import CapsIEError
+from capsie_hub.images import Resize
+from capsie_train.data.readers.table import parse_table
+from capsie_train.data.stored import StoredViews, decode, read_file
+from capsie_train.views.combine import fingerprint_of
+from capsie_train.views.view_set import Views
+
+HASHED_BYTES = 1 << 15  # from each end of a photograph
+
+
+def locate(folder: Path, file: str) -> Path:
+    """macOS writes accented file names decomposed, and the table's are composed."""
+    decomposed = folder / unicodedata.normalize("NFD", file)
+    return decomposed if not file.isascii() and decomposed.exists() else folder / file
+
+
+class Photographs(StoredViews):
+    def __init__(self, path: Path, image_size: int, resize: Resize) -> None:
+        self._table, self._folder = parse_table(path.read_bytes(), str(path)), path.parent.absolute()
+        super().__init__(self._table.catalogue, [len(files) for files in self._table.files], image_size, resize)
+        paths = [locate(path.parent, file) for files in self._table.files for file in files]
+        if absent := [photograph for photograph in paths if not photograph.is_file()]:
+            raise CapsIEError(
+                f"{absent[0]} is missing ({len(absent):,} of the {len(paths):,} files in {path} are). "
+                "Give each path from the table's folder, in the file's own case, or remove its row."
+            )
+        content = hashlib.sha256(np.concatenate(self._table.rotations).tobytes())
+        for photograph in paths:
+            content.update(_ends_of(photograph))
+        self.fingerprint = fingerprint_of(
+            vars(self._table.catalogue), self.view_counts.tolist(), content.hexdigest(), image_size, resize
+        )
+
+    def read(self, index: int, views: Sequence[int] | None = None) -> Views:
+        files = self._table.files[index]
+        chosen = list(range(len(files)) if views is None else views)
+        paths = [locate(self._folder, files[view]) for view in chosen]
+        images = [decode(read_file(path), str(path), self.image_size, self.resize) for path in paths]
+        return Views(np.stack(images), self._table.rotations[index][chosen])
+
+
+def _ends_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        start, size = file.read(HASHED_BYTES), file.seek(0, os.SEEK_END)
+        file.seek(max(len(start), size - HASHED_BYTES))
+        return size.to_bytes(8, "little") + start + file.read()

@@ -1,0 +1,124 @@
+"""The table of tasks: what each needs, and how it is run."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from torch import Tensor
+
+from capsie_hub import CapsIE, CapsIEError
+from capsie_hub.probe.features import CAPSULE_GRID
+from capsie_train.evaluation.features import HALVES, VECTORS, Features, array_shapes
+from capsie_train.evaluation.presets import Preset
+from capsie_train.evaluation.tasks.invariance import capsules_in_use, identity, one_shot_identity
+from capsie_train.evaluation.tasks.probes import Probes
+from capsie_train.evaluation.tasks.retrieval import (
+    from_first_view,
+    moderate_turns,
+    prediction_retrieval_error,
+    rotation_errors,
+    view_retrieval,
+)
+from capsie_train.evaluation.tasks.scores import Score, Scores
+
+
+@dataclass
+class Evaluation:
+    """One model's features of the sets "train", "val" and "photographs", as far as the chosen tasks need them."""
+
+    model: CapsIE
+    preset: Preset
+    sets: dict[str, Features]
+    gallery_views: Tensor  # for each photographed object
+    errors: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)  # angles and errors, for the picture
+
+    def probe(self, *, method: Callable[[Probes, str], Scores], feature: str) -> Scores:
+        return method(Probes(self.sets["train"], self.sets["val"], self.preset, self.model.device), feature)
+
+    def retrieval(self, *, source: str) -> Scores:
+        return view_retrieval(self.model, self.sets[source], self._pairs(source))
+
+    def pre(self, *, source: str, galleries: Sequence[str]) -> Scores:
+        return prediction_retrieval_error(self.model, self.sets[source], [self.sets[name] for name in galleries])
+
+    def relative_rotation(self, *, source: str) -> Scores:
+        """Chance is answering "no rotation"."""
+        self.errors[source] = angles, errors = rotation_errors(self.model, self.sets[source], self._pairs(source))
+        return {"median_degrees": Score(errors.quantile(0.5).item(), angles.quantile(0.5).item())}
+
+    def identity(self, *, source: str, feature: str) -> Scores:
+        if source == "photographs":
+            return one_shot_identity(self.sets[source], feature, self.gallery_views)
+        return identity(self.sets[source], feature)
+
+    def capsules(self) -> Scores:
+        return capsules_in_use(self.sets["val"])
+
+    def _pairs(self, source: str) -> Tensor:
+        return (moderate_turns if source == "photographs" else from_first_view)(self.sets[source])
+
+
+class Task(NamedTuple):
+    needs: tuple[str, ...]  # sets, features, "predictor" and "labels"
+    run: Callable[[Evaluation], Scores]
+
+
+def _table() -> dict[str, Task]:
+    tasks = {}
+    regressed = ("embedding", *HALVES, "primary", "poses")
+    for method, features, needs in (
+        (Probes.classification, (*regressed, "activations", CAPSULE_GRID), ("labels",)),
+        (Probes.rotation, regressed, ()),
+        (Probes.colour, regressed, ()),
+    ):
+        for feature in features:
+            name = f"{method.__name__}/{'capsule-head' if feature == CAPSULE_GRID else feature}"
+            run = partial(Evaluation.probe, method=method, feature=feature)
+            tasks[name] = Task(("val", "train", feature, *needs), run)
+    for source, gallery in (("train", "train"), ("val", "val"), ("val", "all")):
+        galleries = ("val", "train") if gallery == "all" else (gallery,)
+        run = partial(Evaluation.pre, source=source, galleries=galleries)
+        tasks[f"pre/{source}-{gallery}"] = Task((*galleries, "predictor"), run)
+    tasks["capsules"] = Task(("val", "activations"), Evaluation.capsules)
+    for source, prefix in (("val", ""), ("photographs", "photographs/")):
+        for name, measure in (("retrieval", Evaluation.retrieval), ("relative-rotation", Evaluation.relative_rotation)):
+            tasks[prefix + name] = Task((source, "predictor"), partial(measure, source=source))
+        for feature in ("embedding", "activations"):
+            run = partial(Evaluation.identity, source=source, feature=feature)
+            tasks[f"{prefix}identity/{feature}"] = Task((source, feature), run)
+    return tasks
+
+
+TASKS = _table()
+
+
+def select_tasks(model: CapsIE, wanted: Sequence[str], unwanted: Sequence[str]) -> dict[str, Task]:
+    """A name stands for the tasks below it too. The halves are listed only where there are any, or if asked for."""
+
+    def named(names: Sequence[str]) -> set[str]:
+        found = set()
+        for name in [names] if isinstance(names, str) else names:
+            if not (matches := {task for task in TASKS if f"{task}/".startswith(f"{name}/")}):
+                raise CapsIEError(f"There is no task {name!r}. Give these, or their first parts: {', '.join(TASKS)}.")
+            found |= matches
+        return found
+
+    chosen = (named(wanted) if wanted else set(TASKS)) - named(unwanted)
+    if model.config.projector != "split":
+        chosen = {name for name in chosen if not name.endswith(HALVES) or name in wanted}
+    return {name: task for name, task in TASKS.items() if name in chosen}
+
+
+def lacking_in(model: CapsIE) -> dict[str, str]:
+    """The needs that this model cannot meet, each with the reason."""
+    reasons = dict.fromkeys(("activations", "primary", CAPSULE_GRID), "the model has no capsules")
+    reasons["poses"] = "the model has no equivariant output"
+    present = array_shapes(model, (*VECTORS, CAPSULE_GRID))
+    lacking = {need: reason for need, reason in reasons.items() if need not in present}
+    if model.config.projector != "split":
+        lacking |= dict.fromkeys(HALVES, "the model's embedding is not split")
+    if model.predictor is None:
+        is_hue = model.config.transformation == "hue"
+        lacking["predictor"] = "the model predicts hue, not rotation" if is_hue else "the model has no predictor"
+    return lacking

@@ -1,0 +1,42 @@
+"""EquiCaps (2025): CapsIE's capsules, whose poses are multiplied by the transformation's own matrix."""
+
+import torch
+from torch import Tensor
+
+from capsie_hub import CapsIE, CapsIEError, Encoding
+from capsie_hub.layers.predictors import comparable
+from capsie_hub.rotations import to_matrix
+from capsie_train.methods import losses
+from capsie_train.methods.base import Terms
+from capsie_train.methods.batches import Batch
+from capsie_train.methods.capsie import activation_terms
+from capsie_train.methods.pairs import PairMethod, rotation_change, spread_terms
+from capsie_train.views.latents import WORLD_TO_CAMERA
+from capsie_train.views.view_set import TRANSLATION
+
+
+class EquiCaps(PairMethod):
+    predictors = ("matrix",)
+
+    def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
+        assert model.predictor is not None
+        weights, poses = self.objective, comparable(model.predictor, outputs.poses)
+        shifts = translation_change(batch) if model.config.pose_size == 4 else None
+        predicted = comparable(model.predictor, model.predictor(poses[:, 0], rotation_change(batch, "object"), shifts))
+        return {
+            **activation_terms(outputs.activations, weights, batch.progress),
+            "equivariance": (weights.equivariance, losses.squared_error(predicted, poses[:, 1])),
+            **spread_terms(weights, outputs.activations, poses),
+        }
+
+
+def translation_change(batch: Batch) -> Tensor:
+    """(objects, 3): how far the object moves, along its own axes in the first view."""
+    if batch.latents.shape[2] < TRANSLATION.stop:
+        raise CapsIEError(
+            "EquiCaps with 4x4 poses learns from translations, which the data does not have. Train on 3DIEBench-T or "
+            "on what `capsie-train render --translation` writes, or use the recipe equicaps."
+        )
+    first, second = batch.latents[..., TRANSLATION].unbind(1)
+    in_camera = (second - first) @ torch.tensor(WORLD_TO_CAMERA.as_matrix()).to(first, non_blocking=True).T
+    return batch.gather((in_camera.unsqueeze(1) @ to_matrix(batch.rotations[:, 0])).squeeze(1))

@@ -1,0 +1,17 @@
+"""EquiMod (Devillers and Lefort, 2023): SimCLR, and a second InfoNCE between prediction and target."""
+
+from capsie_hub import CapsIE, Encoding
+from capsie_train.methods import losses
+from capsie_train.methods.base import Terms
+from capsie_train.methods.baselines.simclr import SimCLR
+from capsie_train.methods.batches import Batch
+from capsie_train.methods.pairs import predict_second
+
+
+class EquiMod(SimCLR):
+    projectors, predictors = ("dual",), ("mlp", "hypernetwork")
+
+    def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
+        weights, (first, second) = self.objective, outputs.poses.unbind(1)
+        contrast = losses.paired_info_nce(predict_second(model, first, batch), second, weights.temperature)
+        return super().terms(model, outputs, batch) | {"equivariance": (weights.equivariance, contrast)}

@@ -1,0 +1,34 @@
+"""SimCLR (Chen et al., 2020), alone and with AugSelf (Lee et al., 2021)."""
+
+from collections.abc import Sequence
+
+from capsie_hub import CapsIE, Encoding
+from capsie_train.methods import losses
+from capsie_train.methods.base import Terms
+from capsie_train.methods.baselines.supervised import rotation_head
+from capsie_train.methods.batches import Batch
+from capsie_train.methods.pairs import PairMethod, rotation_change
+from capsie_train.recipe import Recipe
+
+
+class SimCLR(PairMethod):
+    projectors: tuple[str, ...] = ("mlp",)
+    predictors: tuple[str, ...] = ("none",)
+
+    def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
+        weights, (_, invariant, _) = self.objective, outputs
+        contrast = losses.paired_info_nce(invariant[:, 0], invariant[:, 1], weights.temperature)
+        return {"invariance": (weights.invariance, contrast)}
+
+
+class AugSelf(SimCLR):
+    """Also predicts the rotation from the two embeddings."""
+
+    def __init__(self, models: Sequence[CapsIE], recipe: Recipe, classes: int) -> None:
+        super().__init__(models, recipe, classes)
+        self.readout = rotation_head(2 * models[0].embedding_size)
+
+    def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
+        predicted = self.readout(outputs.embedding.flatten(1))
+        error = losses.squared_error(predicted, rotation_change(batch, model.config.frame))
+        return super().terms(model, outputs, batch) | {"equivariance": (self.objective.equivariance, error)}

@@ -1,0 +1,109 @@
+"""The named recipes."""
+
+from dataclasses import replace
+
+from capsie_hub.config import PAPER_MODEL, ModelConfig
+from capsie_hub.errors import CapsIEError
+from capsie_train.recipe import Objective, Recipe
+from capsie_train.recipes.baselines import BASELINES, PAPER
+
+FAST = Recipe(
+    method="capsie-contrastive",
+    model=ModelConfig(capsules=16, standardize_poses=True),
+    objective=Objective(
+        invariance=0.3,
+        identity=0.5,
+        equivariance=2.0,
+        variance=0.0,
+        covariance=0.05,
+        sharpening=0.1,
+        target_sharpening=0.025,
+    ),
+    encoder_weights="a1_in1k",
+    objects_per_step=32,
+    views_per_object=8,
+    steps=500,
+    learning_rate=2e-3,
+    schedule="cosine",
+    warmup=0.04,
+)
+
+ZOO_OBJECTIVE = replace(
+    FAST.objective,
+    invariance=0.0,
+    entropy=0.0,
+    identity=1.5,
+    spread=1.0,
+    balance=1.0,
+    embedding_identity=0.5,
+    rotation=2.0,
+    other_objects=0.2,
+    sharpening=0.05,
+)
+
+ZOO = replace(
+    FAST,
+    model=replace(FAST.model, primary_kernel=1),
+    objective=ZOO_OBJECTIVE,
+    extra_capsules=(32, 64),
+    frozen=("conv1", "bn1", "layer1"),
+    scene="mixed",
+    mirror=True,
+    objects_per_step=24,
+    views_per_object=8,
+    steps=2800,
+    warmup=1 / 28,
+    encoder_rate=2.0,
+    schedule="plateau",
+)
+
+ZOO_LONG = replace(
+    ZOO,
+    objective=replace(
+        ZOO_OBJECTIVE,
+        identity=3.0,
+        spread=0.3,
+        embedding_identity=4.0,
+        embedding_memory=8,
+        final_spread=1.0,
+        final_sharpening=0.025,
+    ),
+    follows="zoo",
+    routing_noise=0.3,
+    objects_per_step=32,
+    views_per_object=6,
+    steps=2800,
+    warmup=60 / 2800,
+    encoder_rate=1.5,
+    seed=1,
+)
+
+RECIPES = {
+    "quick": replace(
+        FAST,
+        model=replace(FAST.model, encoder="resnet10t", image_size=48, primary_kernel=1),
+        encoder_weights=None,
+        objects_per_step=8,
+        steps=800,
+    ),
+    "fast": FAST,
+    "finetune": replace(
+        FAST, objective=ZOO_OBJECTIVE, encoder_weights=None, objects_per_step=12, steps=300, learning_rate=5e-4
+    ),
+    "zoo": ZOO,
+    "zoo-long": ZOO_LONG,
+    **{f"paper-{count}": replace(PAPER, model=replace(PAPER_MODEL, capsules=count)) for count in (16, 32, 64)},
+    **BASELINES,
+}
+
+
+def named_recipe(name: str) -> Recipe:
+    if name not in RECIPES:
+        raise CapsIEError(f"There is no recipe {name!r}. Choose from: {', '.join(RECIPES)}.")
+    return RECIPES[name]
+
+
+def first_stage(recipe: Recipe) -> Recipe:
+    """The recipe that this one follows. It must see no classes or rotations that the second stage leaves out."""
+    shared = {name: getattr(recipe, name) for name in ("classes", "scene", "rotation_range", "precision")}
+    return replace(named_recipe(recipe.follows or ""), **shared)

@@ -1,0 +1,1 @@
+"""Finding, naming and caching the meshes that are drawn for training."""

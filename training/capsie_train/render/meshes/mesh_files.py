@@ -1,0 +1,87 @@
+"""Mesh files in folders, ShapeNet's layout among them."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from capsie_hub.mesh.limits import check_bytes
+from capsie_train.render.meshes.cache import MISSING, stamp
+from capsie_train.render.meshes.entry import ORIENTATIONS, Entry, Loaded, Up
+from capsie_train.render.meshes.naming import folder_name, variant_group
+from capsie_train.views.view_set import UNLABELLED
+
+GENERIC_STEMS = ("model", "model_normalized", "scene", "mesh", "textured", "untitled")  # the folder names the object
+SHAPENET = re.compile(r"/(\d{8})/([^/]+)/(models/model_normalized|model)\.obj$")
+
+# ShapeNet is Y up. Its second version faces -Z, and its first +X.
+SHAPENET_ORIENTATIONS = {
+    "models/model_normalized": np.array([[1, 0, 0], [0, 0, -1], [0, 1, 0]]),
+    "model": np.array([[0, 0, 1], [1, 0, 0], [0, 1, 0]]),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeshFile(Entry):
+    path: Path
+    orientation: np.ndarray
+
+    def load(self, texture_side: int) -> Loaded:
+        from capsie_hub.mesh.parse import parse_mesh  # trimesh is slow to import, and a warm cache needs none
+
+        assets = []
+
+        def read_asset(name: str) -> bytes | None:
+            if Path(name).is_absolute():
+                return None
+            path = self.path.parent / name
+            assets.append(str(path))
+            if stamp(path) == MISSING:
+                path = _in_any_case(path)
+                assets.append(str(path))
+            return None if stamp(path) == MISSING else _read(path)
+
+        mesh, problems = parse_mesh(
+            _read(self.path),
+            self.path.suffix.lower(),
+            read_asset,
+            orientation=self.orientation,
+            extents=None,
+            texture_side=texture_side,
+        )
+        return Loaded(mesh, problems, assets)
+
+
+def mesh_file(path: Path, root: Path, up: Up) -> MeshFile:
+    """The first folder below `root` is the class, unless it is the object's own."""
+    absolute = path.absolute()
+    parts, orientation = list(path.relative_to(root).with_suffix("").parts), ORIENTATIONS[up]
+    if shapenet := SHAPENET.search(absolute.as_posix()):
+        parts, group, orientation = [shapenet[1], shapenet[2]], shapenet[2], SHAPENET_ORIENTATIONS[shapenet[3]]
+    else:
+        if len(parts) > 1 and parts[-1].lower() in (*GENERIC_STEMS, parts[-2].lower()):
+            parts.pop()
+        group = variant_group(parts[-1])
+    return MeshFile(
+        label=folder_name(parts.pop(0)) if len(parts) > 1 else UNLABELLED,
+        identifier=folder_name("-".join(parts)),
+        group=group,
+        origin=str(path),
+        key=f"{absolute} {stamp(path)} {orientation.tolist()}",
+        path=absolute,
+        orientation=orientation,
+    )
+
+
+def _read(path: Path) -> bytes:
+    check_bytes(path.name, path.stat().st_size)
+    return path.read_bytes()
+
+
+def _in_any_case(path: Path) -> Path:
+    """Meshes made on Windows often name Wood.JPG for wood.jpg."""
+    with suppress(OSError, ValueError):
+        return min((file for file in path.parent.iterdir() if file.name.lower() == path.name.lower()), default=path)
+    return path

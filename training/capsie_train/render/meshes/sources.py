@@ -1,0 +1,160 @@
+"""From what a user names to the readable objects in it, each on its side of the split."""
+
+import hashlib
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from tqdm import tqdm
+
+from capsie_hub.errors import CapsIEError
+from capsie_hub.mesh.limits import SUFFIXES
+from capsie_train.render.meshes import cache
+from capsie_train.render.meshes.entry import ORIENTATIONS, Entry, Loaded, Up
+from capsie_train.render.meshes.mesh_files import mesh_file
+from capsie_train.render.meshes.sweet_home import read_library
+from capsie_train.render.workers import Mapper
+from capsie_train.views.splits import held_out
+
+BUILTIN = "builtin"
+BUILTIN_SEEDS, BUILTIN_TRAIN_SEEDS = 25, 20
+LIBRARY_SUFFIX = ".sh3f"
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Collection:
+    entries: list[Entry]  # sorted by name, with `is_val` set
+    digests: list[str]
+    skipped: list[str]  # a message for each unreadable mesh
+    problems: list[str]  # and for each that lacks a texture or its materials
+
+
+@dataclass(frozen=True, kw_only=True)
+class Procedural(Entry):
+    class_name: str
+    seed: int
+
+    def load(self, texture_side: int) -> Loaded:
+        from capsie_train.render.builtin import build
+
+        return Loaded(build(self.class_name, self.seed))
+
+
+def is_mesh_source(path: str | Path) -> bool:
+    """Whether this is the word "builtin", a mesh file, or a folder with meshes and without a data set's own files."""
+    if str(path) == BUILTIN:
+        return True
+    for file in _files(Path(path)):
+        if file.name in ("views.csv", "latent_0.npy"):  # also saves walking through millions of images
+            return False
+        if file.suffix.lower() in (*SUFFIXES, LIBRARY_SUFFIX):
+            return True
+    return False
+
+
+def collect(sources: Sequence[str | Path], *, image_size: int, up: Up, mapper: Mapper = map) -> Collection:
+    """Find the objects and put them in the cache. Unreadable ones are reported and left out."""
+    if up not in ORIENTATIONS:
+        raise CapsIEError(f"up is {up!r}. Choose from: {', '.join(ORIENTATIONS)}.")
+    skipped: list[str] = []
+    entries = [entry for source in sources for entry in _find(source, up, skipped)]
+    entries = list({entry.key: entry for entry in entries}.values())  # a file named twice is one object
+    known = {index: found for index, entry in enumerate(entries) if (found := cache.look_up(entry, image_size))}
+    missing = [index for index in range(len(entries)) if index not in known]
+    if missing:
+        parsed = mapper(partial(cache.prepare, image_size=image_size), [entries[index] for index in missing])
+        known.update(zip(missing, tqdm(parsed, "Reading meshes", len(missing), leave=False, disable=None), strict=True))
+
+    readable, problems = [], []
+    for index, entry in enumerate(_distinctly_named(entries)):
+        if known[index].error:
+            skipped.append(f"{entry.origin}: {known[index].error}")
+            continue
+        readable.append((entry, known[index].digest))
+        if known[index].problems:
+            problems.append(f"{entry.origin}: {', '.join(known[index].problems)}. A plain colour stands in.")
+    if not readable:
+        raise CapsIEError(f"No mesh could be read ({len(skipped)} skipped). The first is {skipped[0]}")
+    for message in skipped:
+        logger.warning("Skipped %s", message)
+    readable.sort(key=lambda pair: pair[0].name)
+    return Collection(_split([entry for entry, _ in readable]), [digest for _, digest in readable], skipped, problems)
+
+
+def _find(source: str | Path, up: Up, skipped: list[str]) -> list[Entry]:
+    if str(source) == BUILTIN:
+        return _builtin()
+    path = Path(source)
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist. Give a mesh file, a folder of them, or the word {BUILTIN}.")
+    entries: list[Entry] = []
+    before = len(skipped)
+    for file in _files(path):
+        if file.suffix.lower() in SUFFIXES:
+            entries.append(mesh_file(file, path if path.is_dir() else path.parent, up))
+        elif file.suffix.lower() == LIBRARY_SUFFIX:
+            try:
+                entries += read_library(file)
+            except (CapsIEError, OSError) as error:
+                skipped.append(f"{file}: {error}")
+    if not entries and len(skipped) == before:
+        raise CapsIEError(f"{path} holds no meshes. These are read: {', '.join((*SUFFIXES, LIBRARY_SUFFIX))}.")
+    return entries
+
+
+def _files(path: Path) -> Iterator[Path]:
+    """In sorted order, without hidden files; linked folders are followed, each once."""
+    if path.is_file():
+        yield path
+    visited = set()
+    for folder, folders, names in os.walk(path, followlinks=True):
+        if (real := Path(folder).resolve()) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        yield from (Path(folder, name) for name in sorted(names) if not name.startswith("."))
+
+
+def _builtin() -> list[Entry]:
+    from capsie_train.render import builtin
+
+    code = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(Path(builtin.__file__).parent.glob("*.py"))))
+    return [
+        Procedural(
+            label=name,
+            identifier=f"{BUILTIN}-{seed:02}",
+            group=f"{name} {seed}",
+            origin=f"{BUILTIN} {name} {seed}",
+            key=f"{code.hexdigest()} {name} {seed}",
+            is_val=seed >= BUILTIN_TRAIN_SEEDS,
+            class_name=name,
+            seed=seed,
+        )
+        for name in builtin.CLASSES
+        for seed in range(BUILTIN_SEEDS)
+    ]
+
+
+def _distinctly_named(entries: list[Entry]) -> Iterator[Entry]:
+    """Also on file systems that ignore case. `folder_name` never gives a plus sign."""
+    seen: Counter[str] = Counter()
+    for entry in entries:
+        seen[entry.name.lower()] += 1
+        count = seen[entry.name.lower()]
+        yield entry if count == 1 else replace(entry, identifier=f"{entry.identifier}+{count}")
+
+
+def _split(entries: list[Entry]) -> list[Entry]:
+    undecided = [entry for entry in entries if entry.is_val is None]
+    groups = [entry.group for entry in undecided]
+    if len(set(groups)) == 1:  # part_01, part_02... and nothing else: these are the objects, not variants of one
+        groups = [entry.name for entry in undecided]
+    sides = dict(zip((entry.name for entry in undecided), held_out(groups).tolist(), strict=True))
+    return [replace(entry, is_val=sides.get(entry.name, entry.is_val)) for entry in entries]

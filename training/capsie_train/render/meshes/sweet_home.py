@@ -1,0 +1,164 @@
+"""Sweet Home 3D furniture libraries: zip files with a catalogue. Members are read in memory and never unpacked."""
+
+import hashlib
+import posixpath
+import re
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from capsie_hub.errors import CapsIEError
+from capsie_hub.mesh.limits import check_bytes, check_members
+from capsie_train.render.meshes.entry import ORIENTATIONS, Credit, Entry, Loaded
+from capsie_train.render.meshes.naming import folder_name, variant_group, words
+from capsie_train.views.view_set import UNLABELLED
+
+CATALOGUE = "PluginFurnitureCatalog.properties"
+ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)
+
+# The published libraries, whose catalogues do not all state a licence.
+LICENCES = {
+    "Blend Swap CC-0": "CC0 1.0",
+    "Blend Swap CC-BY": "CC BY 3.0",
+    "Kator Legaz catalog": "CC BY 3.0 US",
+    "Reallusion catalog": "CC BY 3.0 US",
+    "Scopia catalog": "CC BY 3.0",
+}
+
+# Their variants that a number, a colour or a size does not give away: a file name with any word of a row is in the
+# group of the row's first word. Earlier rows win. Changing a row moves objects across the split.
+FAMILIES = (
+    "female mannequin",
+    "male",
+    "girl",
+    "boy",
+    "window",
+    "cabinet",
+    "door",
+    "socket plug switch dimmer antenna rj",  # named to fall on the training side: 32 near-identical wall plates
+    "sedan",
+    "pine",
+    "coconut",
+    "ficus",
+    "hedge",
+    "swimming",
+    "stationnement",
+    "fleche",
+    "intercom",
+    "jupe",
+    "montre",
+    "umbrella",
+    "tulip tulips",
+    "ladder",
+    "heater",
+    "conditioning",
+    "bowl",
+    "tonon",
+    "winchester",
+    "rattan",
+    "century",
+    "teak pear alder",
+    "highball oz",
+    "plate",
+    "fluorescent",
+    "sofa couch",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Furniture(Entry):
+    library: Path
+    member: str
+    rotation: str  # nine numbers, row by row
+    extents: tuple[str, ...]  # width, depth and height, which the model is stretched to
+
+    def load(self, texture_side: int) -> Loaded:
+        from capsie_hub.mesh.parse import parse_mesh  # trimesh is slow to import, and a warm cache needs none
+
+        try:
+            orientation = ORIENTATIONS["y"] @ np.array(self.rotation.split(), float).reshape(3, 3)
+            extents = [float(extent) for extent in self.extents] if all(self.extents) else None
+        except ValueError as error:
+            raise CapsIEError(f"its modelRotation or size is not made of numbers. Correct {CATALOGUE}.") from error
+        with zipfile.ZipFile(self.library) as archive:
+            if (content := _read(archive, self.member)) is None:
+                raise CapsIEError(f"the library has no such member. Correct {CATALOGUE}.")
+            mesh, problems = parse_mesh(
+                content,
+                PurePosixPath(self.member).suffix.lower(),
+                lambda name: _read(archive, posixpath.join(posixpath.dirname(self.member), name)),
+                orientation=orientation,
+                extents=extents,
+                texture_side=texture_side,
+            )
+        return Loaded(mesh, problems)
+
+
+def read_library(path: Path) -> list[Entry]:
+    try:
+        check_members(path)
+        with zipfile.ZipFile(path) as archive:
+            catalogue = _read(archive, CATALOGUE)
+            key = hashlib.sha256(repr([(each.filename, each.CRC) for each in archive.infolist()]).encode()).hexdigest()
+    except ZIP_ERRORS as error:
+        raise CapsIEError(f"it is not a readable zip file ({error}). Download it again.") from error
+    if catalogue is None:
+        raise CapsIEError(f"it has no {CATALOGUE}, so it is not a furniture library.")
+    properties = _properties(catalogue.decode("latin-1"))
+    numbers = [name.removeprefix("model#") for name in properties if name.startswith("model#")]
+    if not numbers:
+        raise CapsIEError(f"its {CATALOGUE} lists no model.")
+    return [_furniture(path, key, properties, number) for number in numbers]
+
+
+def _furniture(path: Path, key: str, properties: dict[str, str], number: str) -> Furniture:
+    def value(name: str, default: str = "") -> str:
+        return properties.get(f"{name}#{number}") or default
+
+    member = value("model").lstrip("/")
+    stem = PurePosixPath(member).stem
+    library = properties.get("name", path.stem)
+    licence = value("license", LICENCES.get(library) or properties.get("license", "not stated"))
+    return Furniture(
+        label=folder_name(value("category", UNLABELLED)),
+        identifier=folder_name(f"{PurePosixPath('', member).parts[0] if member else ''}-{stem}"),
+        group=_family(stem),
+        origin=f"{path}: {member}",
+        key=f"{key} {number}",
+        credit=Credit(value("creator", "not stated"), library, licence),
+        library=path,
+        member=member,
+        rotation=value("modelRotation", "1 0 0 0 1 0 0 0 1"),
+        extents=(value("width"), value("depth"), value("height")),
+    )
+
+
+def _family(stem: str) -> str:
+    present = set(words(stem))
+    return next((row.split()[0] for row in FAMILIES if present.intersection(row.split())), variant_group(stem))
+
+
+def _properties(text: str) -> dict[str, str]:
+    """A Java properties file."""
+
+    def unescape(match: re.Match[str]) -> str:
+        return chr(int(match[1], 16)) if match[1] else match[2].replace("n", " ")
+
+    pairs = re.findall(r"(?m)^[ \t]*([^#!\s=:][^\s=:]*)[ \t]*[=:](.*)$", re.sub(r"\\\r?\n[ \t]*", "", text))
+    return {name: re.sub(r"\\(?:u([0-9a-fA-F]{4})|(.))", unescape, value).strip() for name, value in pairs}
+
+
+def _read(archive: zipfile.ZipFile, name: str) -> bytes | None:
+    try:
+        member = archive.getinfo(posixpath.normpath(name))
+    except KeyError:
+        return None
+    check_bytes(name, member.file_size)
+    try:
+        with archive.open(member) as file:
+            return file.read(member.file_size)  # never more than it declared
+    except ZIP_ERRORS as error:
+        raise CapsIEError(f"{name} is damaged ({error}). Download the library again.") from error

@@ -1,0 +1,57 @@
+"""The folder of a run: claiming it, and deciding whether what it holds may be resumed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from capsie_hub import CapsIEError, list_models
+from capsie_train.recipe import Recipe
+from capsie_train.run.logs import CURVES_NAME, LOG_NAME
+from capsie_train.run.state import STATE_NAME, read_state
+
+RECIPE_NAME = "recipe.json"
+SCORES_NAME = "scores.json"
+LOCK_NAME = ".capsie-run"
+
+
+@contextmanager
+def claim(folder: Path) -> Iterator[None]:
+    """Hold the folder against a second run, and refuse one where a new run would replace somebody's files."""
+    marker = folder / LOCK_NAME
+    if not (folder / STATE_NAME).exists():
+        results = [*folder.glob("model/*"), *folder.glob("model-*/*"), folder / SCORES_NAME]
+        logs = [] if marker.exists() else [folder / name for name in (RECIPE_NAME, LOG_NAME, CURVES_NAME)]
+        if found := next((path for path in results + logs if path.exists()), None):
+            raise FileExistsError(f"{found} exists, with no {STATE_NAME} to resume from. Choose another --out.")
+    marker.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(marker / "lock").acquire(timeout=0)
+    except Timeout:
+        raise CapsIEError(f"Another run is writing to {folder}. Wait for it, or choose another --out.") from None
+    with lock:
+        for partial in folder.glob(".partial-*"):  # left by a kill during a save
+            partial.unlink()
+        yield
+
+
+def resumable_state(folder: Path, recipe: Recipe, inputs: dict[str, Any]) -> dict[str, Any] | None:
+    """The state to go on from, if there is one. It must come from the same recipe, data and starting model."""
+    if not (folder / STATE_NAME).exists():
+        return None
+    state = read_state(folder)
+    differences = recipe.differences(state["recipe"])
+    fingerprints = {"--data": "data_fingerprint", "--init": "init_fingerprint"}
+    if inputs["init"] in list_models() and inputs["init"] == state["inputs"]["init"]:
+        del fingerprints["--init"]  # an upgrade may replace a bundled model, and the state holds all the weights
+    for flag, key in fingerprints.items():
+        if state["inputs"][key] != inputs[key]:
+            differences.append(f"{flag} has other content (it was {state['inputs'][flag[2:]]})")
+    if differences:
+        raise CapsIEError(
+            f"{folder} holds another run: {'; '.join(differences)}. Repeat its settings to resume it, or choose "
+            "another --out (and continue from its model with --init)."
+        )
+    return state

@@ -1,0 +1,80 @@
+"""The training loop: step, report, save, and stop cleanly when asked to."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from capsie_train.methods.batches import Batch
+from capsie_train.run.logs import RunLog
+from capsie_train.run.state import diverged
+from capsie_train.run.trainer import Trainer
+
+REPORT_EVERY = 10  # steps; reading the loss waits for the device
+
+
+def run_loop(
+    trainer: Trainer,
+    batches: Iterable[Batch],
+    log: RunLog | None,
+    *,
+    save: Callable[[], None],
+    save_seconds: float,
+    evaluate: Callable[[], None],
+    evaluate_every: int,
+) -> bool:
+    """Train to the last step or a signal, and save. Returns whether any rank had a signal.
+
+    Only the first rank has a `log`; only it evaluates and saves.
+    """
+    pending: list[dict[str, Tensor]] = []
+    images_per_step = trainer.recipe.objects_per_step * trainer.recipe.views_per_object
+    saved_at = reported_at = time.monotonic()
+    with _stop_requests() as stop_requested:
+        for batch in batches:
+            pending.append(trainer.train_step(batch))
+            stopping = trainer.world.any(stop_requested.is_set()) or trainer.step == trainer.steps
+            saving = stopping or time.monotonic() - saved_at >= save_seconds
+            scoring = evaluate_every > 0 and trainer.step % evaluate_every == 0 and not stopping
+            if log is not None:
+                log.bar.update()
+            if saving or scoring or trainer.step % REPORT_EVERY == 0:
+                means = _finite_means(pending, trainer.step)
+                speed = len(pending) * images_per_step / (time.monotonic() - reported_at)
+                if log is not None:
+                    rate = trainer.optimizer.param_groups[-1]["lr"]
+                    log.record(trainer.step, means | {"learning_rate": rate, "images_per_second": speed})
+                    if saving:
+                        save()
+                    if scoring:
+                        evaluate()
+                pending, reported_at = [], time.monotonic()
+                saved_at = reported_at if saving else saved_at
+            if stopping:
+                break
+    return trainer.world.any(stop_requested.is_set())
+
+
+def _finite_means(metrics: list[dict[str, Tensor]], step: int) -> dict[str, float]:
+    means = torch.stack([torch.stack(list(values.values())) for values in metrics]).mean(0).cpu()
+    if not means.isfinite().all():
+        raise diverged(step)
+    return dict(zip(metrics[0], means.tolist(), strict=True))
+
+
+@contextmanager
+def _stop_requests() -> Iterator[threading.Event]:
+    """Signals only set a flag, so the step in progress ends whole."""
+    requested = threading.Event()
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+    previous = {number: signal.signal(number, lambda *_: requested.set()) for number in numbers if in_main_thread}
+    try:
+        yield requested
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,62 @@
+"""A run's saved state: tensors and plain types only, so that it loads without running code."""
+
+import pickle
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from capsie_hub.errors import CapsIEError
+from capsie_hub.store.files import atomic_path
+
+STATE_NAME = "state.pt"
+FORMAT = "capsie-run"
+FORMAT_VERSION = 1
+
+
+def write_state(folder: Path, state: Mapping[str, Any]) -> None:
+    """Replace the saved state, unless the new one is not finite or cannot be written whole."""
+    if not all(tensor.isfinite().all() for tensor in _tensors(state)):
+        raise diverged(state["step"])
+    try:
+        with atomic_path(folder / STATE_NAME) as partial, partial.open("wb") as file:
+            torch.save({"format": FORMAT, "format_version": FORMAT_VERSION, **state}, file)
+    except (OSError, RuntimeError) as error:
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise OSError(
+            f"Could not save the run in {folder} ({cause}). Any earlier state is intact: "
+            "free some space and run the same command again."
+        ) from None
+
+
+def read_state(path: Path) -> dict[str, Any]:
+    """The state in a run's folder, or in the file itself."""
+    path = path / STATE_NAME if path.is_dir() else path
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} does not exist. Pass the --out folder of a run that has saved its state.")
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True) if zipfile.is_zipfile(path) else None
+    except (RuntimeError, pickle.UnpicklingError):
+        state = None
+    if not isinstance(state, dict) or state.get("format") != FORMAT:
+        raise CapsIEError(f"{path} is truncated, or is not the state of a run. Restore it from a copy.")
+    if (version := state["format_version"]) > FORMAT_VERSION:
+        raise CapsIEError(f"{path} has format version {version}, newer than {FORMAT_VERSION}. Upgrade capsie.")
+    return state
+
+
+def diverged(step: int) -> CapsIEError:
+    return CapsIEError(
+        f"The loss or the weights were no longer finite by step {step}; any earlier saved state is intact. "
+        "Start a new run with a lower --learning-rate, or with --precision full."
+    )
+
+
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, Mapping):
+        for item in value.values():
+            yield from _tensors(item)

@@ -1,0 +1,94 @@
+"""A method with its optimiser: one step at a time, and the state needed to go on later."""
+
+from collections import defaultdict
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from timm.layers import convert_sync_batchnorm
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from capsie_hub.precision import compute_dtype
+from capsie_train.distributed import GlobalBatchNorm, World
+from capsie_train.methods import Method
+from capsie_train.methods.batches import Batch
+
+
+def synchronize_batch_norms(method: Method) -> None:
+    """The shared encoder is converted once: a second pass would drop the activations that timm fuses into its norms."""
+    first, *others = method.models
+    for model in others:
+        model.encoder = nn.Identity()
+    convert_sync_batchnorm(method)
+    for model in others:
+        model.encoder = first.encoder
+
+
+class Trainer:
+    def __init__(self, method: Method, world: World, steps: int, *, compiled: bool = False) -> None:
+        self.world, self.recipe, self.steps, self.step = world, method.recipe, steps, 0
+        self.dtype = compute_dtype(world.device, self.recipe.precision)
+        on_gpus = world.device.type == "cuda"
+        self.sync_on_cpu = world.size > 1 and not on_gpus
+        if on_gpus:
+            torch.backends.cudnn.benchmark = True
+        if on_gpus and world.size > 1:
+            synchronize_batch_norms(method)
+        if compiled:
+            method.feature_map = torch.compile(method.feature_map)
+        self.method = method.to(world.device).train()
+        self.module: nn.Module = method
+        if world.size > 1:
+            # A static graph allows parameters that the loss does not reach.
+            parallel = DistributedDataParallel(method, gradient_as_bucket_view=True, static_graph=True)
+            parallel.broadcast_buffers = False  # batch norm statistics are already the same everywhere
+            self.module = parallel
+        in_encoder, groups = set(method.models[0].encoder.parameters()), defaultdict(list)
+        for parameter in method.parameters():
+            if parameter.requires_grad:
+                groups[self.recipe.encoder_rate if parameter in in_encoder else 1.0].append(parameter)
+        self.rate_multiples = list(groups)
+        self.optimizer = torch.optim.Adam(
+            [{"params": parameters} for parameters in groups.values()],
+            lr=self.recipe.learning_rate,
+            weight_decay=self.recipe.weight_decay,
+            fused=True,
+        )
+        self.scaler = torch.amp.GradScaler(world.device.type, enabled=self.dtype == torch.float16)
+
+    def train_step(self, batch: Batch) -> dict[str, Tensor]:
+        """Returns the metrics still on the device: nothing here waits for it."""
+        # Seeding each step makes any dropout resumable without saving generators.
+        torch.manual_seed(
+            int(np.random.SeedSequence([self.recipe.seed, self.step, self.world.rank]).generate_state(1)[0])
+        )
+        for group, multiple in zip(self.optimizer.param_groups, self.rate_multiples, strict=True):
+            group["lr"] = multiple * self.recipe.rate_at(self.step, self.steps)
+        self.optimizer.zero_grad()
+        with GlobalBatchNorm() if self.sync_on_cpu else nullcontext():
+            loss, metrics = self.module(batch)
+        self.scaler.scale(loss).backward()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.step += 1
+        return metrics
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "steps": self.steps,
+            "recipe": self.recipe.to_dict(),
+            "models": [model.config.to_dict() for model in self.method.models],
+            "method": self.method.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "scaler": self.scaler.state_dict(),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.step = state["step"]
+        self.method.load_state_dict(state["method"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        if state["scaler"]:  # empty if saved on hardware that needed no loss scaling
+            self.scaler.load_state_dict(state["scaler"])

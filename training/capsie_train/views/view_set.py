@@ -1,0 +1,57 @@
+"""The one interface through which training and evaluation see data."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from capsie_hub.errors import CapsIEError
+
+Split = Literal["train", "val", "all"]
+Scene = Literal["3diebench", "random", "mixed"]  # where meshes are drawn
+
+UNLABELLED = "unlabelled"  # the class folder of objects that have no class
+
+# Columns of a 3DIEBench latent.
+EULER_ANGLES, FLOOR_HUE, LIGHT_THETA, LIGHT_PHI, LIGHT_HUE, TRANSLATION = slice(0, 3), 3, 4, 5, 6, slice(7, 10)
+
+
+@dataclass(frozen=True)
+class Views:
+    """Some views of one object."""
+
+    images: np.ndarray  # (V, S, S, 3) uint8
+    rotations: np.ndarray  # (V, 4) float32 xyzw, object to camera, with OpenCV's axes: x right, y down, z forward
+    latents: np.ndarray | None = None  # (V, 7 or 10) float32, where the scene is 3DIEBench's
+
+
+class ViewSet(ABC):
+    """Objects, each seen from known rotations. Cheap to pickle, so that spawned workers can share one."""
+
+    names: Sequence[str]  # one for each object
+    labels: np.ndarray  # (objects,) int64 index into `classes`, or -1 for none
+    classes: Sequence[str]  # the same in every split of one source
+    view_counts: np.ndarray  # (objects,) int64
+    fingerprint: str  # changes when the content does, and not when the data moves; it keys caches and guards resuming
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @abstractmethod
+    def read(self, index: int, views: Sequence[int] | None = None) -> Views:
+        """The given views of an object, by default all of them; the same on every call."""
+
+    def sample(self, index: int, count: int, rng: np.random.Generator, *, same_rotation: bool = False) -> Views:
+        """Random views of an object for training, decided by `rng` alone; distinct where the object has enough.
+
+        With `same_rotation` they differ in everything but the rotation, which only fresh renders can do.
+        """
+        if same_rotation:
+            raise CapsIEError(
+                "Views that share one rotation have to be drawn afresh, and this data is stored images. "
+                "Train on a folder of meshes, or on 'builtin'."
+            )
+        available = int(self.view_counts[index])
+        return self.read(index, np.resize(rng.permutation(available), count).tolist())
