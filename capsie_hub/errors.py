@@ -3,3 +3,9 @@
 
 class CapsIEError(ValueError):
     """Bad input or a bad stored file. The message names the cause and the fix; commands print it as one line."""
+
+
+def refuse_newer_format(path: object, version: int, supported: int) -> None:
+    """Every stored format has a version, and a release reads its own and all earlier ones."""
+    if version > supported:
+        raise CapsIEError(f"{path} has format version {version}, newer than {supported}. Upgrade capsie.")

@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from capsie_hub.errors import CapsIEError
+from capsie_hub.errors import CapsIEError, refuse_newer_format
 from capsie_hub.store.files import atomic_path, refuse_existing, sha256, write_text
 
 FORMAT_VERSION = 1
@@ -106,8 +106,7 @@ def read_manifest(folder: str | Path, kind: str, *, name: str = CONFIG_NAME) -> 
         held = f"a {found}" if isinstance(found, str) and found.startswith("capsie-") else "something else"
         raise CapsIEError(f"{path} describes {held}, not a capsie-{kind}. Pass a folder that a {kind} was saved to.")
     manifest = Manifest(path, fields)
-    if (version := manifest.field("format_version", int)) > FORMAT_VERSION:
-        raise CapsIEError(f"{path} has format version {version}, newer than {FORMAT_VERSION}. Upgrade capsie.")
+    refuse_newer_format(path, manifest.field("format_version", int), FORMAT_VERSION)
     for file in manifest.field("files", dict):
         if not re.fullmatch(r"\w[\w.-]*\.safetensors", file):
             raise CapsIEError(f"{path} lists {file!r}. Only .safetensors files in its own folder are allowed.")
