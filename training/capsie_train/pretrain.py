@@ -12,12 +12,13 @@ import torch
 from tqdm import tqdm
 
 from capsie_hub import CapsIE, CapsIEError
+from capsie_hub.store.backbones import pretrained_encoder_weights
 from capsie_hub.store.files import write_text
 from capsie_hub.store.registry import find_model
 from capsie_train.data.sources import EmptySplit, open_views
 from capsie_train.distributed import World, join_world
 from capsie_train.evaluation.monitor import Monitor
-from capsie_train.methods import create_method, load_encoder_weights
+from capsie_train.methods import create_method
 from capsie_train.methods.batches import StepBatches
 from capsie_train.recipe import Recipe
 from capsie_train.recipes import first_stage
@@ -101,7 +102,8 @@ def _run(recipe: Recipe, options: RunOptions, world: World) -> Outcome:
                 method.models[0].encoder.load_state_dict(start.encoder.state_dict())
                 del start
             elif state is None and recipe.encoder_weights:
-                load_encoder_weights(method.models[0].encoder, config.encoder, recipe.encoder_weights)
+                weights = pretrained_encoder_weights(config.encoder, recipe.encoder_weights, config.image_size)
+                method.models[0].encoder.load_state_dict(weights)
             monitor = None
             if world.is_first and options.evaluate_objects > 0:
                 held_out = None

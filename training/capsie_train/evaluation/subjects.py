@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-import timm
 import torch
 
 from capsie_hub import CapsIE, CapsIEError, ModelConfig
+from capsie_hub.store.backbones import pretrained_encoder_weights, pretrained_settings
 
 TIMM_PREFIX = "timm:"
 
@@ -22,23 +22,17 @@ def load_subject(source: CapsIE | str | Path, image_size: int | None, device: to
 
 def _timm_encoder(name: str, image_size: int | None) -> CapsIE:
     """As a model without a projector, by default at the size that the encoder was trained at."""
-    architecture = name.partition(".")[0]
-    if not timm.is_model(architecture) or ":" in name:
-        raise CapsIEError(f"timm has no architecture {architecture!r}. Name one like timm:resnet18.a1_in1k.")
+    architecture, _, tag = name.partition(".")
+    trained = pretrained_settings(architecture, tag)
+    config = ModelConfig(
+        encoder=architecture,
+        image_size=trained.input_size[-1] if image_size is None else image_size,
+        mean=tuple(trained.mean),  # type: ignore[arg-type]
+        std=tuple(trained.std),  # type: ignore[arg-type]
+        projector="none",
+        predictor="none",
+    )
     with torch.random.fork_rng(devices=[]):
-        try:
-            encoder = timm.create_model(name, pretrained=True, num_classes=0)
-        except (RuntimeError, OSError) as error:
-            raise CapsIEError(f"Could not fetch timm's {name} ({error}). Check the name and the connection.") from None
-        trained = timm.data.resolve_model_data_config(encoder)
-        config = ModelConfig(
-            encoder=architecture,
-            image_size=trained["input_size"][-1] if image_size is None else image_size,
-            mean=tuple(trained["mean"]),
-            std=tuple(trained["std"]),
-            projector="none",
-            predictor="none",
-        )
         model = CapsIE(config)
-    model.encoder.load_state_dict(encoder.state_dict())
+    model.encoder.load_state_dict(pretrained_encoder_weights(architecture, tag, config.image_size))
     return model.eval()

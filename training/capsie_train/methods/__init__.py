@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import timm
 import torch
 from torch import nn
 
@@ -51,15 +50,3 @@ def create_method(recipe: Recipe, classes: int) -> Method:
             raise CapsIEError(f"frozen names {name!r}, but the encoder's parts are {', '.join(parts)}.")
         parts[name].requires_grad_(False)
     return METHODS[recipe.method](models, recipe, classes)
-
-
-def load_encoder_weights(encoder: nn.Module, architecture: str, tag: str) -> None:
-    name = f"{architecture}.{tag}"
-    try:
-        pretrained = timm.create_model(name, pretrained=True, num_classes=0)
-    except (RuntimeError, OSError) as error:
-        raise CapsIEError(
-            f"Could not fetch timm's weights {name} ({error}). Check the name and the connection, "
-            "or start at random with --encoder-weights None."
-        ) from None
-    encoder.load_state_dict(pretrained.state_dict())

@@ -1,0 +1,105 @@
+"""Fetching the weights of a pretrained encoder."""
+
+import os
+from pathlib import Path
+
+import timm
+import torch
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from safetensors.torch import load_file
+from timm.layers import resample_abs_pos_embed
+from timm.models import PretrainedCfg
+from torch import Tensor
+
+from capsie_hub.errors import CapsIEError
+from capsie_hub.store.files import sha256
+from capsie_hub.store.zoo import BACKBONES, Backbone
+
+LOCAL_COPY_VARIABLE = "CAPSIE_BACKBONE"
+RANDOM_START = "Training can also start from random weights, with --encoder-weights None."
+# Parts of transformers' names, and timm's for them. They are replaced in this order.
+RENAMED = {
+    "embeddings.cls_token": "cls_token",
+    "embeddings.position_embeddings": "pos_embed",
+    "embeddings.patch_embeddings.projection": "patch_embed.proj",
+    "encoder.layer": "blocks",
+    "attention.attention": "attn",
+    "attention.output.dense": "attn.proj",
+    "layer_scale": "ls",
+    "lambda1": "gamma",
+    "layernorm": "norm",
+}
+
+
+def pretrained_settings(architecture: str, tag: str) -> PretrainedCfg:
+    """timm's record of a set of weights, with its input size, mean and std. An empty tag means timm's default."""
+    # timm also takes "hf-hub:" and "local-dir:" names, which are no architectures.
+    if ":" in architecture or not timm.is_model(architecture):
+        raise CapsIEError(f"timm has no architecture {architecture!r}. Name one like resnet18.")
+    tags = [name.partition(".")[2] for name in timm.list_pretrained(f"{architecture}.*")]
+    if not tags or (tag and tag not in tags):
+        known = ", ".join(tags) or "none"
+        raise CapsIEError(f"timm has no weights {tag!r} for {architecture}. It has: {known}. {RANDOM_START}")
+    return timm.models.get_pretrained_cfg(f"{architecture}.{tag}" if tag else architecture)  # type: ignore[return-value]
+
+
+def pretrained_encoder_weights(architecture: str, tag: str, image_size: int) -> dict[str, Tensor]:
+    """The state dict of timm's `architecture.tag` without its classifier, with any positions fitted to `image_size`."""
+    settings = pretrained_settings(architecture, tag)
+    if backbone := BACKBONES.get((architecture, str(settings.tag))):
+        return backbone_weights(backbone, image_size)
+    name = f"{architecture}.{settings.tag}"
+    size = {"img_size": image_size} if settings.fixed_input_size else {}
+    try:
+        with torch.random.fork_rng(devices=[]):
+            return timm.create_model(name, pretrained=True, num_classes=0, **size).state_dict()  # type: ignore[arg-type]
+    except (RuntimeError, OSError) as error:
+        raise CapsIEError(f"Could not fetch timm's {name} ({error}). Check the connection. {RANDOM_START}") from None
+
+
+def backbone_weights(backbone: Backbone, image_size: int) -> dict[str, Tensor]:
+    """The pinned file's tensors, as the state dict of timm's VisionTransformer for `image_size`."""
+    tensors = {}
+    for name, tensor in load_file(_checked_file(backbone)).items():
+        for theirs, timms in RENAMED.items():
+            name = name.replace(theirs, timms)
+        tensors[name] = tensor
+    del tensors["embeddings.mask_token"]  # only DINOv2's own training reads it
+    for name in [name for name in tensors if ".query." in name]:
+        parts = [tensors.pop(name.replace("query", part)) for part in ("query", "key", "value")]
+        tensors[name.replace("query", "qkv")] = torch.cat(parts)
+    grid = image_size // tensors["patch_embed.proj.weight"].shape[-1]
+    tensors["pos_embed"] = resample_abs_pos_embed(tensors["pos_embed"], [grid, grid])
+    return tensors
+
+
+def _checked_file(backbone: Backbone) -> Path:
+    if local := os.environ.get(LOCAL_COPY_VARIABLE):
+        path = Path(local).expanduser()
+        path = path / backbone.file if path.is_dir() else path
+        remedy = f"Set {LOCAL_COPY_VARIABLE} to a copy of {_address(backbone)}, or unset it."
+    else:
+        path = _download(backbone)
+        remedy = f"Delete {path.resolve()}, and it will be downloaded again."
+    if not path.is_file():
+        raise CapsIEError(f"{path} does not exist. {remedy}")
+    if sha256(path) != backbone.sha256:
+        raise CapsIEError(f"{path} does not have the checksum of {backbone.repo_id}'s weights. {remedy}")
+    return path
+
+
+def _download(backbone: Backbone) -> Path:
+    if isinstance(cached := try_to_load_from_cache(backbone.repo_id, backbone.file, revision=backbone.revision), str):
+        return Path(cached)
+    try:
+        return Path(hf_hub_download(backbone.repo_id, backbone.file, revision=backbone.revision))  # shows its progress
+    except Exception as error:  # the client raises its HTTP library's errors, and that library differs by version
+        raise CapsIEError(
+            f"{backbone.repo_id} ({backbone.size / 1e6:.0f} MB) is not cached and could not be downloaded "
+            f"({type(error).__name__}). Run this once with a connection and without HF_HUB_OFFLINE. Or download "
+            f"{_address(backbone)} elsewhere, and set {LOCAL_COPY_VARIABLE} to that file or its folder."
+        ) from error
+
+
+def _address(backbone: Backbone) -> str:
+    return f"https://huggingface.co/{backbone.repo_id}/resolve/{backbone.revision}/{backbone.file}"
