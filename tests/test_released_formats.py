@@ -1,14 +1,19 @@
 """A model folder and a run as format version 1 wrote them. These files never change; later releases must open them."""
 
 import tarfile
+from dataclasses import asdict, make_dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 from capsie_hub import CapsIE, ModelConfig
 from capsie_train.cli import main
+from capsie_train.evaluation.cache import model_key
 from capsie_train.pretrain import RunOptions, pretrain
 from capsie_train.recipe import Objective, Recipe
+from capsie_train.render.live import MeshViews, Settings
 from capsie_train.run.state import read_state
 
 
@@ -26,12 +31,24 @@ def test_a_version_1_model_gives_the_same_outputs(tmp_path):
         np.testing.assert_allclose(values, expected[name], atol=2e-3, rtol=2e-3)
 
 
-def test_a_version_1_run_exports_and_resumes(tmp_path):
-    unpack("run-v1", tmp_path)
+@pytest.mark.parametrize("name", ["run-v1", "mesh-run-v1"])
+def test_a_version_1_run_exports_and_resumes(name, tmp_path):
+    unpack(name, tmp_path)
     main(["export", str(tmp_path / "run"), str(tmp_path / "early")])
     stored = read_state(tmp_path / "run")["recipe"]
     nested = {"model": ModelConfig.from_dict(stored["model"]), "objective": Objective(**stored["objective"])}
     options = RunOptions(out=tmp_path / "run", data=(str(tmp_path / "data"),), device="cpu", evaluate_objects=0)
     pretrain(Recipe(**stored | nested), options)
-    steps = [CapsIE.from_pretrained(tmp_path / name).encoder.bn1.num_batches_tracked for name in ("early", "run")]
+    steps = [CapsIE.from_pretrained(tmp_path / folder).encoder.bn1.num_batches_tracked for folder in ("early", "run")]
     assert steps == [1, 2]
+
+
+@pytest.mark.parametrize("settings", [Settings(size=32, scene="mixed", views=2, seed=0), ModelConfig()])
+def test_a_new_field_changes_a_fingerprint_only_away_from_its_default(settings):
+    def key(settings):
+        if isinstance(settings, Settings):
+            return MeshViews(SimpleNamespace(entries=[], digests=[]), "all", settings).fingerprint
+        return model_key(SimpleNamespace(config=settings, state_dict=dict))
+
+    later = make_dataclass("Later", [("new", int, 0)], bases=(type(settings),), frozen=True, repr=False)
+    assert key(settings) == key(later(**asdict(settings))) != key(later(**asdict(settings), new=1))

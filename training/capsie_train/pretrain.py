@@ -3,13 +3,12 @@
 import json
 import os
 import time
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from tqdm import tqdm
 
 from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.store.backbones import pretrained_encoder_weights
@@ -22,12 +21,13 @@ from capsie_train.methods import create_method
 from capsie_train.methods.batches import StepBatches
 from capsie_train.recipe import Recipe
 from capsie_train.recipes import first_stage
-from capsie_train.run.export import models_in
-from capsie_train.run.folder import RECIPE_NAME, SCORES_NAME, claim, resumable_state
+from capsie_train.run.folder import RECIPE_NAME, claim, resumable_state
 from capsie_train.run.logs import RunLog
 from capsie_train.run.loop import run_loop
+from capsie_train.run.results import finish, validate
 from capsie_train.run.state import STATE_NAME, write_state
 from capsie_train.run.trainer import Trainer
+from capsie_train.views.view_set import Split, ViewSet
 
 STOPPED_STATUS = 75  # EX_TEMPFAIL: the state is saved, and the same command goes on
 
@@ -55,7 +55,7 @@ class RunOptions:
     tensorboard: bool = False
 
 
-class Outcome(NamedTuple):
+class RunEnding(NamedTuple):
     finished: bool
     signalled: bool  # in the last step, a run is both
 
@@ -68,92 +68,43 @@ def pretrain(recipe: Recipe, options: RunOptions) -> None:
         raise SystemExit(STOPPED_STATUS)
 
 
-def _run(recipe: Recipe, options: RunOptions, world: World) -> Outcome:
-    with ExitStack() as stack:
-        if recipe.objects_per_step < world.size:
-            raise CapsIEError(f"{world.size} ranks cannot share {recipe.objects_per_step} objects a step. Use fewer.")
-        if world.is_first:
-            stack.enter_context(claim(options.out))
-        if options.init:
-            recipe = replace(recipe, follows=None)
-        if recipe.follows and not _run_first_stage(recipe, recipe.follows, options, world):
-            return Outcome(finished=False, signalled=True)
-        with world.first_rank_first():
+def _run(recipe: Recipe, options: RunOptions, world: World) -> RunEnding:
+    if recipe.objects_per_step < world.size:
+        raise CapsIEError(f"{world.size} ranks cannot share {recipe.objects_per_step} objects a step. Use fewer.")
+    with claim(options.out) if world.is_first else nullcontext():
+        if recipe.follows and not options.init and not _run_first_stage(recipe, recipe.follows, options, world):
+            return RunEnding(finished=False, signalled=True)
+
+        with world.first_rank_first():  # the first rank downloads and fills caches for the others
             initial = CapsIE.from_pretrained(options.init) if options.init else None
             if initial is not None:
-                recipe = replace(recipe, model=initial.config, encoder_weights=None)
-            config = recipe.model
-            settings: dict[str, Any] = {"image_size": config.image_size, "resize": config.resize}
-            settings |= {"scene": recipe.scene, "classes": recipe.classes, "rotation_range": recipe.rotation_range}
-            views = open_views(options.data, "train", **settings)
-            inputs = {
-                "data": list(options.data),
-                "data_fingerprint": views.fingerprint,
-                "objects": len(views),
-                "init": options.init,
-                "init_fingerprint": sorted(find_model(options.init).checksums.values()) if options.init else None,
-            }
+                recipe = replace(recipe, model=initial.config, encoder_weights=None, follows=None)
+            views = _open_split(recipe, options, "train")
+            inputs = _identify_inputs(options, views)
             state = resumable_state(options.out, recipe, inputs)
             method = create_method(recipe, len(views.classes))
-            if state is None and initial is not None:
-                method.models[0].load_state_dict(initial.state_dict())
-            elif state is None and recipe.follows:
-                start = CapsIE.from_pretrained(options.out / recipe.follows / "model")
-                method.models[0].encoder.load_state_dict(start.encoder.state_dict())
-                del start
-            elif state is None and recipe.encoder_weights:
-                weights = pretrained_encoder_weights(config.encoder, recipe.encoder_weights, config.image_size)
-                method.models[0].encoder.load_state_dict(weights)
-            monitor = None
-            if world.is_first and options.evaluate_objects > 0:
-                held_out = None
-                with suppress(EmptySplit):
-                    held_out = open_views(options.data, "val", **settings)
-                monitor = Monitor(views, held_out, options.evaluate_objects)
+            if state is None:
+                _load_starting_weights(method.models[0], recipe, initial, options.out)
+            validates = world.is_first and options.evaluate_objects > 0
+            monitor = _create_monitor(recipe, options, views) if validates else None
 
         batches = StepBatches(views, recipe, world.share(recipe.objects_per_step))
         trainer = Trainer(method, world, batches.steps, compiled=options.compile)
-        started = time.monotonic()
-        if state is not None:
-            trainer.restore(state)
-            inputs["init_fingerprint"] = state["inputs"]["init_fingerprint"]
-            started -= state["seconds"]
-        del state, initial
+        earlier_seconds = 0.0 if state is None else _resume(trainer, state, inputs)
+        del state, initial  # each holds a second copy of the weights
 
-        log = None
-        if world.is_first:
-            print(_describe(trainer, len(views)), flush=True)
-            write_text(options.out / RECIPE_NAME, json.dumps({"recipe": recipe.to_dict(), **inputs}, indent=2) + "\n")
-            log = RunLog(options.out, trainer.step, trainer.steps, tensorboard=options.tensorboard)
-            stack.enter_context(closing(log))
-
-        def save() -> None:
-            write_state(options.out, trainer.state() | {"inputs": inputs, "seconds": time.monotonic() - started})
-
-        def evaluate() -> None:
-            if monitor is not None and log is not None:
-                _score(monitor, method.models[0], log, trainer.step, final=False)
-
-        every = max(200, trainer.steps // 10) if options.evaluate_every is None else options.evaluate_every
-        signalled = run_loop(
-            trainer,
-            batches.load(trainer.step, workers=_workers(options, world), device=world.device),
-            log,
-            save=save,
-            save_seconds=60 * options.save_minutes,
-            evaluate=evaluate,
-            evaluate_every=every,
-        )
-        world.barrier()  # a launcher kills the other ranks when one exits, so none may leave before the save
-        if log is not None:
-            log.bar.close()
-            _finish(trainer, monitor, log, options.out)
-    return Outcome(trainer.step == trainer.steps, signalled)
+        with closing(_open_log(trainer, inputs, options)) if world.is_first else nullcontext() as log:
+            signalled = _train(trainer, batches, monitor, log, inputs, earlier_seconds, options)
+            world.barrier()  # a launcher kills the other ranks when one exits, so none may leave before the save
+            if log is not None:
+                finish(trainer, monitor, log, options.out)
+    return RunEnding(finished=trainer.step == trainer.steps, signalled=signalled)
 
 
 def _run_first_stage(recipe: Recipe, name: str, options: RunOptions, world: World) -> bool:
     """Returns whether the second stage can go ahead. A model that lies there without a run is taken as it is."""
-    first, folder = first_stage(recipe), options.out / name
+    first = first_stage(recipe)
+    folder = options.out / name
     if not world.any(world.is_first and not (options.out / STATE_NAME).exists()):
         return True
     with torch.device("meta"):  # a mistake in the second stage should not show only after the first
@@ -176,44 +127,87 @@ def _run_first_stage(recipe: Recipe, name: str, options: RunOptions, world: Worl
         raise CapsIEError(f"{error} {own_settings}") from None
 
 
-def _finish(trainer: Trainer, monitor: Monitor | None, log: RunLog, out: Path) -> None:
-    if trainer.step < trainer.steps:
-        print(f"Stopped at step {trainer.step:,} and saved. The same command resumes.")
-        return
-    scores = {}
-    for index, model in enumerate(models_in(trainer.state())):
-        folder = out / ("model" if index == 0 else f"model-{model.config.capsules}")
-        _save_once(model, folder)
-        print(f"Model: {folder}")
+def _open_split(recipe: Recipe, options: RunOptions, split: Split) -> ViewSet:
+    return open_views(
+        options.data,
+        split,
+        image_size=recipe.model.image_size,
+        resize=recipe.model.resize,
+        scene=recipe.scene,
+        classes=recipe.classes,
+        rotation_range=recipe.rotation_range,
+    )
+
+
+def _identify_inputs(options: RunOptions, views: ViewSet) -> dict[str, Any]:
+    return {
+        "data": list(options.data),
+        "data_fingerprint": views.fingerprint,
+        "objects": len(views),
+        "init": options.init,
+        "init_fingerprint": sorted(find_model(options.init).checksums.values()) if options.init else None,
+    }
+
+
+def _load_starting_weights(model: CapsIE, recipe: Recipe, initial: CapsIE | None, out: Path) -> None:
+    """A new run starts from a whole model, from its first stage's encoder, or from timm's. Otherwise it is random."""
+    if initial is not None:
+        model.load_state_dict(initial.state_dict())
+    elif recipe.follows:
+        model.encoder.load_state_dict(CapsIE.from_pretrained(out / recipe.follows / "model").encoder.state_dict())
+    elif recipe.encoder_weights:
+        weights = pretrained_encoder_weights(model.config.encoder, recipe.encoder_weights, model.config.image_size)
+        model.encoder.load_state_dict(weights)
+
+
+def _create_monitor(recipe: Recipe, options: RunOptions, views: ViewSet) -> Monitor:
+    held_out = None
+    with suppress(EmptySplit):
+        held_out = _open_split(recipe, options, "val")
+    return Monitor(views, held_out, options.evaluate_objects)
+
+
+def _resume(trainer: Trainer, state: dict[str, Any], inputs: dict[str, Any]) -> float:
+    """Returns the seconds that the run has already taken."""
+    trainer.restore(state)
+    inputs["init_fingerprint"] = state["inputs"]["init_fingerprint"]  # a bundled model may since have been replaced
+    return state["seconds"]
+
+
+def _open_log(trainer: Trainer, inputs: dict[str, Any], options: RunOptions) -> RunLog:
+    print(_describe(trainer, inputs["objects"]), flush=True)
+    write_text(options.out / RECIPE_NAME, json.dumps({"recipe": trainer.recipe.to_dict(), **inputs}, indent=2) + "\n")
+    return RunLog(options.out, trainer.step, trainer.steps, tensorboard=options.tensorboard)
+
+
+def _train(
+    trainer: Trainer,
+    batches: StepBatches,
+    monitor: Monitor | None,
+    log: RunLog | None,
+    inputs: dict[str, Any],
+    earlier_seconds: float,
+    options: RunOptions,
+) -> bool:
+    """Returns whether a signal arrived."""
+    started = time.monotonic() - earlier_seconds
+
+    def save() -> None:
+        write_state(options.out, trainer.state() | {"inputs": inputs, "seconds": time.monotonic() - started})
+
+    def evaluate() -> None:
         if monitor is not None:
-            model.to(trainer.world.device)
-            scores[folder.name] = _score(monitor, model, log if index == 0 else None, trainer.step, final=True)
-    if scores:
-        write_text(out / SCORES_NAME, json.dumps(scores, indent=2) + "\n")
-    log.draw_curves()
+            validate(monitor, trainer.method.models[0], log, trainer.step, final=False)
 
-
-def _save_once(model: CapsIE, folder: Path) -> None:
-    """An export made on the way must neither be replaced unasked nor pass for the result."""
-    if not (folder / "config.json").exists():
-        model.save_pretrained(folder)
-        return
-    found, final = CapsIE.from_pretrained(folder).state_dict(), model.state_dict()
-    if found.keys() != final.keys() or not all(found[name].equal(final[name]) for name in final):
-        raise FileExistsError(
-            f"The run is finished and saved, but {folder} holds other weights than its final ones. "
-            "Move that folder away, and repeat the command."
-        )
-
-
-def _score(monitor: Monitor, model: CapsIE, log: RunLog | None, step: int, *, final: bool) -> dict[str, float]:
-    report = monitor.score(model, final=final)
-    tqdm.write("\n".join([f"Step {step:,}: {report.summary}", *(f"Warning: {text}" for text in report.warnings)]))
-    if log is not None:
-        log.record(step, {f"val/{name}": value for name, value in report.scores.items()})
-        if not final:
-            log.draw_curves()
-    return report.scores
+    return run_loop(
+        trainer,
+        batches.load(trainer.step, workers=_workers(options, trainer.world), device=trainer.world.device),
+        log,
+        save=save,
+        save_seconds=60 * options.save_minutes,
+        evaluate=evaluate,
+        evaluate_every=max(200, trainer.steps // 10) if options.evaluate_every is None else options.evaluate_every,
+    )
 
 
 def _workers(options: RunOptions, world: World) -> int:
@@ -224,7 +218,8 @@ def _workers(options: RunOptions, world: World) -> int:
 
 
 def _describe(trainer: Trainer, objects: int) -> str:
-    recipe, world = trainer.recipe, trainer.world
+    recipe = trainer.recipe
+    world = trainer.world
     lines = [
         f"Training {recipe.method} on {objects:,} objects: {trainer.steps:,} steps of {recipe.objects_per_step:,} "
         f"objects x {recipe.views_per_object} views at {recipe.model.image_size} px, on {world.device.type} in "

@@ -16,7 +16,7 @@ PLATEAU_FALL = 0.3
 
 @dataclass(frozen=True, kw_only=True)
 class Objective:
-    """Weights of the loss terms; a method ignores those it does not have. The defaults are the paper's."""
+    """Weights of the loss terms; a method reads those in its `loss_settings`. The defaults are the paper's."""
 
     invariance: float = 0.1
     entropy: float = 1.0
@@ -62,7 +62,8 @@ class Objective:
         def between(start: float, final: float | None) -> float:
             return start if final is None else start + share * (final - start)
 
-        spread, sharpening = between(self.spread, self.final_spread), between(self.sharpening, self.final_sharpening)
+        spread = between(self.spread, self.final_spread)
+        sharpening = between(self.sharpening, self.final_sharpening)
         return dataclasses.replace(self, spread=spread, sharpening=sharpening)
 
 

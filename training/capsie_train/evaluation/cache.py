@@ -14,17 +14,19 @@ from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.store.files import atomic_path, cache_folder
 from capsie_train.distributed import World
 from capsie_train.evaluation.features import Features, array_shapes, encode_objects, stored_dtype
-from capsie_train.views.combine import fingerprint_of
+from capsie_train.views.fingerprints import fingerprint_of, identifying_fields
 from capsie_train.views.view_set import ViewSet
 
 CACHE_VERSION = 1  # part of the key, so other versions' files are never read
+ALWAYS_IN_KEY = """encoder image_size resize mean std projector projector_width capsules pose_size primary_kernel
+    routing standardize_poses predictor transformation frame""".split()  # noqa: SIM905
 
 
 def model_key(model: CapsIE) -> str:
     digest = hashlib.sha256()
     for name, tensor in model.state_dict().items():
         digest.update(name.encode() + tensor.float().cpu().numpy().tobytes())
-    return fingerprint_of(model.config.to_dict(), digest.hexdigest())
+    return fingerprint_of(identifying_fields(model.config, ALWAYS_IN_KEY), digest.hexdigest())
 
 
 def cached_features(

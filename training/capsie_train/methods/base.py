@@ -1,8 +1,9 @@
 """What every method shares: one encoder pass, outputs gathered over the ranks, and a weighted sum of terms."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import cast
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +13,10 @@ from capsie_hub.layers.encoders.backbones import feature_map
 from capsie_hub.layers.routing import routing_penalty
 from capsie_hub.precision import at_least_float32, autocast, compute_dtype
 from capsie_train.methods.batches import Batch
-from capsie_train.recipe import Recipe
+from capsie_train.recipe import Objective, Recipe
 
 Terms = dict[str, tuple[float, Tensor]]  # name: (weight, value)
+LossSettings = Mapping[str, Any]  # field of Objective: default
 
 # An evidence bound divides the summed KL by the size of the data: in the paper's setting, 2,048 inputs by 2M images.
 ROUTING_PENALTY_WEIGHT = 1e-3
@@ -23,6 +25,8 @@ ROUTING_PENALTY_WEIGHT = 1e-3
 class Method(nn.Module, ABC):
     """Turns a batch into a loss and detached metrics. A subclass gives `terms`, and says what its models must have."""
 
+    loss_settings: LossSettings = asdict(Objective())
+    """The fields of `Objective` that the method reads, with its defaults. One that declares none may read any."""
     projectors: tuple[str, ...] = ("capsule",)
     predictors: tuple[str, ...] = ("hypernetwork", "wigner")
     transformations: tuple[str, ...] = ("rotation",)
@@ -40,14 +44,14 @@ class Method(nn.Module, ABC):
             raise CapsIEError(f"The method {recipe.method!r} cannot learn from {config.transformation}. Use rotation.")
         if len(models) > 1 and not self.takes_extra_capsules:
             raise CapsIEError(f"The method {recipe.method!r} trains one model. Leave extra_capsules out.")
-        self.heads = nn.ModuleList(models)
-        self.recipe, self.objective = recipe, recipe.objective
+        self.models = cast(Sequence[CapsIE], nn.ModuleList(models))  # they all share one encoder
+        self.recipe = recipe
+        self.objective = recipe.objective
         self.feature_map: Callable[[nn.Module, Tensor], Tensor] = feature_map  # the loop may compile it
 
-    @property
-    def models(self) -> list[CapsIE]:
-        """They all share one encoder."""
-        return cast(list[CapsIE], list(self.heads))
+    @classmethod
+    def default_objective(cls) -> Objective:
+        return Objective(**cls.loss_settings)
 
     @abstractmethod
     def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:

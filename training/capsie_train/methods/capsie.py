@@ -4,17 +4,29 @@ from torch import Tensor
 
 from capsie_hub import CapsIE, Encoding
 from capsie_train.methods import losses
-from capsie_train.methods.base import Terms
+from capsie_train.methods.base import LossSettings, Terms
 from capsie_train.methods.batches import Batch
-from capsie_train.methods.pairs import PairMethod, predict_second
+from capsie_train.methods.pairs import VARIANCE_SETTINGS, PairMethod, predict_second
 from capsie_train.recipe import Objective
+
+# What `activation_terms` reads, with the paper's values.
+ACTIVATION_SETTINGS: LossSettings = {
+    "invariance": 0.1,
+    "entropy": 1.0,
+    "sharpening": 1.0,
+    "final_sharpening": None,
+    "target_sharpening": None,
+    "final_target_sharpening": None,
+}
 
 
 class CapsIEMethod(PairMethod):
+    loss_settings = {**ACTIVATION_SETTINGS, "equivariance": 5.0, "prediction_variance": 5.0, **VARIANCE_SETTINGS}
     transformations = ("rotation", "hue")
 
     def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
-        weights, (poses, other_poses) = self.objective, outputs.poses.unbind(1)
+        weights = self.objective
+        poses, other_poses = outputs.poses.unbind(1)
         predicted = predict_second(model, poses, batch)
         return activation_terms(outputs.activations, weights, batch.progress) | {
             "equivariance": (weights.equivariance, losses.squared_error(predicted, other_poses)),

@@ -15,7 +15,7 @@ from capsie_hub.rotations import relative
 from capsie_train.methods import losses
 from capsie_train.methods.base import Method, Terms
 from capsie_train.methods.batches import Batch
-from capsie_train.methods.capsie import activation_terms
+from capsie_train.methods.capsie import ACTIVATION_SETTINGS, activation_terms
 from capsie_train.methods.memory import Memory
 from capsie_train.recipe import Recipe
 
@@ -23,6 +23,27 @@ RIVAL_STEPS = 7  # 1,372 rotations, 26 degrees apart
 
 
 class ContrastiveCapsIE(Method):
+    loss_settings = {
+        **ACTIVATION_SETTINGS,
+        "invariance": 0.3,
+        "sharpening": 0.1,
+        "target_sharpening": 0.025,
+        "identity": 0.5,
+        "temperature": 0.1,
+        "spread": 0.0,
+        "final_spread": None,
+        "balance": 0.0,
+        "embedding_identity": 0.0,
+        "embedding_temperature": 0.05,
+        "embedding_memory": 0,
+        "equivariance": 2.0,
+        "other_objects": 1.0,
+        "variance": 0.0,
+        "covariance": 0.05,
+        "rotation": 0.0,
+        "rotation_temperature": 0.05,
+    }
+
     def __init__(self, models: Sequence[CapsIE], recipe: Recipe, classes: int) -> None:
         super().__init__(models, recipe, classes)
         self.rivals = nn.Buffer(WignerPredictor().matrices(even_rotations(RIVAL_STEPS)), persistent=False)
@@ -37,7 +58,8 @@ class ContrastiveCapsIE(Method):
 
     def _identity_terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
         """Uniform activations are a stable point of the paper's two terms. These drive them away from it."""
-        weights, deviations = self.objective.at(batch.progress), losses.deviations(outputs.activations)
+        weights = self.objective.at(batch.progress)
+        deviations = losses.deviations(outputs.activations)
         scenes = deviations.new_zeros(len(deviations))
         if batch.in_studio is not None:
             scenes = batch.gather(batch.in_studio.to(scenes.dtype))
@@ -58,13 +80,15 @@ class ContrastiveCapsIE(Method):
 
     def _pose_terms(self, model: CapsIE, poses: Tensor, rotations: Tensor) -> Terms:
         assert model.predictor is not None
-        weights, (objects, views) = self.objective, rotations.shape[:2]
+        weights = self.objective
+        objects, views = rotations.shape[:2]
         source, target = losses.ordered_pairs(views, model.device)
         turns = relative(rotations[:, source], rotations[:, target], model.config.frame).flatten(0, 1)
         # index_select, since the backward pass of plain indexing adds in a different order from run to run.
         sources = poses.index_select(1, source).flatten(0, 1)
         matches = (torch.arange(objects, device=model.device).unsqueeze(1) * views + target).flatten()
-        predicted, every = model.predictor(sources, turns), poses.flatten(0, 1)
+        predicted = model.predictor(sources, turns)
+        every = poses.flatten(0, 1)
         own = (matches // views).unsqueeze(1) == torch.arange(len(every), device=model.device) // views
         log_weights = torch.where(own, 1.0, weights.other_objects).log()
         contrast = losses.info_nce(predicted, every, matches, weights.temperature, log_weights)

@@ -8,7 +8,8 @@ from torch.nn import functional
 
 SMALLEST_PROBABILITY = 1e-12
 VARIANCE_EPSILON = 1e-4
-SPREAD, SMALLEST_DEVIATION = 0.15, 0.01  # root mean squares of C p - 1
+TARGET_SPREAD = 0.15  # an image's spread is the root mean square of C p - 1
+SMALLEST_SPREAD = 0.01
 
 
 def log_sharpened(probabilities: Tensor, temperature: float | Tensor) -> Tensor:
@@ -74,7 +75,8 @@ def identity_contrast(
     `earlier` adds negatives: (M, views, D) codes, and (objects, M) for which of them count against each object.
     """
     objects, views, _ = codes.shape
-    rows, scenes = codes.flatten(0, 1), scenes.repeat_interleave(views)
+    rows = codes.flatten(0, 1)
+    scenes = scenes.repeat_interleave(views)
     hidden = torch.eye(len(rows), dtype=torch.bool, device=rows.device) | (scenes[:, None] != scenes)
     logits = cosine_logits(rows, rows, temperature).masked_fill(hidden, -math.inf)
     if earlier is not None:
@@ -88,13 +90,13 @@ def identity_contrast(
 def deviations(probabilities: Tensor) -> Tensor:
     """C p - 1, with a small constant appended: at uniform probabilities the direction would have no gradient."""
     count = probabilities.shape[-1]
-    return functional.pad(count * probabilities - 1, (0, 1), value=SMALLEST_DEVIATION * math.sqrt(count))
+    return functional.pad(count * probabilities - 1, (0, 1), value=SMALLEST_SPREAD * math.sqrt(count))
 
 
 def spread_error(probabilities: Tensor) -> Tensor:
     """Where all deviations have one length, the cosines of the probabilities rank pairs as those of deviations do."""
     spreads = deviations(probabilities).norm(dim=-1) / math.sqrt(probabilities.shape[-1])
-    return (spreads / SPREAD).log().square().mean()
+    return (spreads / TARGET_SPREAD).log().square().mean()
 
 
 def scene_entropy_deficit(probabilities: Tensor, scenes: Tensor) -> Tensor:

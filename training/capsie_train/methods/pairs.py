@@ -7,10 +7,12 @@ from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.config import Frame
 from capsie_hub.rotations import relative
 from capsie_train.methods import losses
-from capsie_train.methods.base import Method, Terms
+from capsie_train.methods.base import LossSettings, Method, Terms
 from capsie_train.methods.batches import Batch
 from capsie_train.recipe import Objective
 from capsie_train.views.view_set import FLOOR_HUE, LIGHT_HUE
+
+VARIANCE_SETTINGS: LossSettings = {"variance": 10.0, "covariance": 1.0}  # what `variance_terms` reads
 
 
 class PairMethod(Method):
@@ -49,8 +51,8 @@ def predict_second(model: CapsIE, first: Tensor, batch: Batch) -> Tensor:
     return model.predictor(first, rotations)
 
 
-def spread_terms(weights: Objective, *parts: Tensor) -> Terms:
-    """V, as the views' mean, and C, as their sum, on (objects, 2, ...) outputs concatenated."""
+def variance_terms(weights: Objective, *parts: Tensor) -> Terms:
+    """Variance, as the views' mean, and covariance, as their sum, of (objects, 2, ...) outputs concatenated."""
     first, second = torch.cat([part.flatten(2) for part in parts], dim=2).unbind(1)
     return {
         "variance": (weights.variance, (losses.variance_hinge(first) + losses.variance_hinge(second)) / 2),

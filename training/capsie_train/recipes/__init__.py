@@ -4,21 +4,14 @@ from dataclasses import replace
 
 from capsie_hub.config import PAPER_MODEL, ModelConfig
 from capsie_hub.errors import CapsIEError
-from capsie_train.recipe import Objective, Recipe
+from capsie_train.methods.capsie_contrastive import ContrastiveCapsIE
+from capsie_train.recipe import Recipe
 from capsie_train.recipes.baselines import BASELINES, PAPER
 
 FAST = Recipe(
     method="capsie-contrastive",
     model=ModelConfig(capsules=16, standardize_poses=True),
-    objective=Objective(
-        invariance=0.3,
-        identity=0.5,
-        equivariance=2.0,
-        variance=0.0,
-        covariance=0.05,
-        sharpening=0.1,
-        target_sharpening=0.025,
-    ),
+    objective=ContrastiveCapsIE.default_objective(),
     encoder_weights="a1_in1k",
     objects_per_step=32,
     views_per_object=8,

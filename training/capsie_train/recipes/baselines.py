@@ -4,11 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from capsie_hub.config import PAPER_MODEL
-from capsie_train.recipe import Objective, Recipe
+from capsie_train.methods import METHODS
+from capsie_train.recipe import Recipe
 
-PAPER = Recipe(model=PAPER_MODEL)
-
-_UNWEIGHTED = Objective(invariance=1.0, equivariance=1.0)
 _TABLE_7: dict[str, dict[str, Any]] = {
     "class": {"objects_per_step": 64, "views_per_object": 1, "epochs": 300},
     "rotation": {"objects_per_step": 256, "epochs": 300},
@@ -16,12 +14,12 @@ _TABLE_7: dict[str, dict[str, Any]] = {
 }
 
 
-def _recipe(method: str, objective: Objective, **model: Any) -> Recipe:
-    return replace(PAPER, method=method, objective=objective, model=replace(PAPER_MODEL, **model))
+def _recipe(method: str, **model: Any) -> Recipe:
+    return Recipe(method=method, objective=METHODS[method].default_objective(), model=replace(PAPER_MODEL, **model))
 
 
 def _supervised(task: str, **model: Any) -> Recipe:
-    return replace(_recipe(f"supervised-{task}", Objective(), predictor="none", **model), **_TABLE_7[task])
+    return replace(_recipe(f"supervised-{task}", predictor="none", **model), **_TABLE_7[task])
 
 
 def _ablation(recipe: Recipe, **model: Any) -> Recipe:
@@ -38,24 +36,25 @@ def _tiny(recipe: Recipe, steps: int, **model: Any) -> Recipe:
     return replace(recipe, model=config, objects_per_step=32, steps=steps, precision="full", **task)
 
 
-_VICREG = _recipe("vicreg", Objective(invariance=10.0), projector="mlp", projector_width=2048, predictor="none")
-_SIMCLR = replace(_VICREG, method="simclr", objective=_UNWEIGHTED)
-_SIE = _recipe("sie", Objective(invariance=10.0, equivariance=4.5), projector="split")
+PAPER = _recipe("capsie")
+_WIDE_MLP: dict[str, Any] = {"projector": "mlp", "projector_width": 2048, "predictor": "none"}
+_VICREG = _recipe("vicreg", **_WIDE_MLP)
+_AUGSELF = _recipe("simclr-augself", **_WIDE_MLP)
+_SIMCLR = replace(_AUGSELF, method="simclr")  # saved runs hold AugSelf's equivariance weight, which SimCLR ignores
+_SIE = _recipe("sie", projector="split")
 
 BASELINES: dict[str, Recipe] = {
     "vicreg": _VICREG,
     "vicreg-same-rotation": replace(_VICREG, same_rotation=True),
     "simclr": _SIMCLR,
     "simclr-same-rotation": replace(_SIMCLR, same_rotation=True),
-    "simclr-augself": replace(_SIMCLR, method="simclr-augself"),
-    "equimod": _recipe("equimod", _UNWEIGHTED, projector="dual", predictor="mlp"),
-    "equimod-hypernetwork": _recipe("equimod", _UNWEIGHTED, projector="dual"),
-    "only-equivariance": _recipe(
-        "only-equivariance", Objective(equivariance=10.0, prediction_variance=0.0), projector="mlp"
-    ),
+    "simclr-augself": _AUGSELF,
+    "equimod": _recipe("equimod", projector="dual", predictor="mlp"),
+    "equimod-hypernetwork": _recipe("equimod", projector="dual"),
+    "only-equivariance": _recipe("only-equivariance", projector="mlp"),
     "sie": _SIE,
-    "equicaps": _recipe("equicaps", Objective(), predictor="matrix", pose_size=3),
-    "equicaps-4x4": _recipe("equicaps", Objective(), predictor="matrix"),
+    "equicaps": _recipe("equicaps", predictor="matrix", pose_size=3),
+    "equicaps-4x4": _recipe("equicaps", predictor="matrix"),
     **{f"supervised-{task}": _supervised(task, projector="none") for task in _TABLE_7},
     **{f"sr-caps-{count}-{task}": _supervised(task, capsules=count) for count in (16, 32, 64) for task in _TABLE_7},
     **{

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from capsie_train.render import random_scene, studio_scene
 from capsie_train.render.meshes.cache import read_mesh
 from capsie_train.render.meshes.entry import Entry, Up
 from capsie_train.render.meshes.sources import Collection, collect, is_mesh_source
+from capsie_train.views.fingerprints import identifying_fields
 from capsie_train.views.view_set import EULER_ANGLES, UNLABELLED, Scene, Split, Views, ViewSet
 
 __all__ = ["MeshViews", "is_mesh_source", "open_meshes"]
@@ -48,6 +49,13 @@ class Settings:
             raise CapsIEError(f"seed is {self.seed}. Choose 0 or more.")
         if self.translation and self.scene == "random":
             raise CapsIEError("Only the 3diebench scene has a translation. Choose that scene, or leave it out.")
+
+    def identity(self) -> dict[str, Any]:
+        return identifying_fields(self, always=("translation",))
+
+    def __repr__(self) -> str:
+        """The fingerprint of `MeshViews` hashes this text."""
+        return f"Settings({', '.join(f'{name}={value!r}' for name, value in self.identity().items())})"
 
 
 def fixed_views(entry: Entry, settings: Settings, views: Sequence[int], rotation_range: float = 90) -> Views:

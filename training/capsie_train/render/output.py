@@ -48,10 +48,11 @@ def check_folder(out: Path, settings: Settings, up: Up, *, overwrite: bool) -> t
         raise CapsIEError(f"{path} is damaged ({error}). Render into a new folder.") from error
     if is_newer:
         raise CapsIEError(f"{path} has the newer format version {record['format_version']}. Upgrade capsie.")
+    now = _described(settings, up)
     changes = [
-        f"{name} {before.get(name)}, not {value}"
-        for name, value in _described(settings, up).items()
-        if before.get(name) != value
+        f"{name} {before.get(name, 'at its default')}, not {now.get(name, 'its default')}"
+        for name in now | before
+        if before.get(name) != now.get(name)
     ]
     if changes and not overwrite:
         raise CapsIEError(
@@ -153,4 +154,4 @@ def write_splits(out: Path, objects: Objects) -> dict[str, int]:
 
 
 def _described(settings: Settings, up: Up) -> dict[str, Any]:
-    return {**asdict(settings), "up": up, "look_version": LOOK_VERSION}
+    return {**settings.identity(), "up": up, "look_version": LOOK_VERSION}

@@ -4,13 +4,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 from capsie_hub import CapsIE, CapsIEError, ModelConfig
-from capsie_train.run.state import read_state
+from capsie_train.run.state import STORED_MODELS, read_state
 
 
 def models_in(state: dict[str, Any]) -> list[CapsIE]:
     models = []
     for index, settings in enumerate(state["models"]):
-        model, prefix = CapsIE(ModelConfig.from_dict(settings)), f"heads.{index}."
+        model = CapsIE(ModelConfig.from_dict(settings))
+        prefix = f"{STORED_MODELS}{index}."
         model.load_state_dict({k.removeprefix(prefix): v for k, v in state["method"].items() if k.startswith(prefix)})
         models.append(model.eval())
     return models

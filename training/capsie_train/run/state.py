@@ -14,6 +14,7 @@ from capsie_hub.store.files import atomic_path
 STATE_NAME = "state.pt"
 FORMAT = "capsie-run"
 FORMAT_VERSION = 1
+STORED_MODELS = "heads."  # in the stored weights, the prefix of `Method.models`
 
 
 def write_state(folder: Path, state: Mapping[str, Any]) -> None:

@@ -14,6 +14,7 @@ from capsie_hub.precision import compute_dtype
 from capsie_train.distributed import GlobalBatchNorm, World
 from capsie_train.methods import Method
 from capsie_train.methods.batches import Batch
+from capsie_train.run.state import STORED_MODELS
 
 
 def synchronize_batch_norms(method: Method) -> None:
@@ -28,7 +29,10 @@ def synchronize_batch_norms(method: Method) -> None:
 
 class Trainer:
     def __init__(self, method: Method, world: World, steps: int, *, compiled: bool = False) -> None:
-        self.world, self.recipe, self.steps, self.step = world, method.recipe, steps, 0
+        self.world = world
+        self.recipe = method.recipe
+        self.steps = steps
+        self.step = 0
         self.dtype = compute_dtype(world.device, self.recipe.precision)
         on_gpus = world.device.type == "cuda"
         self.sync_on_cpu = world.size > 1 and not on_gpus
@@ -45,7 +49,8 @@ class Trainer:
             parallel = DistributedDataParallel(method, gradient_as_bucket_view=True, static_graph=True)
             parallel.broadcast_buffers = False  # batch norm statistics are already the same everywhere
             self.module = parallel
-        in_encoder, groups = set(method.models[0].encoder.parameters()), defaultdict(list)
+        in_encoder = set(method.models[0].encoder.parameters())
+        groups = defaultdict(list)
         for parameter in method.parameters():
             if parameter.requires_grad:
                 groups[self.recipe.encoder_rate if parameter in in_encoder else 1.0].append(parameter)
@@ -81,14 +86,18 @@ class Trainer:
             "steps": self.steps,
             "recipe": self.recipe.to_dict(),
             "models": [model.config.to_dict() for model in self.method.models],
-            "method": self.method.state_dict(),
+            "method": _renamed(self.method.state_dict(), "models.", STORED_MODELS),
             "optimizer": self.optimizer.state_dict(),
             "scaler": self.scaler.state_dict(),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         self.step = state["step"]
-        self.method.load_state_dict(state["method"])
+        self.method.load_state_dict(_renamed(state["method"], STORED_MODELS, "models."))
         self.optimizer.load_state_dict(state["optimizer"])
         if state["scaler"]:  # empty if saved on hardware that needed no loss scaling
             self.scaler.load_state_dict(state["scaler"])
+
+
+def _renamed(weights: dict[str, Tensor], old: str, new: str) -> dict[str, Tensor]:
+    return {new + key.removeprefix(old) if key.startswith(old) else key: value for key, value in weights.items()}

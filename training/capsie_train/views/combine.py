@@ -1,17 +1,12 @@
 """View sets made of other view sets."""
 
-import hashlib
-import json
 from collections.abc import Sequence
 
 import numpy as np
 
 from capsie_hub.errors import CapsIEError
+from capsie_train.views.fingerprints import fingerprint_of
 from capsie_train.views.view_set import Views, ViewSet
-
-
-def fingerprint_of(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 
 class Subset(ViewSet):

@@ -11,7 +11,7 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.images import Resize
 from capsie_train.data.readers import layout
 from capsie_train.data.stored import StoredViews, decode, missing, read_file
-from capsie_train.views.combine import fingerprint_of
+from capsie_train.views.fingerprints import fingerprint_of
 from capsie_train.views.latents import rotations_from_latents
 from capsie_train.views.view_set import Views
 

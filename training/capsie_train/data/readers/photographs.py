@@ -12,7 +12,7 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.images import Resize
 from capsie_train.data.readers.table import parse_table
 from capsie_train.data.stored import StoredViews, decode, read_file
-from capsie_train.views.combine import fingerprint_of
+from capsie_train.views.fingerprints import fingerprint_of
 from capsie_train.views.view_set import Views
 
 HASHED_BYTES = 1 << 15  # from each end of a photograph

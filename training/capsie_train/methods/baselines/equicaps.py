@@ -9,24 +9,26 @@ from capsie_hub.rotations import to_matrix
 from capsie_train.methods import losses
 from capsie_train.methods.base import Terms
 from capsie_train.methods.batches import Batch
-from capsie_train.methods.capsie import activation_terms
-from capsie_train.methods.pairs import PairMethod, rotation_change, spread_terms
+from capsie_train.methods.capsie import ACTIVATION_SETTINGS, activation_terms
+from capsie_train.methods.pairs import VARIANCE_SETTINGS, PairMethod, rotation_change, variance_terms
 from capsie_train.views.latents import WORLD_TO_CAMERA
 from capsie_train.views.view_set import TRANSLATION
 
 
 class EquiCaps(PairMethod):
+    loss_settings = {**ACTIVATION_SETTINGS, "equivariance": 5.0, **VARIANCE_SETTINGS}
     predictors = ("matrix",)
 
     def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
         assert model.predictor is not None
-        weights, poses = self.objective, comparable(model.predictor, outputs.poses)
+        weights = self.objective
+        poses = comparable(model.predictor, outputs.poses)
         shifts = translation_change(batch) if model.config.pose_size == 4 else None
         predicted = comparable(model.predictor, model.predictor(poses[:, 0], rotation_change(batch, "object"), shifts))
         return {
             **activation_terms(outputs.activations, weights, batch.progress),
             "equivariance": (weights.equivariance, losses.squared_error(predicted, poses[:, 1])),
-            **spread_terms(weights, outputs.activations, poses),
+            **variance_terms(weights, outputs.activations, poses),
         }
 
 

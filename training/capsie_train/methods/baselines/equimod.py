@@ -9,9 +9,12 @@ from capsie_train.methods.pairs import predict_second
 
 
 class EquiMod(SimCLR):
-    projectors, predictors = ("dual",), ("mlp", "hypernetwork")
+    loss_settings = {**SimCLR.loss_settings, "equivariance": 1.0}
+    projectors = ("dual",)
+    predictors = ("mlp", "hypernetwork")
 
     def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
-        weights, (first, second) = self.objective, outputs.poses.unbind(1)
+        weights = self.objective
+        first, second = outputs.poses.unbind(1)
         contrast = losses.paired_info_nce(predict_second(model, first, batch), second, weights.temperature)
         return super().terms(model, outputs, batch) | {"equivariance": (weights.equivariance, contrast)}

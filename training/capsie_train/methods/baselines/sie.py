@@ -4,24 +4,31 @@ from capsie_hub import CapsIE, Encoding
 from capsie_train.methods import losses
 from capsie_train.methods.base import Terms
 from capsie_train.methods.batches import Batch
-from capsie_train.methods.pairs import PairMethod, prediction_terms, spread_terms
+from capsie_train.methods.pairs import VARIANCE_SETTINGS, PairMethod, prediction_terms, variance_terms
 
 
 class SIE(PairMethod):
-    projectors, predictors, transformations = ("split",), ("hypernetwork", "mlp"), ("rotation", "hue")
+    loss_settings = {"invariance": 10.0, "equivariance": 4.5, "prediction_variance": 5.0, **VARIANCE_SETTINGS}
+    projectors = ("split",)
+    predictors = ("hypernetwork", "mlp")
+    transformations = ("rotation", "hue")
 
     def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
-        weights, (_, invariant, poses) = self.objective, outputs
+        weights = self.objective
+        _, invariant, poses = outputs
         return {
             "invariance": (weights.invariance, losses.squared_error(invariant[:, 0], invariant[:, 1])),
             **prediction_terms(model, poses, batch, weights),
-            **spread_terms(weights, invariant, poses),
+            **variance_terms(weights, invariant, poses),
         }
 
 
 class OnlyEquivariance(PairMethod):
-    projectors, predictors, transformations = ("mlp",), ("hypernetwork", "mlp"), ("rotation", "hue")
+    loss_settings = {"equivariance": 10.0, "prediction_variance": 0.0, **VARIANCE_SETTINGS}
+    projectors = ("mlp",)
+    predictors = ("hypernetwork", "mlp")
+    transformations = ("rotation", "hue")
 
     def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
         weights = self.objective
-        return prediction_terms(model, outputs.poses, batch, weights) | spread_terms(weights, outputs.poses)
+        return prediction_terms(model, outputs.poses, batch, weights) | variance_terms(weights, outputs.poses)

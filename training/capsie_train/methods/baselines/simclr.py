@@ -12,17 +12,21 @@ from capsie_train.recipe import Recipe
 
 
 class SimCLR(PairMethod):
+    loss_settings = {"invariance": 1.0, "temperature": 0.1}
     projectors: tuple[str, ...] = ("mlp",)
     predictors: tuple[str, ...] = ("none",)
 
     def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
-        weights, (_, invariant, _) = self.objective, outputs
+        weights = self.objective
+        _, invariant, _ = outputs
         contrast = losses.paired_info_nce(invariant[:, 0], invariant[:, 1], weights.temperature)
         return {"invariance": (weights.invariance, contrast)}
 
 
 class AugSelf(SimCLR):
     """Also predicts the rotation from the two embeddings."""
+
+    loss_settings = {**SimCLR.loss_settings, "equivariance": 1.0}
 
     def __init__(self, models: Sequence[CapsIE], recipe: Recipe, classes: int) -> None:
         super().__init__(models, recipe, classes)

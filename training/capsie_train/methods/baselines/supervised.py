@@ -27,7 +27,10 @@ def rotation_head(inputs: int) -> nn.Module:
 
 
 class Supervised(Method):
-    projectors, predictors, takes_extra_capsules = ("none", "capsule"), ("none",), False
+    loss_settings = {}
+    projectors = ("none", "capsule")
+    predictors = ("none",)
+    takes_extra_capsules = False
 
 
 class SupervisedClass(Supervised):

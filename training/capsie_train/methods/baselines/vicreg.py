@@ -4,13 +4,16 @@ from capsie_hub import CapsIE, Encoding
 from capsie_train.methods import losses
 from capsie_train.methods.base import Terms
 from capsie_train.methods.batches import Batch
-from capsie_train.methods.pairs import PairMethod, spread_terms
+from capsie_train.methods.pairs import VARIANCE_SETTINGS, PairMethod, variance_terms
 
 
 class VICReg(PairMethod):
-    projectors, predictors = ("mlp",), ("none",)
+    loss_settings = {"invariance": 10.0, **VARIANCE_SETTINGS}
+    projectors = ("mlp",)
+    predictors = ("none",)
 
     def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
-        weights, (_, invariant, _) = self.objective, outputs
+        weights = self.objective
+        _, invariant, _ = outputs
         error = losses.squared_error(invariant[:, 0], invariant[:, 1])
-        return {"invariance": (weights.invariance, error)} | spread_terms(weights, invariant)
+        return {"invariance": (weights.invariance, error)} | variance_terms(weights, invariant)
