@@ -1,123 +1,103 @@
-"""From the bytes of a mesh file to a `Mesh`."""
+"""From the bytes of a mesh file to one `Mesh`, in the file's frame."""
 
-import io
-import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from pathlib import PurePosixPath
 
 import numpy as np
-import trimesh
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.mesh.limits import SUFFIXES, check_declared_faces, check_faces, gltf_header, is_binary_stl
-from capsie_hub.mesh.materials import Assets, Materials, ReadAsset, as_utf8
-from capsie_hub.mesh.mesh import Mesh
-from capsie_hub.mesh.normals import smooth
+from capsie_hub.mesh.assets import Assets
+from capsie_hub.mesh.formats.gltf.scene import read_gltf
+from capsie_hub.mesh.formats.obj import read_obj
+from capsie_hub.mesh.limits import check_faces
+from capsie_hub.mesh.mesh import Surface
+from capsie_hub.mesh.parts import Part
+from capsie_hub.mesh.pictures import PICTURE_ERRORS, Texture
 
 FAINTEST = 0.25  # glass stays visible
-RADIUS = 0.999
-COMPRESSIONS = {"KHR_draco_mesh_compression", "EXT_meshopt_compression"}
+MAX_TEXELS = 1 << 25  # of all of a mesh's textures: 171 MiB with their smaller copies
 
 
-def parse_mesh(
-    content: bytes,
-    suffix: str,
-    read_asset: ReadAsset,
-    *,
-    orientation: np.ndarray,
-    extents: Sequence[float] | None,
-    texture_side: int,
-) -> tuple[Mesh, list[str]]:
-    """The mesh, turned by `orientation`, stretched to `extents` and fitted to the unit sphere; and what was amiss."""
-    if suffix not in SUFFIXES:
-        raise CapsIEError(f"its format is not read. Convert it to one of: {', '.join(SUFFIXES)}.")
+def _read_other(content: bytes, assets: Assets, suffix: str) -> list[Part]:
+    from capsie_hub.mesh.formats.others import read_other
+
+    return read_other(content, assets, suffix)
+
+
+READERS: dict[str, Callable[[bytes, Assets], list[Part]]] = {
+    ".obj": read_obj,
+    ".glb": read_gltf,
+    ".gltf": read_gltf,
+    **{suffix: partial(_read_other, suffix=suffix) for suffix in (".stl", ".ply", ".off")},
+}
+
+
+def parse_mesh(content: bytes, assets: Assets, texture_side: int) -> Surface:
+    """Raises `CapsIEError` with a clause that can follow the file's name, and leaves warnings in `assets`."""
+    suffix = PurePosixPath(assets.name).suffix.lower()
+    if suffix not in READERS:
+        raise CapsIEError(f"its format is not read. Convert it to one of: {', '.join(READERS)}.")
     if content.startswith(b"version https://git-lfs"):
         raise CapsIEError("it is a Git LFS pointer. Fetch the mesh with: git lfs pull")
-    assets = Assets(read_asset)
-    materials = Materials(texture_side, suffix in (".glb", ".gltf"), assets.problems)
     try:
-        scene = _load(content, suffix, assets)
-        return _flatten(scene, materials, orientation, extents), list(dict.fromkeys(assets.problems))
+        with np.errstate(all="ignore"):  # numbers that are not finite are refused below
+            parts = READERS[suffix](content, assets)
+            return join(parts, assets, texture_side)
     except (CapsIEError, MemoryError):
         raise
-    except Exception as error:  # trimesh raises whatever its parsers run into
+    except Exception as error:  # a file that breaks its format's rules can fail anywhere in a reader
         cause = f"{type(error).__name__}: {error}"
         raise CapsIEError(f"it is not a readable {suffix[1:].upper()} file ({cause}). Export it again.") from error
 
 
-def _load(content: bytes, suffix: str, assets: Assets) -> Any:
-    check_declared_faces(content, suffix)
-    if suffix in (".glb", ".gltf"):
-        if COMPRESSIONS.intersection(gltf_header(content, suffix).get("extensionsRequired", ())):
-            raise CapsIEError("its geometry is compressed. Export it without Draco or meshopt compression.")
-    elif suffix in (".obj", ".off") or (suffix == ".stl" and not is_binary_stl(content)):
-        content = as_utf8(content)
-    scene: Any = trimesh.load(io.BytesIO(content), suffix[1:], resolver=assets, force="scene", process=False)
-    if suffix == ".off" and content.lstrip().startswith(b"COFF"):
-        for part in scene.geometry.values():
-            part.visual.vertex_colors = _off_colours(content, len(part.vertices))
-    return scene
-
-
-def _off_colours(content: bytes, count: int) -> np.ndarray:
-    """trimesh drops them. They follow each vertex's coordinates, in 0..255 or 0..1."""
-    lines = [line for line in re.sub(rb"#.*|COFF", b"", content).splitlines() if line.strip()]
-    colours = np.array([line.split()[3:6] for line in lines[1 : count + 1]], dtype=float)
-    return np.rint(colours * (1 if colours.max() > 1 else 255)).astype(np.uint8)
-
-
-def _flatten(scene: Any, materials: Materials, orientation: np.ndarray, extents: Sequence[float] | None) -> Mesh:
-    parts = {name: part for name, part in scene.geometry.items() if len(getattr(part, "faces", ()))}
-    instances = [scene.graph[node] for node in scene.graph.nodes_geometry]
-    instances = [(transform, name) for transform, name in instances if name in parts]
-    check_faces(sum(len(parts[name].faces) for _, name in instances))
-    if not instances:
+def join(parts: list[Part], assets: Assets, texture_side: int) -> Surface:
+    parts = [part for part in parts if len(part.faces)]
+    if not parts:
         raise CapsIEError("it holds no faces. Export it as a triangle mesh.")
-    surfaces = {name: materials.surface(part) for name, part in parts.items()}
+    check_faces(sum(len(part.faces) for part in parts))
+    textures = _decode(parts, assets, texture_side)
+    numbers = {texture: number for number, texture in enumerate(textures)}
 
-    pieces, offset = [], 0
-    for transform, name in instances:
-        part, surface = parts[name], surfaces[name]
+    pieces = []
+    offset = 0
+    for part in parts:
         count = len(part.vertices)
-        if part.faces.min() < 0 or part.faces.max() >= count:
-            raise CapsIEError("its faces name vertices that it does not have. Export it again.")
+        number = -1 if part.uv is None or part.texture is None else numbers.get(part.texture, -1)
         pieces.append(
             (
-                part.vertices @ transform[:3, :3].T + transform[:3, 3],
-                part.faces + offset,
-                np.broadcast_to(surface.colours, (count, 3)),
-                np.zeros((count, 2)) if surface.uv is None else surface.uv,
-                np.full(len(part.faces), surface.texture, np.int32),
-                np.full(len(part.faces), max(FAINTEST, surface.opacity), np.float32),
+                np.asarray(part.vertices, np.float64),
+                (part.faces + offset).astype(np.int32),
+                np.broadcast_to(part.colours if number < 0 or part.is_tinted else 1, (count, 3)).astype(np.float32),
+                np.zeros((count, 2), np.float32) if number < 0 else np.asarray(part.uv, np.float32),
+                np.full(len(part.faces), number, np.int32),
+                np.full(len(part.faces), max(FAINTEST, part.opacity), np.float32),
             )
         )
         offset += count
     vertices, faces, colours, uv, face_textures, opacity = map(np.concatenate, zip(*pieces, strict=True))
-
-    used, faces = np.unique(faces.ravel(), return_inverse=True)
-    vertices = _fit(vertices[used] @ orientation.T, extents)
-    kept, faces, normals = smooth(vertices, faces.reshape(-1, 3))
-    if not normals.any():
-        raise CapsIEError("none of its faces has any area. Export it as a triangle mesh.")
-    return Mesh(
-        vertices[kept].astype(np.float32),
+    if not np.isfinite(vertices).all(axis=1)[faces].all():
+        raise CapsIEError("some of its vertices are not finite numbers. Export it again.")
+    return Surface(
+        vertices,
         faces,
-        normals,
-        colours[used[kept]].astype(np.float32),
-        uv[used[kept]].astype(np.float32),
-        np.stack(materials.textures) if materials.textures else None,
+        colours,
+        np.nan_to_num(uv, posinf=0, neginf=0),
+        np.stack(list(textures.values())) if textures else None,
         face_textures,
         opacity,
     )
 
 
-def _fit(vertices: np.ndarray, extents: Sequence[float] | None) -> np.ndarray:
-    if not np.isfinite(vertices).all():
-        raise CapsIEError("some of its vertices are not finite numbers. Export it again.")
-    low, high = vertices.min(axis=0), vertices.max(axis=0)
-    vertices = vertices - (low + high) / 2
-    if extents is not None:
-        vertices = vertices * np.divide(
-            extents, high - low, out=np.ones(3), where=high - low > 1e-6 * (high - low).max()
-        )
-    return vertices * (RADIUS / max(np.linalg.norm(vertices, axis=1).max(), 1e-300))
+def _decode(parts: list[Part], assets: Assets, side: int) -> dict[Texture, np.ndarray]:
+    """The readable textures, all of one size."""
+    textures = dict.fromkeys(part.texture for part in parts if part.texture is not None and part.uv is not None)
+    while len(textures) * side**2 > MAX_TEXELS:
+        side //= 2
+    decoded = {}
+    for texture in textures:
+        try:
+            decoded[texture] = texture.texels(side)
+        except PICTURE_ERRORS:
+            assets.warn_unreadable(texture.picture)
+    return decoded

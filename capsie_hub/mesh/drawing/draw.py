@@ -38,13 +38,14 @@ def draw(mesh: Mesh, shot: Shot) -> Drawn:
     count = len(mesh.faces)
     uv = np.zeros((1, 2), np.float32) if mesh.uv is None else mesh.uv
     textures = np.zeros((1, 1, 4), np.uint8) if mesh.textures is None else mesh.textures
+    winding = float(np.sign(np.linalg.det(shot.rotation * shot.scale))) if mesh.is_wound else 0.0
     face_textures = np.full(count, -1, np.int32) if mesh.face_textures is None else mesh.face_textures
     opacity = np.ones(count, np.float32) if mesh.opacity is None else mesh.opacity
 
     def look(matrix: np.ndarray, position: np.ndarray, focal: float, side: int) -> tuple[np.ndarray, ...]:
         screen = project(mesh.vertices, np.ascontiguousarray(matrix), position, focal, side)
         nearness, nearest = np.zeros((side, side), np.float32), np.full((side, side), -1, np.int32)
-        rasterise(screen, mesh.faces, uv, textures, face_textures, opacity, nearness, nearest)
+        rasterise(screen, mesh.faces, uv, textures, face_textures, opacity, winding, nearness, nearest)
         return screen, nearness, nearest
 
     image = np.array(shot.background, dtype=np.float64, order="C")

@@ -7,6 +7,10 @@ import numpy as np
 
 from capsie_hub.mesh.drawing.texture import full_side, look_up
 
+# Two faces coincide where their depths differ by less than these shares.
+SAME_SIDE = 2e-6  # then the first in the mesh is drawn
+BACK_TO_BACK = 2e-5  # then the one that faces the camera is drawn
+
 
 @numba.njit(cache=True, nogil=True, error_model="numpy")
 def project(vertices: np.ndarray, matrix: np.ndarray, position: np.ndarray, focal: float, side: int) -> np.ndarray:
@@ -30,15 +34,20 @@ def rasterise(
     textures: np.ndarray,
     face_textures: np.ndarray,
     opacity: np.ndarray,
+    winding: float,
     nearness: np.ndarray,
     nearest: np.ndarray,
 ) -> None:
-    """Fill the square buffers of 1 / depth and of face numbers. A see-through face takes some of each 2x2 samples."""
+    """Fill the square buffers of 1 / depth and of face numbers. A see-through face takes some of each 2x2 samples.
+
+    `winding` is 1 if a face's corners run anticlockwise from its front, -1 if clockwise, and 0 if faces have no front.
+    """
     side, full = len(nearness), full_side(textures)
     first_sample = np.empty((len(screen), 2), np.int16)  # at or after each vertex
     for vertex in range(len(screen)):
         for axis in range(2):
             first_sample[vertex, axis] = math.ceil(min(max(screen[vertex, axis], 0.0), side))
+    shows_front = np.empty(len(faces), np.bool_)
     for face in range(len(faces)):
         a, b, c = np.uint32(faces[face, 0]), np.uint32(faces[face, 1]), np.uint32(faces[face, 2])
         left = min(first_sample[a, 0], first_sample[b, 0], first_sample[c, 0])
@@ -52,9 +61,10 @@ def rasterise(
         area = bx * cy - cx * by
         if abs(area) < 1e-9:
             continue
+        shows_front[face] = area * winding < 0
         near_a, near_b, near_c = screen[a, 2], screen[b, 2], screen[c, 2]
         texture, inverse = face_textures[face], 1 / area
-        has_holes = texture >= 0 and textures[texture, -1, 3] < 250
+        has_holes = texture >= 0 and textures[texture, 0, 2] > 0
         is_solid = opacity[face] >= 1 and not has_holes
         slope_b, slope_c = cy * inverse, -by * inverse  # of the corners' shares, along a row
         for row in range(np.uint32(top), np.uint32(bottom)):
@@ -69,8 +79,15 @@ def rasterise(
                 share_b, share_c = start_b + slope_b * column, start_c + slope_c * column
                 wa, wb, wc = (1 - share_b - share_c) * near_a, share_b * near_b, share_c * near_c
                 near = wa + wb + wc
-                if near <= nearness[row, column] * 1.000002:  # of two coincident faces the first wins everywhere
+                held = nearness[row, column]
+                if near <= held * (1 - BACK_TO_BACK):
                     continue
+                if near <= held * (1 + BACK_TO_BACK):
+                    if shows_front[nearest[row, column]] == shows_front[face]:
+                        if near <= held * (1 + SAME_SIDE):
+                            continue
+                    elif not shows_front[face]:
+                        continue
                 if not is_solid:
                     alpha = np.float64(opacity[face])
                     if has_holes:

@@ -6,14 +6,21 @@ import numba
 import numpy as np
 from PIL import Image
 
+REPEAT, CLAMP, MIRROR = range(3)  # how a texture goes on beyond 0..1
 
-def pyramid(image: Image.Image, side: int) -> np.ndarray:
-    """The rows of the picture at `side` (a power of two), then at half of it, down to one texel: (texels, 4) uint8."""
+
+def pyramid(image: Image.Image, side: int, wraps: tuple[int, int] = (REPEAT, REPEAT)) -> np.ndarray:
+    """The rows of the picture at `side` (a power of two), then at half of it, down to one texel: (texels, 4) uint8.
+
+    One texel ahead of them holds the wraps along u and v, and whether there are holes.
+    """
     image.draft("RGB", (side, side))
     levels = [image.convert("RGBA").resize((side, side), Image.Resampling.BILINEAR, reducing_gap=2.0)]
     while levels[-1].width > 1:
         levels.append(levels[-1].reduce(2))
-    return np.concatenate([np.asarray(level).reshape(-1, 4) for level in levels])
+    texels = [np.asarray(level).reshape(-1, 4) for level in levels]
+    has_holes = texels[-1][0, 3] < 250 or texels[0][:, 3].min() < 32
+    return np.concatenate([np.array([[*wraps, has_holes, 255]], np.uint8), *texels])
 
 
 @numba.njit(cache=True, nogil=True)
@@ -22,12 +29,23 @@ def full_side(textures: np.ndarray) -> int:
 
 
 @numba.njit(cache=True, nogil=True, inline="always")
+def _wrapped(place: float, wrap: int, side: int) -> float:
+    """A coordinate in texels. What lies beyond a repeating texture is left to the caller's bit mask."""
+    if wrap == REPEAT:
+        return place * side - 0.5
+    if wrap == MIRROR:
+        place = abs(place - 2 * math.floor(place / 2 + 0.5))
+    return min(max(place * side - 0.5, 0.0), side - 1.0)
+
+
+@numba.njit(cache=True, nogil=True, inline="always")
 def look_up(
     textures: np.ndarray, index: int, full: int, side: int, u: float, v: float
 ) -> tuple[float, float, float, float]:
-    """Bilinear RGBA in 0..1 from the level that is `side` wide. The texture repeats."""
-    start = 4 * (full * full - side * side) // 3
-    x, y = u * side - 0.5, (1 - v) * side - 0.5
+    """Bilinear RGBA in 0..1 from the level that is `side` wide."""
+    start = 1 + 4 * (full * full - side * side) // 3
+    x = _wrapped(u, textures[index, 0, 0], side)
+    y = _wrapped(1 - v, textures[index, 0, 1], side)
     column, row = math.floor(x), math.floor(y)
     across, down = x - column, y - row
     red = green = blue = alpha = 0.0

@@ -14,7 +14,7 @@ from capsie_hub.mesh.mesh import Mesh
 from capsie_hub.store.files import atomic_path, cache_folder
 from capsie_train.render.meshes.entry import Entry
 
-FOLDER = "meshes-v1"  # a new version gets a new folder, so releases never read each other's files
+FOLDER = "meshes-v2"  # a new version gets a new folder, so releases never read each other's files
 MISSING = "missing"
 
 
@@ -51,7 +51,8 @@ def prepare(entry: Entry, image_size: int) -> Prepared:
         return Prepared(error=str(error))
     except MemoryError:
         return Prepared(error="there is not enough memory to read it. Decimate it.")
-    arrays = {name: np.ascontiguousarray(array) for name, array in vars(loaded.mesh).items() if array is not None}
+    fields = vars(loaded.mesh).items()
+    arrays = {name: np.ascontiguousarray(value) for name, value in fields if value is not None and value is not False}
     digest = hashlib.sha256()
     for array in arrays.values():
         digest.update(array.data)
@@ -67,7 +68,9 @@ def read_mesh(entry: Entry, image_size: int) -> Mesh:
     path = _path(entry, image_size)
     if not path.exists() and (error := prepare(entry, image_size).error):
         raise CapsIEError(f"Cannot read {entry.origin}: {error}")
-    return Mesh(**load_file(path))
+    arrays = load_file(path)
+    is_wound = arrays.pop("is_wound", None) is not None
+    return Mesh(**arrays, is_wound=is_wound)
 
 
 def _texture_side(image_size: int) -> int:

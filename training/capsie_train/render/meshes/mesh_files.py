@@ -1,14 +1,14 @@
 """Mesh files in folders, ShapeNet's layout among them."""
 
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from capsie_hub.mesh.limits import check_bytes
-from capsie_train.render.meshes.cache import MISSING, stamp
+from capsie_hub.mesh.assets import Assets, Folder, read_file
+from capsie_hub.mesh.fitting import fit
+from capsie_train.render.meshes.cache import stamp
 from capsie_train.render.meshes.entry import ORIENTATIONS, Entry, Loaded, Up
 from capsie_train.render.meshes.naming import folder_name, variant_group
 from capsie_train.views.view_set import UNLABELLED
@@ -29,29 +29,12 @@ class MeshFile(Entry):
     orientation: np.ndarray
 
     def load(self, texture_side: int) -> Loaded:
-        from capsie_hub.mesh.parse import parse_mesh  # trimesh is slow to import, and a warm cache needs none
+        from capsie_hub.mesh.parse import parse_mesh  # the readers are slow to import, and a warm cache needs none
 
-        assets = []
-
-        def read_asset(name: str) -> bytes | None:
-            if Path(name).is_absolute():
-                return None
-            path = self.path.parent / name
-            assets.append(str(path))
-            if stamp(path) == MISSING:
-                path = _in_any_case(path)
-                assets.append(str(path))
-            return None if stamp(path) == MISSING else _read(path)
-
-        mesh, problems = parse_mesh(
-            _read(self.path),
-            self.path.suffix.lower(),
-            read_asset,
-            orientation=self.orientation,
-            extents=None,
-            texture_side=texture_side,
-        )
-        return Loaded(mesh, problems, assets)
+        folder = Folder(self.path.parent)
+        assets = Assets(folder, self.path.name)
+        surface = parse_mesh(read_file(self.path), assets, texture_side)
+        return Loaded(fit(surface, self.orientation), assets.problems, [str(path) for path in folder.tried])
 
 
 def mesh_file(path: Path, root: Path, up: Up) -> MeshFile:
@@ -73,15 +56,3 @@ def mesh_file(path: Path, root: Path, up: Up) -> MeshFile:
         path=absolute,
         orientation=orientation,
     )
-
-
-def _read(path: Path) -> bytes:
-    check_bytes(path.name, path.stat().st_size)
-    return path.read_bytes()
-
-
-def _in_any_case(path: Path) -> Path:
-    """Meshes made on Windows often name Wood.JPG for wood.jpg."""
-    with suppress(OSError, ValueError):
-        return min((file for file in path.parent.iterdir() if file.name.lower() == path.name.lower()), default=path)
-    return path

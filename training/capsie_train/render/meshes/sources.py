@@ -78,7 +78,7 @@ def collect(sources: Sequence[str | Path], *, image_size: int, up: Up, mapper: M
             continue
         readable.append((entry, known[index].digest))
         if known[index].problems:
-            problems.append(f"{entry.origin}: {', '.join(known[index].problems)}. A plain colour stands in.")
+            problems.append(f"{entry.origin}: {'; '.join(known[index].problems)}.")
     if not readable:
         raise CapsIEError(f"No mesh could be read ({len(skipped)} skipped). The first is {skipped[0]}")
     for message in skipped:

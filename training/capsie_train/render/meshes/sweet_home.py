@@ -11,6 +11,8 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from capsie_hub.errors import CapsIEError
+from capsie_hub.mesh.assets import Assets
+from capsie_hub.mesh.fitting import fit
 from capsie_hub.mesh.limits import check_bytes, check_members
 from capsie_train.render.meshes.entry import ORIENTATIONS, Credit, Entry, Loaded
 from capsie_train.render.meshes.naming import folder_name, variant_group, words
@@ -76,7 +78,7 @@ class Furniture(Entry):
     extents: tuple[str, ...]  # width, depth and height, which the model is stretched to
 
     def load(self, texture_side: int) -> Loaded:
-        from capsie_hub.mesh.parse import parse_mesh  # trimesh is slow to import, and a warm cache needs none
+        from capsie_hub.mesh.parse import parse_mesh  # the readers are slow to import, and a warm cache needs none
 
         try:
             orientation = ORIENTATIONS["y"] @ np.array(self.rotation.split(), float).reshape(3, 3)
@@ -86,15 +88,10 @@ class Furniture(Entry):
         with zipfile.ZipFile(self.library) as archive:
             if (content := _read(archive, self.member)) is None:
                 raise CapsIEError(f"the library has no such member. Correct {CATALOGUE}.")
-            mesh, problems = parse_mesh(
-                content,
-                PurePosixPath(self.member).suffix.lower(),
-                lambda name: _read(archive, posixpath.join(posixpath.dirname(self.member), name)),
-                orientation=orientation,
-                extents=extents,
-                texture_side=texture_side,
-            )
-        return Loaded(mesh, problems)
+            folder, name = posixpath.split(self.member)
+            assets = Assets(lambda path: _read(archive, posixpath.join(folder, path)), name)
+            surface = parse_mesh(content, assets, texture_side)
+        return Loaded(fit(surface, orientation, extents), assets.problems)
 
 
 def read_library(path: Path) -> list[Entry]:

@@ -1,0 +1,107 @@
+"""The other files that a mesh names: materials, buffers and textures."""
+
+import posixpath
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import unquote
+
+from capsie_hub.mesh.limits import check_bytes
+from capsie_hub.mesh.pictures import PICTURE_ERRORS, Picture
+
+ReadAsset = Callable[[str], bytes | None]  # the file at a path relative to the mesh, if there is one
+
+# Where exporters and data sets keep textures that they name without a folder. The last is Gazebo's.
+TEXTURE_FOLDERS = ("textures", "texture", "images", "maps", "../textures", "../images", "../materials/textures")
+
+
+class Assets:
+    """Finds the files that one mesh names, and gathers the warnings about it."""
+
+    def __init__(self, read: ReadAsset, name: str = "") -> None:
+        self.read = read
+        self.name = name  # of the mesh file
+        self.problems: list[str] = []
+        self._pictures: dict[tuple[str, str], Picture | None] = {}
+
+    def warn(self, problem: str) -> None:
+        if problem not in self.problems:
+            self.problems.append(problem)
+
+    def find(self, name: str, folder: str = "", elsewhere: tuple[str, ...] = ()) -> tuple[str, bytes] | None:
+        """The path and the bytes of a file that is named by a file in `folder`, which is relative to the mesh."""
+        for path in dict.fromkeys(_places(name, folder, elsewhere)):
+            if (content := self.read(path)) is not None:
+                return path, content
+        return None
+
+    def picture(self, name: str, folder: str = "") -> Picture | None:
+        if (name, folder) not in self._pictures:
+            found = self.find(name, folder, TEXTURE_FOLDERS)
+            if found is None:
+                self.warn(f"{name} is missing, so a plain colour stands in")
+            self._pictures[name, folder] = None if found is None else self.checked(Picture(name, found[1]))
+        return self._pictures[name, folder]
+
+    def checked(self, picture: Picture) -> Picture | None:
+        try:
+            picture.open()
+        except PICTURE_ERRORS:
+            self.warn_unreadable(picture)
+            return None
+        return picture
+
+    def warn_unreadable(self, picture: Picture) -> None:
+        self.warn(f"{picture.name} is not a readable picture, so a plain colour stands in")
+
+
+def _places(name: str, folder: str, elsewhere: tuple[str, ...]) -> Iterator[str]:
+    """The path as it is written, then ever shorter ends of it, since it often comes from another machine."""
+    name = name.strip().strip('"').replace("\\", "/")
+    for spelling in (name, unquote(name)):
+        steps = [step for step in spelling.split("/") if step][-16:]
+        for start in range(len(steps)):
+            yield posixpath.join(folder, *steps[start:])
+            yield posixpath.join(*steps[start:])
+        for other in elsewhere:
+            yield posixpath.join(folder, other, *steps[-1:])
+            yield posixpath.join(other, *steps[-1:])
+
+
+class Folder:
+    """A `ReadAsset` for a mesh on disk."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.tried: list[Path] = []  # found or not
+
+    def __call__(self, name: str) -> bytes | None:
+        path = self.path / name
+        self.tried.append(path)
+        if not _is_file(path):
+            path = self._in_any_case(name)
+            self.tried.append(path)
+        return read_file(path) if _is_file(path) else None
+
+    def _in_any_case(self, name: str) -> Path:
+        """Meshes made on Windows often name Maps/Wood.JPG for maps/wood.jpg."""
+        path = self.path
+        for step in name.split("/"):
+            matches = []
+            with suppress(OSError, ValueError):
+                if not (path / step).exists():
+                    matches = [file.name for file in path.iterdir() if file.name.lower() == step.lower()]
+            path /= min(matches, default=step)
+        return path
+
+
+def read_file(path: Path) -> bytes:
+    check_bytes(path.name, path.stat().st_size)
+    return path.read_bytes()
+
+
+def _is_file(path: Path) -> bool:
+    try:
+        return path.is_file()
+    except OSError:  # such as a name that is too long
+        return False

@@ -1,0 +1,155 @@
+"""Wavefront OBJ."""
+
+import io
+import re
+from array import array
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from capsie_hub.errors import CapsIEError
+from capsie_hub.mesh.assets import Assets
+from capsie_hub.mesh.formats.mtl import Library, Material
+from capsie_hub.mesh.formats.polygons import triangulate
+from capsie_hub.mesh.formats.text import Rows, as_name, plain_text, read_rows, word_starts
+from capsie_hub.mesh.limits import check_faces
+from capsie_hub.mesh.parts import GREY, Part, check_indices, truncated, unit_range
+
+
+@dataclass
+class _Statements:
+    """The lines of each kind, without their keywords."""
+
+    vertices: bytearray = field(default_factory=bytearray)
+    uv: bytearray = field(default_factory=bytearray)
+    faces: bytearray = field(default_factory=bytearray)
+    states: array = field(default_factory=lambda: array("i"))  # at each face: vertices so far, UVs so far, material
+    materials: dict[str | None, int] = field(default_factory=lambda: {None: 0})
+    libraries: list[str] = field(default_factory=list)
+    has_free_form: bool = False
+
+
+def read_obj(content: bytes, assets: Assets) -> list[Part]:
+    text = plain_text(content)
+    check_faces(text.count(b"\nf ") + text.count(b"\nf\t"))
+    _check_last_line(text)
+    statements = _sort_lines(text)
+    if statements.has_free_form:
+        if not statements.faces:
+            raise CapsIEError("it holds only free-form (NURBS) surfaces, which are not read. Export it as polygons.")
+        assets.warn("its free-form (NURBS) surfaces are left out")
+    if not statements.faces:
+        return []
+    rows = read_rows(bytes(statements.vertices))
+    if (rows.lengths < 3).any():
+        raise CapsIEError("some of its vertices have fewer than three coordinates. Export it again.")
+    vertices = rows.columns(0, 3)
+    colours = _vertex_colours(rows, text)
+    uv = read_rows(bytes(statements.uv)).columns(0, 2, default=0.0)
+    states = np.array(statements.states).reshape(-1, 3)
+    corners, sizes = _corners(bytes(statements.faces), states)
+    check_indices(corners[:, 0], len(vertices))
+    triangles, polygons = triangulate(vertices, corners[:, 0], sizes)
+    if len(uv) and corners[:, 1].max() >= len(uv):
+        assets.warn("some faces name texture coordinates that it does not have, so a plain colour stands in")
+    has_uv = ((corners[:, 1] >= 0) & (corners[:, 1] < len(uv)))[triangles].all(axis=1)
+
+    library = Library(statements.libraries, assets)
+    names = list(statements.materials)
+    groups = 2 * states[polygons, 2] + has_uv
+    order = np.argsort(groups, kind="stable")
+    parts = []
+    for members in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1) if len(order) else ():
+        material = library.material(names[groups[members[0]] // 2], is_alone=len(names) == 1)
+        own_uv = uv if has_uv[members[0]] else None
+        parts.append(_part(corners[triangles[members].ravel()], vertices, colours, own_uv, material))
+    return parts[::-1]  # of two coincident faces the first is drawn, and a later material is the one painted on top
+
+
+def _check_last_line(text: bytes) -> None:
+    """OBJ states no length, so a cut shows only where it leaves half a statement."""
+    keyword, *words = text[text.rfind(b"\n", 0, -1) + 1 :].partition(b"#")[0].split() or [b""]
+    is_short = len(words) < {b"v": 3, b"vn": 3, b"vt": 1, b"f": 3}.get(keyword, 0)
+    if is_short or (keyword == b"f" and _shape(words[-1]) != _shape(words[-2])):
+        raise truncated()
+
+
+def _shape(corner: bytes) -> list[bool]:
+    return [bool(index.strip(b"-")) for index in corner.split(b"/")]
+
+
+def _sort_lines(text: bytes) -> _Statements:
+    found = _Statements()
+    vertex_count = uv_count = material = 0
+    # A comment may end in a Windows folder, whose backslash continues nothing.
+    text = re.sub(rb"(?m)^[ \t]*#.*", b"", text).replace(b"\\\n", b" ") if b"\\\n" in text else text
+    for line in io.BytesIO(text):
+        words = line.split(None, 1)
+        if len(words) < 2:
+            continue
+        keyword, rest = words
+        if keyword in (b"v", b"vt", b"f") and b"#" in rest and not (rest := rest.partition(b"#")[0] + b"\n").strip():
+            continue
+        if keyword == b"f":
+            found.faces += rest
+            found.states.extend((vertex_count, uv_count, material))
+        elif keyword == b"v":
+            found.vertices += rest
+            vertex_count += 1
+        elif keyword == b"vt":
+            found.uv += rest
+            uv_count += 1
+        elif keyword == b"usemtl":
+            material = found.materials.setdefault(as_name(b" ".join(rest.split())), len(found.materials))
+        elif keyword == b"mtllib":
+            found.libraries.append(as_name(rest.strip()))
+        elif keyword == b"surf":
+            found.has_free_form = True
+    return found
+
+
+def _corners(text: bytes, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """(corners, 2): the vertex and the UV of each, counted from 0, with -1 for no UV. And the size of each polygon."""
+    for gap in (b"/", b" ", b"\t", b"\n"):
+        text = text.replace(b"/" + gap, b"/0" + gap)
+    spaced = text.replace(b"/", b" ")
+    rows = read_rows(spaced, np.int64)
+    follows_slash = np.frombuffer(text, np.uint8)[word_starts(spaced) - 1] == ord("/")
+    firsts = np.flatnonzero(~follows_slash)
+    sizes = np.diff(np.searchsorted(firsts, rows.starts), append=len(firsts))
+    has_second = np.append(follows_slash, False)[firsts + 1]
+    corners = np.stack([rows.values[firsts], rows.values[firsts + has_second] * has_second], axis=1)
+    return corners + np.where(corners < 0, np.repeat(states[:, :2], sizes, axis=0), -1), sizes
+
+
+def _vertex_colours(rows: Rows, text: bytes) -> np.ndarray | None:
+    """(V, 3), with NaN for a vertex that has none. They follow the coordinates, or stand in ZBrush's comments."""
+    if (rows.lengths >= 6).any():
+        colours = rows.columns(3, 3)
+        return np.where(rows.lengths[:, None] >= 6, unit_range(colours), np.nan)
+    painted = b"".join(re.findall(rb"#MRGB ([0-9a-fA-F]+)", text))
+    if painted and len(painted) == 8 * len(rows.lengths):
+        return np.frombuffer(bytes.fromhex(painted.decode()), np.uint8).reshape(-1, 4)[:, 1:] / 255
+    return None
+
+
+def _part(
+    corners: np.ndarray,
+    vertices: np.ndarray,
+    colours: np.ndarray | None,
+    uv: np.ndarray | None,
+    material: Material | None,
+) -> Part:
+    if material is None or material.texture is None:
+        uv = None
+    keys = corners[:, 0] if uv is None else corners[:, 0] * len(uv) + corners[:, 1]
+    _, first, faces = np.unique(keys, return_index=True, return_inverse=True)
+    used, used_uv = corners[first].T
+    shown = GREY if material is None else material.colour
+    # Exporters write white for vertices that were never painted.
+    if colours is not None and (material is None or (colours[used] < 1).any()):
+        shown = np.where(np.isnan(colours[used]), shown, colours[used])
+    if material is None:
+        return Part(vertices[used], faces.reshape(-1, 3), shown)
+    own_uv = None if uv is None else uv[used_uv] * material.scale + material.offset
+    return Part(vertices[used], faces.reshape(-1, 3), shown, material.opacity, own_uv, material.texture)

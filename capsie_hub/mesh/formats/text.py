@@ -1,0 +1,75 @@
+"""Numbers from the lines of a text file, without a Python object for each."""
+
+import warnings
+from typing import NamedTuple
+
+import charset_normalizer
+import numpy as np
+
+from capsie_hub.errors import CapsIEError
+
+
+class Rows(NamedTuple):
+    """Lines of numbers, of any lengths."""
+
+    values: np.ndarray
+    starts: np.ndarray  # of each line, in `values`
+    lengths: np.ndarray
+
+    def columns(self, first: int, count: int, default: float = np.nan) -> np.ndarray:
+        """(lines, count), with `default` where a line is too short."""
+        table = np.full((len(self.starts), count), default)
+        for column in range(count):
+            has_it = self.lengths > first + column
+            table[has_it, column] = self.values[self.starts[has_it] + first + column]
+        return table
+
+
+def plain_text(content: bytes) -> bytes:
+    """The text with ASCII's bytes for ASCII's characters, no byte order mark, and every line ending in a newline."""
+    if b"\0" in content[:4] or content.startswith((b"\xff\xfe", b"\xfe\xff")):
+        content = str(charset_normalizer.from_bytes(content, cp_isolation=_WIDE_ENCODINGS).best() or "").encode()
+    content = content.removeprefix(b"\xef\xbb\xbf").rstrip(b"\0\x1a")
+    return content.replace(b"\r\n", b"\n").replace(b"\r", b"\n") + b"\n"
+
+
+_WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+
+
+def as_name(name: bytes) -> str:
+    """Names are in UTF-8, or from older exporters in Latin-1."""
+    try:
+        return name.decode()
+    except UnicodeDecodeError:
+        return name.decode("latin-1")
+
+
+def word_starts(text: bytes) -> np.ndarray:
+    is_space = np.frombuffer(b" " + text, np.uint8) <= ord(" ")
+    return np.flatnonzero(is_space[:-1] > is_space[1:])
+
+
+def read_rows(text: bytes, dtype: type = np.float64) -> Rows:
+    """Each line of `text` must end in a newline. Blank lines are left out."""
+    words = word_starts(text)
+    ends = np.searchsorted(words, np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n")))
+    lengths = np.diff(ends, prepend=0)
+    values = read_numbers(text, dtype) if len(words) else np.zeros(0, dtype)
+    if len(values) != len(words):
+        raise _not_numbers(text)
+    return Rows(values, (ends - lengths)[lengths > 0], lengths[lengths > 0])
+
+
+def read_numbers(text: bytes, dtype: type = np.float64) -> np.ndarray:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", DeprecationWarning)  # older NumPy only warns, and stops reading
+            return np.fromstring(text, dtype, sep=" ")
+    except (ValueError, DeprecationWarning):
+        raise _not_numbers(text) from None
+
+
+def _not_numbers(text: bytes) -> CapsIEError:
+    if b"," in text:
+        return CapsIEError("its numbers hold commas. Export it with decimal points.")
+    return CapsIEError("it has other text where numbers belong. Export it again.")
