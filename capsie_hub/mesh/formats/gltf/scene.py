@@ -157,6 +157,7 @@ def _skinned(part: Part, primitive: Primitive, matrices: np.ndarray) -> Part:
         weights = primitive.attribute(f"WEIGHTS_{number}", [])
         if joints is None or weights is None:
             break
+        weights = np.nan_to_num(weights)  # exporters divide by a sum of zero
         joints = np.where(weights > 0, joints, 0).astype(np.int64)
         check_indices(joints, len(matrices), "joints")
         for joint, weight in zip(joints.T, weights.T, strict=True):
