@@ -22,15 +22,18 @@ SIZE_LIMITS = {
     "pose_size": (1, 8),
     "primary_kernel": (1, 7),
     "projector_width": (1, 16384),
+    "neck_layers": (0, 24),
 }
 PROJECTOR_PREDICTORS = {
     "capsule": ("hypernetwork", "wigner", "matrix", "mlp", "none"),
+    "geometric": ("wigner",),
     "mlp": ("hypernetwork", "mlp", "none"),
     "split": ("hypernetwork", "mlp"),
     "dual": ("hypernetwork", "mlp"),
     "none": ("none",),
 }
 MAX_PARAMETERS = 1_000_000_000
+NECK_HEAD_WIDTH = 32  # of each attention head in the geometric projector
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,17 +41,22 @@ class ModelConfig:
     """Stored configs rely on these defaults for fields they predate, so a default never changes."""
 
     encoder: str = "resnet18"
-    """Any timm backbone that gives a feature map, or sie_resnet18, the one in SIE's and EquiCaps' checkpoints."""
+    """Any timm network, convolutional or transformer; or sie_resnet18, the one in SIE's and EquiCaps' checkpoints."""
+    blocks: tuple[int, ...] = ()
+    """The transformer blocks whose tokens the capsules read, counted from 1. By default they read the last."""
     image_size: int = 64
     """Side of the square input. Routing has weights for each position, so a trained model has one size."""
     resize: Literal["pad", "stretch"] = "pad"
     """How a picture that is not square becomes one."""
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     std: tuple[float, float, float] = (0.229, 0.224, 0.225)
-    projector: Literal["capsule", "mlp", "split", "dual", "none"] = "capsule"
-    """The baselines have one MLP on the embedding, one on each half of it (split), or two on all of it (dual)."""
+    projector: Literal["capsule", "geometric", "mlp", "split", "dual", "none"] = "capsule"
+    """Capsules with learned votes, as in the paper, or with geometric votes. The baselines have one MLP on the
+    embedding, one on each half of it (split), or two on all of it (dual)."""
     projector_width: int = 1024
-    """Of each layer of those MLPs."""
+    """Width of the baselines' MLPs, and of the geometric projector's transformer layers."""
+    neck_layers: int = 2
+    """Transformer layers between the encoder and the geometric projector's primary capsules."""
     capsules: int = 32
     pose_size: int = 4
     """Side of a capsule's square pose."""
@@ -80,14 +88,25 @@ class ModelConfig:
             )
         if self.routing != "self" and self.projector != "capsule":
             raise CapsIEError(
-                f"routing is {self.routing!r}, but the projector {self.projector!r} has no capsules. Leave it out."
+                f"routing is {self.routing!r}, but the projector {self.projector!r} has no capsules with learned "
+                "votes. Leave it out."
             )
+        if self.blocks != tuple(sorted({block for block in self.blocks if block > 0})):
+            raise CapsIEError(f"blocks is {self.blocks}; count from 1, and name each block once, in rising order.")
+        if self.blocks and self.projector in ("mlp", "split", "dual"):
+            raise CapsIEError(f"blocks is set, but the projector {self.projector!r} reads the embedding. Leave it out.")
+        if self.projector == "geometric" and self.projector_width % NECK_HEAD_WIDTH:
+            raise CapsIEError(f"projector_width is {self.projector_width}; choose a multiple of {NECK_HEAD_WIDTH}.")
         if self.transformation == "hue" and self.predictor != "hypernetwork":
             raise CapsIEError(f"predictor is {self.predictor!r}; the transformation 'hue' needs 'hypernetwork'.")
         if self.predictor == "matrix" and (self.pose_size not in (3, 4) or self.frame != "object"):
             raise CapsIEError("The matrix predictor needs pose_size 3 or 4 and the object frame; set them.")
         if self.predictor == "wigner" and (self.pose_size, self.frame) != (4, "camera"):
             raise CapsIEError("The wigner predictor needs pose_size 4 and the camera frame; set them, or pick another.")
+
+    @property
+    def has_capsules(self) -> bool:
+        return self.projector in ("capsule", "geometric")
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -106,6 +125,9 @@ def _check_type(name: str, value: object, annotation: Any) -> None:
     options = typing.get_args(annotation)
     if typing.get_origin(annotation) is Literal:
         valid, wanted = value in options, "one of " + ", ".join(map(repr, options))
+    elif Ellipsis in options:
+        valid = isinstance(value, tuple) and all(type(item) is int for item in value)
+        wanted = "a tuple of whole numbers"
     elif typing.get_origin(annotation) is tuple:
         valid = isinstance(value, tuple) and len(value) == len(options)
         valid = valid and all(isinstance(v, int | float) and abs(v) < 1e6 for v in typing.cast(tuple, value))

@@ -1,7 +1,7 @@
 """The model: an encoder, a projector and a predictor."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple, cast, overload
 
@@ -13,9 +13,9 @@ from capsie_hub.config import MAX_PARAMETERS, ModelConfig
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images import Images, image_batches
 from capsie_hub.inference import in_eval_mode, run_batches
-from capsie_hub.layers.encoders.backbones import create_encoder, feature_map, feature_shape
+from capsie_hub.layers.encoders.backbones import Features, create_encoder, encoder_features, trial_features
 from capsie_hub.layers.predictors import comparable, create_hue_predictor, create_predictor
-from capsie_hub.layers.projectors import create_projector
+from capsie_hub.layers.projectors import PROJECTORS
 from capsie_hub.precision import Precision, resolve_device
 from capsie_hub.rotation_search import RotationModes, search_rotations
 from capsie_hub.rotations import RotationLike, as_quaternions
@@ -30,7 +30,7 @@ PREDICT_BATCH = 4096
 class Encoding(NamedTuple):
     """A model that lacks an output, as the baselines do, has None in its place."""
 
-    embedding: Tensor  # (N, 512) for ResNet-18
+    embedding: Tensor  # (N, 512) for ResNet-18, and (N, 384) for DINOv2-S
     activations: Tensor  # (N, C)
     poses: Tensor  # (N, C, 4, 4), or (N, D) from an MLP
 
@@ -46,20 +46,22 @@ class CapsIE(nn.Module):
         super().__init__()
         self.config = config
         with torch.device("meta"):  # learn the sizes before any memory is taken
-            encoder = create_encoder(config.encoder)
-            self.embedding_size, height, width = feature_shape(encoder, config.encoder, config.image_size)
-            self._build(encoder, height * width)
+            encoder = create_encoder(config.encoder, config.image_size)
+            trial = trial_features(encoder, config.encoder, config.image_size, config.blocks)
+            self.map_shape = trial.maps.shape[1:]
+            self.embedding_size = trial.embedding.shape[1]
+            self._build(encoder)
         if (count := sum(parameter.numel() for parameter in self.parameters())) > MAX_PARAMETERS:
             raise CapsIEError(
                 f"This config needs {count:,} parameters, over the limit of {MAX_PARAMETERS:,}. "
                 "Lower capsules or image_size, or choose a smaller encoder."
             )
         if torch.get_default_device().type != "meta":
-            self._build(create_encoder(config.encoder), height * width)
+            self._build(create_encoder(config.encoder, config.image_size))
 
-    def _build(self, encoder: nn.Module, positions: int) -> None:
+    def _build(self, encoder: nn.Module) -> None:
         self.encoder = encoder
-        self.projector = create_projector(self.config, self.embedding_size, positions)
+        self.projector = PROJECTORS[self.config.projector](self.config, self.map_shape, self.embedding_size)
         self.predictor = create_predictor(self.config, self.projector.pose_shape)
         self.hue_predictor = create_hue_predictor(self.config, self.projector.pose_shape)
         # Buffers, so that normalising needs no copy to the device.
@@ -116,9 +118,17 @@ class CapsIE(nn.Module):
                 f"forward takes normalised floats of shape (N, 3, {size}, {size}), not {batch.dtype} "
                 f"{tuple(batch.shape)}. For any other images, call encode."
             )
-        features = feature_map(self.encoder, batch)
-        invariant, poses = self.projector(features)
-        return Encoding._make([features.mean((2, 3)), invariant if self.config.projector == "capsule" else None, poses])
+        features = self.features(batch)
+        invariant, poses = self.head(features)
+        return Encoding._make([features.embedding, invariant if self.config.has_capsules else None, poses])
+
+    def features(self, batch: Tensor, *, embed: bool = True) -> Features:
+        """The encoder's part of `forward`. Without `embed`, blocks that only the embedding needs are not run."""
+        return encoder_features(self.encoder, batch, self.config.blocks, embed=embed)
+
+    def head(self, features: Features) -> tuple[Tensor, Tensor]:
+        """The projector's part of `forward`: the invariant and the equivariant output. A baseline may lack either."""
+        return self.projector(*features)
 
     def encode(self, images: Images, *, batch_size: int = 64, precision: Precision = "full") -> Encoding:
         """Embedding, activations and poses from one pass. precision="fast" uses bf16 or fp16 where hardware has it."""
@@ -126,24 +136,20 @@ class CapsIE(nn.Module):
         return Encoding._make(outputs)
 
     def embed(self, images: Images, *, batch_size: int = 64, precision: Precision = "full") -> Tensor:
-        """(N, 512): the encoder's pooled representation."""
-
-        def pooled(model: CapsIE, batch: Tensor) -> list[Tensor]:
-            return [feature_map(model.encoder, batch).mean((2, 3))]
-
-        return cast(Tensor, run_batches(self, self._pixels(images, batch_size), pooled, precision)[0])
+        """(N, embedding_size): the encoder's own pooled representation."""
+        return self._output(lambda model, batch: model.features(batch).embedding, images, batch_size, precision)
 
     def activations(self, images: Images, *, batch_size: int = 64, precision: Precision = "full") -> Tensor:
         """(N, C): what the object is, however it is turned. Rows sum to 1."""
-        if self.config.projector != "capsule":
+        if not self.config.has_capsules:
             raise CapsIEError("This model has no capsules, so it has no activations. Call embed instead.")
-        return self._projected("activations", images, batch_size, precision)
+        return self._output(lambda model, batch: model._projected(batch)[0], images, batch_size, precision)
 
     def poses(self, images: Images, *, batch_size: int = 64, precision: Precision = "full") -> Tensor:
         """(N, C, 4, 4): how the object is turned, as learned codes, which are not rotation matrices."""
-        if self.config.projector != "capsule" and self.config.predictor == "none":
+        if not self.config.has_capsules and self.config.predictor == "none":
             raise CapsIEError("This model has no equivariant output, so it has no poses. Call embed instead.")
-        return self._projected("poses", images, batch_size, precision)
+        return self._output(lambda model, batch: model._projected(batch)[1], images, batch_size, precision)
 
     @torch.no_grad()
     def predict(self, poses: Tensor, rotation: RotationLike) -> Tensor:
@@ -194,11 +200,14 @@ class CapsIE(nn.Module):
         batches = image_batches(images, self.config.image_size, self.config.resize, batch_size=batch_size)
         return (batch.pixels for batch in batches)
 
-    def _projected(self, output: str, images: Images, batch_size: int, precision: Precision) -> Tensor:
+    def _projected(self, batch: Tensor) -> tuple[Tensor, Tensor]:
+        return self.head(self.features(batch, embed=False))
+
+    def _output(
+        self, output: Callable[["CapsIE", Tensor], Tensor], images: Images, batch_size: int, precision: Precision
+    ) -> Tensor:
         pixels = self._pixels(images, batch_size)
-        return cast(
-            Tensor, run_batches(self, pixels, lambda model, batch: [getattr(model(batch), output)], precision)[0]
-        )
+        return cast(Tensor, run_batches(self, pixels, lambda model, batch: [output(model, batch)], precision)[0])
 
     def _rotation_predictor(self) -> nn.Module:
         if self.config.transformation == "hue":

@@ -173,7 +173,11 @@ def test_config_round_trips_through_json(config):
         ({"frame": "object"}, "camera frame"),
         ({"encoder": "hf-hub:timm/resnet18.a1_in1k"}, "architecture"),
         ({"encoder": "local-dir:/tmp"}, "architecture"),
-        ({"encoder": "test_vit", "image_size": 160}, "tokens"),
+        ({"encoder": "test_vit", "image_size": 40}, "do not divide 40"),
+        ({"encoder": "test_vit", "blocks": (7,)}, "has 6 transformer blocks"),
+        ({"blocks": (1,)}, "has 0 transformer blocks"),
+        ({"blocks": (2, 1)}, "rising order"),
+        ({"projector": "geometric", "projector_width": 40}, "multiple of 32"),
     ],
 )
 def test_bad_configs_are_refused(changes, message):

@@ -101,7 +101,9 @@ def test_the_random_scene_draws_the_rotations_it_returns(markers, monkeypatch):
 
     def draw_plainly(mesh, shot):
         shots.append(shot)
-        images.append(255 * draw(mesh, replace(shot, finish=Finish(gloss=0.0), background=np.zeros((SIZE, SIZE, 3)))))
+        images.append(
+            255 * draw(mesh, replace(shot, finish=Finish(gloss=0.0), background=np.zeros((SIZE, SIZE, 3)))).image
+        )
         return draw(mesh, shot)
 
     monkeypatch.setattr(random_scene, "draw", draw_plainly)

@@ -75,17 +75,17 @@ class WignerPredictor(nn.Module):
         radius = np.sqrt(1 - height**2)
         directions = torch.from_numpy(np.stack([radius * np.cos(azimuth), radius * np.sin(azimuth), height]))
         self.register_buffer("directions", directions.float(), persistent=False)
-        self.register_buffer("harmonics_inverse", torch.linalg.pinv(_harmonics(directions)).float(), persistent=False)
+        self.register_buffer("harmonics_inverse", torch.linalg.pinv(harmonics(directions)).float(), persistent=False)
 
     def matrices(self, quaternions: Tensor) -> Tensor:
         """(N, 4) to the orthogonal, block-diagonal (N, 16, 16) that act on a flattened pose."""
-        return _harmonics(to_matrix(quaternions) @ self.directions) @ self.harmonics_inverse
+        return harmonics(to_matrix(quaternions) @ self.directions) @ self.harmonics_inverse
 
     def forward(self, poses: Tensor, quaternions: Tensor) -> Tensor:
         return (poses.flatten(2) @ self.matrices(quaternions).mT).reshape(poses.shape)
 
 
-def _harmonics(directions: Tensor) -> Tensor:
+def harmonics(directions: Tensor) -> Tensor:
     """Unit vectors (..., 3, P) to real harmonics (..., 16, P), each with a mean square of 1 on the sphere."""
     x, y, z = directions.unbind(-2)
     squared_scales_and_polynomials = [

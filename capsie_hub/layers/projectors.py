@@ -1,52 +1,66 @@
-"""Projectors: a feature map in, the invariant and the equivariant output out. Either may be None."""
+"""Projectors: `projector(maps, embedding)` gives the invariant and the equivariant output. Either may be None."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from capsie_hub.config import ModelConfig
+from capsie_hub.layers.geometric import GeometricProjector
 from capsie_hub.layers.mlp import mlp
 from capsie_hub.layers.primary import PrimaryCapsules
 from capsie_hub.layers.routing import ROUTERS
 
 
 class CapsuleProjector(nn.Module):
-    def __init__(self, config: ModelConfig, channels: int, positions: int) -> None:
+    def __init__(self, config: ModelConfig, map_shape: torch.Size, embedding_size: int) -> None:
         super().__init__()
+        channels, height, width = map_shape
         values = config.pose_size**2
         self.pose_shape = (config.capsules, config.pose_size, config.pose_size)
         self.primary = PrimaryCapsules(channels, config.capsules, values, kernel=config.primary_kernel)
-        self.routing = ROUTERS[config.routing](positions * config.capsules, config.capsules, values)
+        self.routing = ROUTERS[config.routing](height * width * config.capsules, config.capsules, values)
         self.pose_norm = (
             nn.BatchNorm1d(config.capsules * values, affine=False) if config.standardize_poses else nn.Identity()
         )
 
-    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        activations, poses = self.routing(*self.primary(features))
+    def forward(self, maps: Tensor, embedding: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        activations, poses = self.routing(*self.primary(maps))
         dtype = self.primary.pose_conv.weight.dtype
         return activations.to(dtype), self.pose_norm(poses.flatten(1).to(dtype)).unflatten(1, self.pose_shape)
 
+    def primary_features(self, maps: Tensor) -> tuple[Tensor, Tensor]:
+        """For probes: the primary poses averaged over the map, and (N, capsules, 1 + pose values) with activations."""
+        activations, poses = self.primary(maps)
+        pooled = poses.reshape(len(poses), maps.shape[2] * maps.shape[3], -1).mean(1)
+        return pooled, torch.cat([activations.unsqueeze(2), poses], dim=2)
+
 
 class MLPProjector(nn.Module):
-    """The baselines': an invariant MLP, an equivariant one, both or neither, on the pooled map."""
+    """The baselines': an invariant MLP, an equivariant one, both or neither, on the embedding."""
 
-    def __init__(self, config: ModelConfig, channels: int, positions: int) -> None:
+    def __init__(self, config: ModelConfig, map_shape: torch.Size, embedding_size: int) -> None:
         super().__init__()
-        width, half, split = config.projector_width, channels // 2, config.projector == "split"
+        width = config.projector_width
         has_equivariant = config.predictor != "none"
         has_invariant = not has_equivariant if config.projector == "mlp" else config.projector != "none"
         self.pose_shape = (width,)
-        self.invariant_end, self.equivariant_start = (half, half) if split else (channels, 0)
+        self.equivariant_start = embedding_size // 2 if config.projector == "split" else 0
+        self.invariant_end = self.equivariant_start or embedding_size
         self.invariant = mlp(self.invariant_end, width) if has_invariant else None
-        self.equivariant = mlp(channels - self.equivariant_start, width) if has_equivariant else None
+        self.equivariant = mlp(embedding_size - self.equivariant_start, width) if has_equivariant else None
 
-    def forward(self, features: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        embedding = features.mean((2, 3))
+    def forward(self, maps: Tensor, embedding: Tensor | None = None) -> tuple[Tensor | None, Tensor | None]:
+        embedding = maps.mean((2, 3)) if embedding is None else embedding
         return (
             None if self.invariant is None else self.invariant(embedding[:, : self.invariant_end]),
             None if self.equivariant is None else self.equivariant(embedding[:, self.equivariant_start :]),
         )
 
 
-def create_projector(config: ModelConfig, channels: int, positions: int) -> Any:
-    return (CapsuleProjector if config.projector == "capsule" else MLPProjector)(config, channels, positions)
+PROJECTORS: dict[str, Callable[[ModelConfig, torch.Size, int], Any]] = {
+    "capsule": CapsuleProjector,
+    "geometric": GeometricProjector,
+    **dict.fromkeys(("mlp", "split", "dual", "none"), MLPProjector),
+}

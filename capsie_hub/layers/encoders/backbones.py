@@ -1,4 +1,9 @@
-"""Backbones: images in, a feature map out."""
+"""timm's networks as encoders: building one for an image size, and reading its features."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import timm
 import torch
@@ -7,53 +12,106 @@ from torch import Tensor, nn
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.layers.encoders.sie_resnet import SIE_RESNET, create_sie_resnet
-from capsie_hub.layers.encoders.small_map_conv import runs_eagerly_on_cpu, use_small_map_convs
 
 CACHED_PIXELS = 1 << 16  # of the images whose largest maps fit a CPU's cache together
+_WRONG_SIZE = (RuntimeError, AssertionError, ValueError)  # what timm's layers raise
 
 
-def create_encoder(name: str) -> nn.Module:
+class Features(NamedTuple):
+    maps: Tensor  # (N, channels, height, width); a transformer's patch tokens are laid out as a map
+    embedding: Tensor  # (N, D): the mean of a convolutional map, or what a transformer gives its classifier
+
+
+def create_encoder(name: str, image_size: int) -> nn.Module:
     """An untrained timm backbone without its classifier."""
     if name == SIE_RESNET:
         return create_sie_resnet().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    encoder = timm.create_model(name, pretrained=False, num_classes=0, **size_arguments(name, image_size))
+    return encoder.to(memory_format=torch.channels_last)
+
+
+@functools.cache
+def size_arguments(name: str, image_size: int) -> dict[str, Any]:
+    """What timm must be told for this size: nothing, unless the network has weights for each position."""
     # timm also takes "hf-hub:" and "local-dir:" names, which would let a config start a download or read files.
     if not name.replace("_", "").isalnum() or not timm.is_model(name):
         raise CapsIEError(f"encoder is {name!r}; it must be an architecture of timm.list_models(), such as 'resnet18'.")
-    encoder = timm.create_model(name, pretrained=False, num_classes=0).to(memory_format=torch.channels_last)
-    use_small_map_convs(encoder)
-    return encoder
+    errors = []
+    for arguments in ({}, {"img_size": image_size}):
+        try:
+            with torch.device("meta"), torch.no_grad():
+                network: Any = timm.create_model(name, pretrained=False, num_classes=0, **arguments)
+                _check_patches(network, name, image_size)
+                network.eval().forward_features(torch.zeros(1, 3, image_size, image_size))
+            return arguments
+        except CapsIEError:
+            raise
+        except (*_WRONG_SIZE, TypeError) as error:
+            errors.append(error)
+    raise CapsIEError(f"The encoder {name!r} cannot take {image_size} px ({errors[0]}). Change image_size.")
 
 
-def feature_map(encoder: nn.Module, images: Tensor) -> Tensor:
-    """(N, 3, S, S) to (N, channels, height, width)."""
-    inferring = not (encoder.training or torch.is_grad_enabled())
-    if type(encoder) is ResNet and inferring and runs_eagerly_on_cpu(images) and not _is_watched(encoder):
-        return _in_pieces(encoder, images)
-    features = encoder.forward_features(images)  # type: ignore[operator]
-    return features.permute(0, 3, 1, 2) if getattr(encoder, "output_fmt", None) == "NHWC" else features
+def _check_patches(network: nn.Module, name: str, image_size: int) -> None:
+    """timm would silently cut the right and bottom edges off every picture."""
+    embed = getattr(network, "patch_embed", None)
+    if isinstance(embed, timm.layers.PatchEmbed) and embed.img_size == (image_size, image_size):
+        patch = embed.patch_size[0]
+        if image_size % patch and image_size != network.pretrained_cfg["input_size"][-1]:  # type: ignore[index]
+            raise CapsIEError(f"{name!r} has {patch} px patches, which do not divide {image_size}. Change image_size.")
 
 
-def _is_watched(network: nn.Module) -> bool:
-    """A user's hook expects to see the whole batch, once."""
-    return any(layer._forward_hooks or layer._forward_pre_hooks for layer in network.modules())
+def encoder_features(encoder: Any, images: Tensor, blocks: Sequence[int] = (), *, embed: bool = True) -> Features:
+    """The map of the last block, or those of the numbered `blocks` joined. `images` are (N, 3, S, S).
+
+    With `blocks` and without `embed`, the later blocks are not run and the embedding has no columns.
+    """
+    if blocks:
+        wanted = {"indices": [block - 1 for block in blocks], "norm": True, "output_fmt": "NCHW"}
+        if not embed:
+            maps = encoder.forward_intermediates(images, **wanted, stop_early=True, intermediates_only=True)
+            return Features(_joined(maps), images.new_zeros(len(images), 0))
+        last, maps = encoder.forward_intermediates(images, **wanted)
+        return Features(_joined(maps), encoder.forward_head(last, pre_logits=True))
+    last = _in_pieces(encoder, images) if _suits_pieces(encoder, images) else encoder.forward_features(images)
+    if isinstance(last, Tensor) and last.ndim == 4:
+        maps = last.permute(0, 3, 1, 2) if getattr(encoder, "output_fmt", None) == "NHWC" else last
+        return Features(maps, maps.mean((2, 3)))
+    tokens = last if isinstance(last, Tensor) else last[0]  # CrossViT has two branches, of which the first is finer
+    side = math.isqrt(tokens.shape[1] - getattr(encoder, "num_prefix_tokens", 0))
+    maps = tokens[:, -side * side :].unflatten(1, (side, side)).permute(0, 3, 1, 2)
+    return Features(maps, encoder.forward_head(last, pre_logits=True))
 
 
-def _in_pieces(resnet: ResNet, images: Tensor) -> Tensor:
-    """The early stages have large maps and small weights, so they take a few images at a time; the late, many."""
-    count = max(1, CACHED_PIXELS // (images.shape[2] * images.shape[3]))
-    early = nn.Sequential(resnet.conv1, resnet.bn1, resnet.act1, resnet.maxpool, resnet.layer1, resnet.layer2)  # type: ignore[arg-type]
-    halfway = torch.cat([early(piece) for piece in images.split(count)])
-    return torch.cat([resnet.layer4(resnet.layer3(piece)) for piece in halfway.split(16 * count)])  # type: ignore[operator]
+def _joined(maps: list[Tensor]) -> Tensor:
+    return torch.cat([one.permute(0, 2, 3, 1) for one in maps], dim=3).permute(0, 3, 1, 2)  # channels last
 
 
-def feature_shape(encoder: nn.Module, name: str, image_size: int) -> tuple[int, int, int]:
-    """The channels, height and width of the feature map, found by trying a fresh encoder."""
+def trial_features(encoder: nn.Module, name: str, image_size: int, blocks: Sequence[int]) -> Features:
+    """The features of one blank image, which give the sizes of what follows the encoder."""
+    depth = len(getattr(encoder, "blocks", ())) if hasattr(encoder, "cls_token") else 0
+    if blocks and not (hasattr(encoder, "forward_intermediates") and max(blocks) <= depth):
+        raise CapsIEError(f"blocks is {blocks}, but {name!r} has {depth} transformer blocks to read. Leave it out.")
     try:
         with torch.no_grad():
-            shape = feature_map(encoder.eval(), torch.zeros(1, 3, image_size, image_size)).shape
-    except (RuntimeError, AssertionError) as error:
+            return encoder_features(encoder.eval(), torch.zeros(1, 3, image_size, image_size), blocks)
+    except _WRONG_SIZE as error:
         raise CapsIEError(f"The encoder {name!r} cannot take {image_size} px ({error}). Change image_size.") from None
-    if len(shape) != 4:
-        raise CapsIEError(f"The encoder {name!r} gives tokens, not a feature map. Choose one such as 'resnet18'.")
-    encoder.train()
-    return shape[1], shape[2], shape[3]
+    finally:
+        encoder.train()
+
+
+def _suits_pieces(encoder: nn.Module, images: Tensor) -> bool:
+    """Compilers and exporters should see the plain network, and a user's hook expects the whole batch, once."""
+    if type(encoder) is not ResNet or encoder.training or torch.is_grad_enabled():
+        return False
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(images) is not Tensor or not images.is_cpu:
+        return False
+    return not any(layer._forward_hooks or layer._forward_pre_hooks for layer in encoder.modules())
+
+
+def _in_pieces(resnet: Any, images: Tensor) -> Tensor:
+    """The early stages have large maps and small weights, so they take a few images at a time; the late, many."""
+    count = max(1, CACHED_PIXELS // (images.shape[2] * images.shape[3]))
+    early = nn.Sequential(resnet.conv1, resnet.bn1, resnet.act1, resnet.maxpool, resnet.layer1, resnet.layer2)
+    halfway = torch.cat([early(piece) for piece in images.split(count)])
+    return torch.cat([resnet.layer4(resnet.layer3(piece)) for piece in halfway.split(16 * count)])

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from capsie_hub import CapsIE, CapsIEError, Encoding
-from capsie_hub.layers.encoders.backbones import feature_map
+from capsie_hub.layers.encoders.backbones import Features
 from capsie_hub.layers.routing import routing_penalty
 from capsie_hub.precision import at_least_float32, autocast, compute_dtype
 from capsie_train.methods.batches import Batch
@@ -47,7 +47,7 @@ class Method(nn.Module, ABC):
         self.models = cast(Sequence[CapsIE], nn.ModuleList(models))  # they all share one encoder
         self.recipe = recipe
         self.objective = recipe.objective
-        self.feature_map: Callable[[nn.Module, Tensor], Tensor] = feature_map  # the loop may compile it
+        self.features: Callable[..., Features] = CapsIE.features  # the loop may compile it
 
     @classmethod
     def default_objective(cls) -> Objective:
@@ -64,13 +64,13 @@ class Method(nn.Module, ABC):
         first = self.models[0]
         dtype = compute_dtype(first.device, self.recipe.precision)
         with autocast(first.device, dtype):
-            features = self.feature_map(first.encoder, first.normalize(batch.images.flatten(0, 1)))
-            projections = [model.projector(features) for model in self.models]
+            features = self.features(first, first.normalize(batch.images.flatten(0, 1)))
+            projections = [model.head(features) for model in self.models]
 
         def whole(local: Tensor | None) -> Tensor | None:
             return None if local is None else batch.gather(at_least_float32(local).unflatten(0, batch.images.shape[:2]))
 
-        embedding = whole(features.mean((2, 3)))
+        embedding = whole(features.embedding)
         terms: Terms = {}
         for model, projected in zip(self.models, projections, strict=True):
             suffix = "" if model is first else f"-{model.config.capsules}"

@@ -41,7 +41,7 @@ class Trainer:
         if on_gpus and world.size > 1:
             synchronize_batch_norms(method)
         if compiled:
-            method.feature_map = torch.compile(method.feature_map)
+            method.features = torch.compile(method.features)
         self.method = method.to(world.device).train()
         self.module: nn.Module = method
         if world.size > 1:

@@ -1,0 +1,121 @@
+"""Capsules whose votes are geometric.
+
+Each part of the picture estimates where it lies on the object and which way it faces, and votes with the spherical
+harmonics of both. What the part looks like decides only which capsules get its vote. The sums therefore turn with the
+object exactly as the Wigner predictor expects, and nothing about rotation has to be learned.
+"""
+
+from typing import NamedTuple
+
+import torch
+from timm.models.vision_transformer import Block
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+from capsie_hub.config import NECK_HEAD_WIDTH, ModelConfig
+from capsie_hub.layers.predictors import harmonics
+from capsie_hub.precision import at_least_float32, no_autocast
+
+CELLS_A_SIDE = 2  # each position of the feature map is divided into 2 x 2 cells
+DESCRIPTOR_SIZE = 48
+DEGREES = [0] + [1] * 3 + [2] * 5 + [3] * 7  # of each of a pose's 16 values
+EVEN_SHARE = 0.3  # a capsule with less than this part of an even share of the votes has a short pose
+ACTIVATION_CONTRAST = 0.5  # the root mean square of an image's activation logits
+TINY = 1e-6
+
+
+class Parts(NamedTuple):
+    """The primary capsules: one for each cell, row by row. Vectors have the camera's axes."""
+
+    foreground: Tensor  # (N, cells): the logit of showing the object
+    confidence: Tensor  # (N, cells) in 0..1: the weight of the cell's vote
+    descriptors: Tensor  # (N, cells, 48), of unit length: alike for one surface point in any view
+    positions: Tensor  # (N, cells, 3): from the object's centre, in half widths of the picture
+    normals: Tensor  # (N, cells, 3), shorter where unsure
+    appearance: Tensor  # (N, D): the features of the whole object
+
+
+class GeometricProjector(nn.Module):
+    def __init__(self, config: ModelConfig, map_shape: torch.Size, embedding_size: int) -> None:
+        super().__init__()
+        channels, height, width = map_shape
+        hidden = config.projector_width
+        self.pose_shape = (config.capsules, 4, 4)
+        self.grid = (CELLS_A_SIDE * height, CELLS_A_SIDE * width)
+        self.input_norm = nn.BatchNorm1d(channels, affine=False)
+        self.reduce = nn.Linear(channels, hidden)
+        self.position_embedding = nn.Parameter(0.1 * torch.randn(height * width, hidden))
+        layers = [Block(hidden, hidden // NECK_HEAD_WIDTH, 2.0, qkv_bias=True) for _ in range(config.neck_layers)]
+        self.neck = nn.Sequential(*layers, nn.LayerNorm(hidden))
+        self.cells = nn.Linear(hidden, CELLS_A_SIDE**2 * (8 + DESCRIPTOR_SIZE))
+        self.route_weight = nn.Parameter(2 * torch.randn(config.capsules, DESCRIPTOR_SIZE))
+        self.vote_gains = nn.Parameter(torch.tensor([[1.0], [0.5]]).repeat(config.capsules, 1, 4))  # (C, 2, degrees)
+        self.pose_norm = nn.BatchNorm1d(config.capsules * 16, affine=False)
+        self.pose_gains = nn.Parameter(torch.ones(config.capsules, 4))
+        self.identity = nn.Linear(channels + hidden, config.capsules, bias=False)
+        self.identity_norm = nn.BatchNorm1d(config.capsules, affine=False)
+        rows, columns = ((2 * torch.arange(count) + 1) / count - 1 for count in self.grid)
+        places = torch.stack(torch.meshgrid(columns, rows, torch.zeros(1), indexing="xy"), dim=-1)
+        self.places = nn.Buffer(places.view(-1, 3), persistent=False)
+        self.degrees = nn.Buffer(torch.tensor(DEGREES), persistent=False)
+
+    def forward(self, maps: Tensor, embedding: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        return self.route(self.parts(maps))
+
+    def parts(self, maps: Tensor) -> Parts:
+        tokens = maps.permute(0, 2, 3, 1).flatten(1, 2)
+        tokens = self.input_norm(tokens.flatten(0, 1)).view_as(tokens)
+        hidden = self.neck(self.reduce(tokens) + self.position_embedding)
+        cells = self.cells(hidden).unflatten(2, (CELLS_A_SIDE, CELLS_A_SIDE, -1))
+        seen = at_least_float32(cells[..., 0]).detach().sigmoid().sum((2, 3))
+        weights = _shares(seen).unsqueeze(1).to(hidden.dtype)
+        appearance = torch.cat([weights @ tokens, weights @ hidden], dim=2).squeeze(1)
+
+        cells = at_least_float32(cells.unflatten(1, maps.shape[2:]).transpose(2, 3).flatten(1, 4))
+        logits, offsets, normals, descriptors = cells.split([2, 3, 3, DESCRIPTOR_SIZE], dim=2)
+        foreground, confidence = logits.unbind(2)
+        # Offsets count from the outline's centre and in units of its radius, so that the framing does not matter.
+        shares = _shares(foreground.detach().sigmoid()).unsqueeze(2)
+        centred = self.places - (shares * self.places).sum(1, keepdim=True)
+        positions = centred + 0.5 * _radius(centred, shares) * offsets
+        return Parts(foreground, confidence.sigmoid(), normalize(descriptors, dim=2), positions, normals, appearance)
+
+    def route(self, parts: Parts) -> tuple[Tensor, Tensor]:
+        """Activations (N, C) and poses (N, C, 4, 4)."""
+        dtype = self.route_weight.dtype
+        logits = self.identity_norm(self.identity(parts.appearance))
+        with no_autocast(logits.device):
+            logits = nn.functional.layer_norm(at_least_float32(logits), logits.shape[1:])
+            activations = (ACTIVATION_CONTRAST * logits).softmax(1)
+
+            seen = parts.foreground.sigmoid()
+            positions = parts.positions / _radius(parts.positions, _shares(seen).unsqueeze(2))
+            shares = _shares(seen * parts.confidence).unsqueeze(2)
+            votes = torch.cat([_vote(positions), _vote(parts.normals), torch.ones_like(shares)], dim=2)
+            couplings = (parts.descriptors @ at_least_float32(self.route_weight).T).softmax(2)  # (N, cells, C)
+            sums, routed = (couplings.mT @ (shares * votes)).split([32, 1], dim=2)
+            poses = (sums.unflatten(2, (2, 16)) * self.vote_gains[..., self.degrees]).sum(2)
+            poses = poses * (routed + EVEN_SHARE / len(self.route_weight)).rsqrt()
+            poses = self.pose_norm(poses.flatten(1).to(dtype)).view_as(poses) * self.pose_gains[:, self.degrees]
+        return activations.to(dtype), poses.unflatten(2, (4, 4))
+
+    def primary_features(self, maps: Tensor) -> tuple[Tensor, Tensor]:
+        parts = self.parts(maps)
+        seen = parts.foreground.sigmoid()
+        values = torch.cat([parts.descriptors, parts.positions, parts.normals], dim=2)
+        return (_shares(seen).unsqueeze(2) * values).sum(1), torch.cat([seen.unsqueeze(2), values], dim=2)
+
+
+def _shares(weights: Tensor) -> Tensor:
+    return (weights + TINY) / (weights + TINY).sum(1, keepdim=True)
+
+
+def _radius(vectors: Tensor, shares: Tensor) -> Tensor:
+    """(N, 1, 1): the weighted root mean square length."""
+    return ((shares * vectors.square()).sum((1, 2), keepdim=True) + 1e-3).sqrt()
+
+
+def _vote(vectors: Tensor) -> Tensor:
+    """(N, cells, 3) to (N, cells, 16): the harmonics of the direction, times the length."""
+    lengths = (vectors.square().sum(2, keepdim=True) + 1e-4).sqrt()
+    return lengths * harmonics((vectors / lengths).mT).mT
