@@ -1,6 +1,5 @@
 """The `capsie` command, and the dispatcher that `capsie-train` shares."""
 
-import contextlib
 import functools
 import io
 import pkgutil
@@ -30,21 +29,16 @@ Runner = Callable[[Callable[..., object], str, list[str]], object]
 
 
 def run_function(function: Callable[..., object], program: str, arguments: list[str]) -> object:
-    """Call a function with the flags that its signature offers. A mistake in them is one line, like any other."""
+    """Call a function with the flags that its signature offers."""
 
     @functools.wraps(function)
     def bind(*args: object, **kwargs: object) -> Callable[[], object]:
         return functools.partial(function, *args, **kwargs)
 
-    with contextlib.redirect_stderr(io.StringIO()) as complaint:
-        try:
-            call = tyro.cli(bind, prog=program, args=arguments)
-        except SystemExit as stop:
-            if not stop.code:  # --help
-                raise
-            lines = re.sub(r"\x1b\[[\d;]*m|[\u2500-\u257f]|-{3,}", " ", complaint.getvalue()).splitlines()
-            title, *details = (" ".join(line.split()) for line in lines if line.strip())
-            raise CapsIEError(f"{title}: {' '.join(details)}") from None
+    try:
+        call = tyro.cli(bind, prog=program, args=arguments)
+    except SystemExit as stop:  # tyro has printed the help or the mistake
+        raise SystemExit(1 if stop.code else 0) from None
     return call()
 
 

@@ -3,15 +3,25 @@
 import base64
 import hashlib
 import json
+import re
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import timm
+import torch
 from huggingface_hub import ModelCard, constants
+from safetensors.torch import save
 from torch.testing import assert_close
 
-from capsie_hub import CapsIE, CapsIEError
-from tiny import tiny_model
+from capsie_hub import CapsIE, CapsIEError, Gallery
+from capsie_hub.samples import load_samples
+from capsie_hub.store.backbones import pretrained_encoder_weights
+from capsie_hub.store.registry import find_model
+from capsie_hub.store.zoo import ZOO, Backbone
+from capsie_release.bundle import write_weights
+from tiny import skip_offline, tiny_model
 
 
 class StandInHub(BaseHTTPRequestHandler):
@@ -110,3 +120,82 @@ def test_offline_and_not_cached(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(CapsIEError, match="offline"):
         CapsIE.from_pretrained("org/name")
+
+
+def in_transformers_layout(encoder):
+    tensors = {"embeddings.mask_token": torch.zeros(1)}
+    names = {
+        "^cls_token": "embeddings.cls_token",
+        "^pos_embed": "embeddings.position_embeddings",
+        "^patch_embed.proj": "embeddings.patch_embeddings.projection",
+        "^norm": "layernorm",
+        "^blocks": "encoder.layer",
+        "attn.proj": "attention.output.dense",
+    }
+    for name, tensor in encoder.state_dict().items():
+        for ours, theirs in names.items():
+            name = re.sub(ours, theirs, name)
+        if "qkv" in name:
+            for part, values in zip(("query", "key", "value"), tensor.chunk(3), strict=True):
+                tensors[name.replace("attn.qkv", f"attention.attention.{part}")] = values.clone()
+        else:
+            tensors[name] = tensor.contiguous()
+    return save(tensors)
+
+
+@pytest.fixture
+def on_a_backbone(hub, tmp_path, monkeypatch):
+    """A model that the zoo knows as capsie-test, with its head in the package and its encoder on the Hub."""
+    model = tiny_model(encoder="test_vit", image_size=160)
+    content = in_transformers_layout(model.encoder)
+    hub.commits["1" * 40] = {"model.safetensors": content}
+    checksum = hashlib.sha256(content).hexdigest()
+    backbone = Backbone(repo_id="org/name", revision="1" * 40, sha256=checksum, size=len(content), terms="")
+    monkeypatch.setitem(
+        ZOO, "capsie-test", replace(ZOO["capsie-32"], name="capsie-test", encoder=backbone, dtype="float32")
+    )
+    monkeypatch.setattr("capsie_hub.store.registry.WEIGHTS_FOLDER", tmp_path / "weights")
+    with monkeypatch.context() as patch:
+        (tmp_path / "model.safetensors").write_bytes(content)
+        patch.setenv("CAPSIE_BACKBONE", str(tmp_path))
+        write_weights(ZOO["capsie-test"], model, tmp_path / "weights")
+        with pytest.raises(CapsIEError, match="whole encoder frozen"):
+            write_weights(
+                ZOO["capsie-test"], tiny_model(seed=1, encoder="test_vit", image_size=160), tmp_path / "weights"
+            )
+    monkeypatch.delenv("CAPSIE_BACKBONE", raising=False)
+    return model
+
+
+def test_a_backbone_is_downloaded_once_and_is_part_of_the_fingerprint(on_a_backbone, hub, monkeypatch):
+    assert ZOO["capsie-test"].backbone.sha256 in find_model("capsie-test").checksums.values() and not hub.requested
+    assert_close(CapsIE.from_pretrained("capsie-test").state_dict(), on_a_backbone.state_dict())
+    monkeypatch.setattr("socket.socket.connect", lambda *args: pytest.fail("used the network"))
+    monkeypatch.setattr("socket.socket.send", lambda *args: pytest.fail("used the network"))
+    assert_close(CapsIE.from_pretrained("capsie-test").state_dict(), on_a_backbone.state_dict())
+
+
+def test_offline_a_backbone_needs_a_true_local_copy_and_a_saved_folder_none(on_a_backbone, tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(CapsIEError, match=r"resolve/1{40}/model.safetensors elsewhere, and set CAPSIE_BACKBONE"):
+        CapsIE.from_pretrained("capsie-test")
+    monkeypatch.setenv("CAPSIE_BACKBONE", str(tmp_path / "model.safetensors"))
+    model = CapsIE.from_pretrained("capsie-test")
+    model.save_pretrained(tmp_path / "saved")
+    Gallery(model).save(tmp_path / "gallery")
+    (tmp_path / "model.safetensors").write_bytes(b"other")
+    with pytest.raises(CapsIEError, match="checksum"):
+        CapsIE.from_pretrained("capsie-test")
+    for loaded in (CapsIE.from_pretrained(tmp_path / "saved"), Gallery.load(tmp_path / "gallery").model):
+        assert_close(loaded.state_dict(), on_a_backbone.state_dict())
+
+
+def test_the_real_dinov2_loads_strictly_and_tells_objects_apart():
+    encoder = timm.create_model("vit_small_patch14_dinov2", img_size=70, num_classes=0).eval()
+    encoder.load_state_dict(skip_offline(pretrained_encoder_weights, "vit_small_patch14_dinov2", "lvd142m", 70))
+    pixels = torch.cat([torch.from_numpy(sample.images[:4]) for sample in load_samples().values()])
+    with torch.no_grad():
+        batch = torch.nn.functional.interpolate(pixels.permute(0, 3, 1, 2) / 255, 70, mode="area")
+        features = torch.nn.functional.normalize(encoder((batch - 0.45) / 0.225))
+    nearest = (features @ features.T).fill_diagonal_(-1).argmax(1)
+    assert (nearest // 4 == torch.arange(16) // 4).float().mean() > 0.7  # chance is 0.2

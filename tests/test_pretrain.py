@@ -13,6 +13,7 @@ import torch
 from torch.testing import assert_close
 
 from capsie_hub import CapsIE, CapsIEError
+from capsie_hub.store.zoo import ZOO
 from capsie_release.bundle import write_weights
 from capsie_train.cli import main
 from capsie_train.data.sources import open_views
@@ -115,12 +116,12 @@ def test_a_run_resumes_after_an_upgrade_replaces_the_bundled_model_it_began_with
     monkeypatch.setattr("capsie_hub.store.registry.WEIGHTS_FOLDER", tmp_path)
     before, after = tiny_model(capsules=16), tiny_model(capsules=16)
     after.encoder.bn1.num_batches_tracked += 100
-    write_weights([before], tmp_path)
+    write_weights(ZOO["capsie-16"], before, tmp_path)
     command = arguments(data, tmp_path / "run", 2, "--init", "capsie-16")
     after_step(monkeypatch, 1, lambda trainer: os.kill(os.getpid(), signal.SIGUSR1))
     with pytest.raises(SystemExit):
         main(command)
-    write_weights([after], tmp_path)
+    write_weights(ZOO["capsie-16"], after, tmp_path)
     began_with = read_state(tmp_path / "run")["inputs"]
     after.save_pretrained(tmp_path / "other")
     assert "--init has other content" in refusal(capsys, [*command[:-1], str(tmp_path / "other")])
@@ -289,17 +290,28 @@ def test_a_folder_in_use_or_with_a_model_is_refused(data, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--stpes", "3"], "--stpes"),
-        (["--steps", "0"], "at least 1"),
-        (["--learning-rate", "nan"], "learning_rate is nan"),
         (["--method", "magic"], "Choose from: capsie"),
         (["--frozen", "roof"], "encoder's parts"),
-        (["--model.capsules", "0"], "from 1 to 1024"),
         (["--encoder-weights", "no_such_tag"], "--encoder-weights None"),
     ],
 )
 def test_bad_settings_get_one_line(flags, message, data, tmp_path, capsys):
     assert message in refusal(capsys, arguments(data, tmp_path, 1, *flags))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--stpes", "3"], "--stpes"),
+        (["--steps", "0"], "at least 1"),
+        (["--learning-rate", "nan"], "learning_rate is nan"),
+        (["--model.capsules", "0"], "from 1 to 1024"),
+    ],
+)
+def test_a_mistake_in_the_flags_is_named(flags, message, data, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="1"):
+        main(arguments(data, tmp_path, 1, *flags))
+    assert message in capsys.readouterr().err
 
 
 def test_an_unknown_recipe_lists_the_known(capsys):

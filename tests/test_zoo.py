@@ -1,27 +1,25 @@
 """The bundled weights."""
 
-import json
 import re
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from capsie_hub import CapsIE, CapsIEError, ModelConfig, list_models
+from capsie_hub import CapsIE, CapsIEError, list_models
 from capsie_hub.cli import main
 from capsie_hub.rotations import relative
 from capsie_hub.samples import load_samples
-from capsie_hub.store.registry import WEIGHTS_FOLDER
+from capsie_hub.store.registry import find_model
+from capsie_hub.store.zoo import WEIGHTS_FOLDER, ZOO
 from capsie_release.bundle import write_weights
-from capsie_release.cards import model_card, recipe_name
-from capsie_release.command import CARDS_FOLDER, GOLDEN_FILE, RECORD_NAME, release
+from capsie_release.cards import CARDS_FOLDER, model_card, read_record, score_table
+from capsie_release.command import GOLDEN_FOLDER, release
 from capsie_train.evaluation.cache import model_key
 from capsie_train.recipes import RECIPES
 from capsie_train.run.state import write_state
-
-RECORD = json.loads((CARDS_FOLDER / RECORD_NAME).read_text(encoding="utf-8"))
+from tiny import skip_offline
 
 
 @pytest.fixture(scope="module", params=list_models())
@@ -31,7 +29,7 @@ def name(request):
 
 @pytest.fixture(scope="module")
 def model(name):
-    return CapsIE.from_pretrained(name)
+    return skip_offline(CapsIE.from_pretrained, name)
 
 
 def test_retrieves_turned_views_of_unseen_objects(model):
@@ -45,15 +43,16 @@ def test_retrieves_turned_views_of_unseen_objects(model):
 
 
 def test_golden_outputs(name, model):
-    golden = np.load(GOLDEN_FILE)
+    golden = np.load(GOLDEN_FOLDER / ZOO[name].golden)
     for key, values in model.encode(golden["images"])._asdict().items():
         np.testing.assert_allclose(values, golden[f"{name}/{key}"], atol=2e-3 * values.abs().mean().item(), rtol=1e-3)
 
 
-def test_fast_precision_keeps_the_poses(model):
-    images = load_samples()["chair"].images[:16]
+def test_fast_precision_keeps_the_poses(model, monkeypatch):
+    monkeypatch.setattr("capsie_hub.precision._cpu_has_bf16", lambda: True)  # emulated, where the CPU lacks it
+    images = load_samples()["chair"].images[:2]
     full, fast = (model.poses(images, precision=precision).flatten(1) for precision in ("full", "fast"))
-    assert torch.cosine_similarity(full, fast).min() > 0.999
+    assert not torch.equal(full, fast) and torch.cosine_similarity(full, fast).min() > 0.999
 
 
 def test_activations_tell_unseen_objects_apart(model):
@@ -65,31 +64,32 @@ def test_activations_tell_unseen_objects_apart(model):
 
 
 def test_the_card_is_about_these_weights_and_this_recipe(name, model):
-    assert (model.config.capsules, model.config.frame) == (int(name.removeprefix("capsie-")), "camera")
-    assert RECORD["results"][name]["model"]["key"] == model_key(model)
-    assert RECIPES[recipe_name(RECORD["recipe"])].differences(RECORD["recipe"]) == []
-    assert (CARDS_FOLDER / f"{name}.md").read_text(encoding="utf-8") == model_card(name, RECORD)
+    weights = ZOO[name]
+    record = read_record(weights)
+    assert model.config.frame == "camera" and list(find_model(name).fields["files"]) == weights.files
+    assert record["results"][name]["model"]["key"] == model_key(model)
+    assert RECIPES[weights.recipe].differences(record["recipe"]) == []
+    assert (CARDS_FOLDER / f"{name}.md").read_text(encoding="utf-8") == model_card(weights, record)
 
 
-@pytest.mark.parametrize("recipe", ["zoo", "zoo-long"])
-def test_a_card_describes_either_recipe(recipe):
-    card = model_card("capsie-16", RECORD | {"recipe": RECIPES[recipe].to_dict(), "note": "It rained."})
-    assert f"pretrain.py {recipe} --data" in card and ". It rained.\n" in card
-    assert ("first stage" in card) == (recipe == "zoo-long")
+def test_the_score_table_has_a_column_for_each_rival_with_gaps():
+    table = score_table(
+        {"Ours": {"retrieval": {"mrr": 0.5}}, "Class token": {}, "Pixels": {"retrieval": {"mrr": 0.25}}}
+    )
+    headings, _, row = ([cell.strip() for cell in line.split("|")[3:-1]] for line in table.splitlines())
+    assert dict(zip(headings, row, strict=True)) == {"Ours": "0.500", "Class token": "", "Pixels": "0.250"}
 
 
 @pytest.mark.parametrize(
     ("first", "data", "message"),
     [(None, "", "with --note"), ("fast", "ours", "another recipe"), ("zoo", "other", "other data")],
 )
-def test_a_release_needs_the_first_stage_that_its_cards_describe(first, data, message, tmp_path, monkeypatch):
+def test_a_release_needs_the_first_stage_that_its_cards_describe(first, data, message, tmp_path):
     def write_run(folder, recipe, data):
         folder.mkdir(exist_ok=True)
         inputs = {"data_fingerprint": data}
         write_state(folder, {"step": 1, "steps": 1, "recipe": RECIPES[recipe].to_dict(), "inputs": inputs})
 
-    models = [SimpleNamespace(config=ModelConfig(capsules=count)) for count in (16, 32, 64)]
-    monkeypatch.setattr("capsie_release.command.models_in", lambda state: models)
     write_run(tmp_path, "zoo-long", "ours")
     if first:
         write_run(tmp_path / "zoo", first, data)
@@ -99,7 +99,7 @@ def test_a_release_needs_the_first_stage_that_its_cards_describe(first, data, me
 
 def test_bundling_a_bundled_model_again_loses_nothing(tmp_path, monkeypatch):
     model = CapsIE.from_pretrained("capsie-16")
-    write_weights([model], tmp_path)
+    write_weights(ZOO["capsie-16"], model, tmp_path)
     monkeypatch.setattr("capsie_hub.store.registry.WEIGHTS_FOLDER", tmp_path)
     torch.testing.assert_close(CapsIE.from_pretrained("capsie-16").state_dict(), model.state_dict())
 

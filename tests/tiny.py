@@ -1,9 +1,10 @@
 """Small random models and images, for tests that need no trained weights."""
 
 import numpy as np
+import pytest
 import torch
 
-from capsie_hub import CapsIE, ModelConfig
+from capsie_hub import CapsIE, CapsIEError, ModelConfig
 
 
 def tiny_config(**settings):
@@ -28,3 +29,13 @@ def tiny_model(seed=0, **settings):
                 module.momentum = 1.0
         model(model.normalize(torch.from_numpy(random_images(16, model.config.image_size, seed=99))))
     return model.eval()
+
+
+def skip_offline(function, *args):
+    """The function's result. If it needs a backbone that cannot be downloaded, the test is skipped."""
+    try:
+        return function(*args)
+    except CapsIEError as error:
+        if "could not be downloaded" not in str(error):
+            raise
+        pytest.skip(str(error))

@@ -1,4 +1,4 @@
-"""Replace this checkout's bundled weights and model cards with those of a finished run."""
+"""`RUN` bundles a finished run and writes its cards. `cards` and `samples FURNITURE` write only those again."""
 
 import sys
 from pathlib import Path
@@ -8,4 +8,10 @@ if __name__ == "__main__":
     sys.path[:0] = [str(folder), str(folder.parent)]
     from capsie_hub.cli import dispatch
 
-    dispatch("training", {"release": ("capsie_release.command:release", "")}, ["release", *sys.argv[1:]])
+    commands = {
+        "release": ("capsie_release.command:release", ""),
+        "cards": ("capsie_release.cards:write_cards", ""),
+        "samples": ("capsie_release.bundle:write_samples", ""),
+    }
+    is_named = len(sys.argv) > 1 and sys.argv[1] in commands
+    dispatch("training", commands, sys.argv[1:] if is_named else ["release", *sys.argv[1:]])

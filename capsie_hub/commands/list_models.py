@@ -1,7 +1,8 @@
 """`capsie list`"""
 
 from capsie_hub.store.checkpoint import stored_config
-from capsie_hub.store.registry import find_model, list_models
+from capsie_hub.store.registry import find_model
+from capsie_hub.store.zoo import list_models
 
 
 def list_zoo() -> None:

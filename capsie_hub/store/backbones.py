@@ -12,6 +12,7 @@ from timm.models import PretrainedCfg
 from torch import Tensor
 
 from capsie_hub.errors import CapsIEError
+from capsie_hub.layers.encoders.backbones import size_arguments
 from capsie_hub.store.files import sha256
 from capsie_hub.store.zoo import BACKBONES, Backbone
 
@@ -49,10 +50,10 @@ def pretrained_encoder_weights(architecture: str, tag: str, image_size: int) -> 
     if backbone := BACKBONES.get((architecture, str(settings.tag))):
         return backbone_weights(backbone, image_size)
     name = f"{architecture}.{settings.tag}"
-    size = {"img_size": image_size} if settings.fixed_input_size else {}
+    size = size_arguments(architecture, image_size)
     try:
         with torch.random.fork_rng(devices=[]):
-            return timm.create_model(name, pretrained=True, num_classes=0, **size).state_dict()  # type: ignore[arg-type]
+            return timm.create_model(name, pretrained=True, num_classes=0, **size).state_dict()
     except (RuntimeError, OSError) as error:
         raise CapsIEError(f"Could not fetch timm's {name} ({error}). Check the connection. {RANDOM_START}") from None
 

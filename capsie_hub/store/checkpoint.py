@@ -8,9 +8,12 @@ from torch import Tensor, nn
 
 from capsie_hub.config import ModelConfig
 from capsie_hub.errors import CapsIEError
-from capsie_hub.store.storage import RESTORE, Manifest, Shapes, read_tensors
+from capsie_hub.store.backbones import backbone_weights
+from capsie_hub.store.storage import RESTORE, Manifest, Shapes, describe_mismatch, read_tensors
 
 Model = TypeVar("Model", bound=nn.Module)
+
+ENCODER = "encoder."  # how the names of the encoder's tensors begin
 
 
 def stored_config(manifest: Manifest) -> ModelConfig:
@@ -28,7 +31,13 @@ def load_model(
     config, others = stored_config(manifest), others or {}
     with torch.device("meta"):  # no memory is taken until the files are known to fit
         shapes = {name: tensor.shape for name, tensor in build(config).state_dict().items()}
+    downloaded = {name: shapes.pop(name) for name in list(shapes) if manifest.backbone and name.startswith(ENCODER)}
     tensors = read_tensors(manifest, {**shapes, **others})
+    if backbone := manifest.backbone:
+        encoder = {ENCODER + name: tensor for name, tensor in backbone_weights(backbone, config.image_size).items()}
+        if problems := describe_mismatch({name: tensor.shape for name, tensor in encoder.items()}, downloaded):
+            raise CapsIEError(f"{backbone.repo_id} does not fit {manifest.path}: {problems}. Install capsie again.")
+        tensors |= encoder
     extras = {name: tensors.pop(name) for name in others}
     if broken := first_non_finite(tensors):
         raise CapsIEError(f"{broken} in {manifest.path.parent} holds NaN or infinity. {RESTORE}")

@@ -1,19 +1,13 @@
-"""The bundled models, and finding a model by zoo name, folder or Hub id."""
+"""Finding a model by zoo name, folder or Hub id."""
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.store.storage import CONFIG_NAME, Manifest, read_manifest
-
-WEIGHTS_FOLDER = Path(__file__).parents[1] / "weights"
-ZOO = ("capsie-16", "capsie-32", "capsie-64")
-
-
-def list_models() -> list[str]:
-    """The names of the bundled models, which load without a network."""
-    return list(ZOO)
+from capsie_hub.store.zoo import WEIGHTS_FOLDER, ZOO
 
 
 def find_model(source: str | Path, revision: str | None = None) -> Manifest:
@@ -26,7 +20,8 @@ def find_model(source: str | Path, revision: str | None = None) -> Manifest:
             raise CapsIEError(f"revision applies to Hub repositories only, and {source} is local. Leave it out.")
         if source in ZOO:
             config = (WEIGHTS_FOLDER / f"{source}.json").resolve()  # some installers link each file to their cache
-            return read_manifest(config.parent, "model", name=config.name)
+            manifest = read_manifest(config.parent, "model", name=config.name)
+            return replace(manifest, backbone=ZOO[str(source)].backbone)
         if not (folder / CONFIG_NAME).exists() and (folder / "model" / CONFIG_NAME).exists():
             folder /= "model"  # the folder of a training run
         return read_manifest(folder, "model")

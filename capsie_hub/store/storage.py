@@ -18,6 +18,7 @@ from torch import Tensor
 
 from capsie_hub.errors import CapsIEError, refuse_newer_format
 from capsie_hub.store.files import atomic_path, refuse_existing, sha256, write_text
+from capsie_hub.store.zoo import Backbone
 
 FORMAT_VERSION = 1
 CONFIG_NAME = "config.json"
@@ -33,10 +34,12 @@ Shapes = Mapping[str, Sequence[int]]
 class Manifest:
     path: Path
     fields: dict[str, Any]
+    backbone: Backbone | None = None  # only the zoo's records set this, so no stored config can start a download
 
     @property
     def checksums(self) -> dict[str, str]:
-        return self.fields["files"]
+        """Of all the weights, whether stored or downloaded."""
+        return self.fields["files"] | ({self.backbone.repo_id: self.backbone.sha256} if self.backbone else {})
 
     def field(self, name: str, kind: type) -> Any:
         if not isinstance(self.fields.get(name), kind):
@@ -115,7 +118,7 @@ def read_manifest(folder: str | Path, kind: str, *, name: str = CONFIG_NAME) -> 
 
 def read_tensors(manifest: Manifest, expected: Shapes) -> dict[str, Tensor]:
     """Exactly the expected tensors, checked before any is loaded. int8 comes back as float32."""
-    paths = [manifest.path.with_name(file) for file in manifest.checksums]
+    paths = [manifest.path.with_name(file) for file in manifest.fields["files"]]
     shapes = {name: shape for path in paths for name, shape in _stored_shapes(path).items()}
     scales = {name + SCALE_SUFFIX for name, shape in expected.items() if len(shape) >= 2}
     values = {name: shape for name, shape in shapes.items() if name not in scales}

@@ -1,6 +1,10 @@
 """What is known about each set of weights. Nothing here imports torch, so that listing them is quick."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+WEIGHTS_FOLDER = Path(__file__).parents[1] / "weights"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +19,33 @@ class Backbone:
     file: str = "model.safetensors"
 
 
+@dataclass(frozen=True, kw_only=True)
+class Weights:
+    """One set of weights. In WEIGHTS_FOLDER, NAME.json is its config and NAME.safetensors its head."""
+
+    name: str
+    purpose: str
+    encoder: str | Backbone  # a file in WEIGHTS_FOLDER, or a download
+    dtype: str  # of the weight matrices in the package's files
+    terms: str
+    # The rest is for training/release.py and the tests.
+    recipe: str  # records with the same recipe are the models of one run, in its order
+    data: tuple[str, ...]  # what the card calls each --data of that run; the first is Sweet Home 3D's catalogue
+    rivals: Mapping[str, str]  # a column's heading on the card, and what `capsie-train evaluate` scores for it
+    card: str  # its Markdown fragment, in training/capsie_release/templates
+    scores: str  # in model_cards
+    golden: str  # its expected outputs, in tests/fixtures
+
+    @property
+    def backbone(self) -> Backbone | None:
+        return self.encoder if isinstance(self.encoder, Backbone) else None
+
+    @property
+    def files(self) -> list[str]:
+        """The safetensors files that ship in the package."""
+        return [file for file in (self.encoder, f"{self.name}.safetensors") if isinstance(file, str)]
+
+
 DINOV2_SMALL = Backbone(
     repo_id="facebook/dinov2-small",
     revision="ed25f3a31f01632728cabb09d1542f84ab7b0056",
@@ -24,3 +55,30 @@ DINOV2_SMALL = Backbone(
 )
 # By timm's architecture and tag. These are taken from their publisher, not from timm's copy.
 BACKBONES = {("vit_small_patch14_dinov2", "lvd142m"): DINOV2_SMALL}
+
+_CAPSIE_32 = Weights(
+    name="capsie-32",
+    purpose="Views and rotations of one object that fills a plain picture. Small and fast.",
+    encoder="encoder.safetensors",
+    dtype="int8",
+    terms="The starting weights are timm's (Apache-2.0), trained with labels on ImageNet-1k, which has terms of its own.",  # noqa: E501
+    recipe="zoo-long",
+    data=("furniture", "builtin", "base-meshes", "kaykit"),
+    rivals={"Baseline": "timm:resnet18.a1_in1k"},
+    card="resnet18.md",
+    scores="results.json",
+    golden="zoo-golden.npz",
+)
+ZOO = {
+    weights.name: weights
+    for weights in (
+        replace(_CAPSIE_32, name="capsie-16", purpose="As capsie-32, with the smallest outputs."),
+        _CAPSIE_32,
+        replace(_CAPSIE_32, name="capsie-64", purpose="As capsie-32, with twice the capsules."),
+    )
+}
+
+
+def list_models() -> list[str]:
+    """The names of the zoo's models. `capsie list` says what each is for, and whether it downloads anything."""
+    return list(ZOO)

@@ -5,12 +5,11 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from capsie_hub import CapsIE, CapsIEError, list_models
-from capsie_hub.samples import SAMPLES_FOLDER
+from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.store.files import refuse_existing, write_text
-from capsie_hub.store.registry import WEIGHTS_FOLDER
-from capsie_release.bundle import ENCODER_FILE, write_golden, write_samples, write_weights
-from capsie_release.cards import ALL_SOURCES_TASKS, BASELINE, GALLERY_VIEW, TASKS, model_card, recipe_name
+from capsie_hub.store.zoo import WEIGHTS_FOLDER, ZOO, Weights
+from capsie_release.bundle import write_golden, write_weights
+from capsie_release.cards import CARDS_FOLDER, GALLERY_VIEW, TASKS, write_cards
 from capsie_train.evaluation.protocol import evaluate_model
 from capsie_train.recipes import RECIPES, first_stage
 from capsie_train.render.live import MeshViews, open_meshes
@@ -18,49 +17,45 @@ from capsie_train.run.export import models_in
 from capsie_train.run.state import STATE_NAME, read_state
 from capsie_train.views.combine import Joined
 
-CARDS_FOLDER = WEIGHTS_FOLDER.parents[1] / "model_cards"
-RECORD_NAME = "results.json"
-GOLDEN_FILE = WEIGHTS_FOLDER.parents[1] / "tests/fixtures/zoo-golden.npz"
-SOURCES = ("furniture", "builtin", "base-meshes", "kaykit")
+GOLDEN_FOLDER = Path(__file__).parents[2] / "tests/fixtures"
+ALL_SOURCES_TASKS = ["retrieval", "identity/activations", "capsules"]
 
 
 def release(run: Path, /, *, eth80: Path, hardware: str, note: str = "", overwrite: bool = False) -> None:
-    """Bundle the models of a finished zoo run in this checkout, score them as stored, and write their cards.
+    """Bundle the models of a finished run in this checkout, score them as stored, and write their cards.
 
     Args:
-        run: The folder of a run of `zoo-long` or `zoo`.
+        run: The folder of a run of a recipe that a record in capsie_hub/store/zoo.py names.
         eth80: ETH-80 with a views.csv, for scoring only.
         hardware: What it trained on, in words for the cards.
         note: Sentences for the cards on what the run does not record, such as the time of its first stage.
         overwrite: Replace the bundled weights.
     """
-    if not overwrite:
-        refuse_existing(WEIGHTS_FOLDER / ENCODER_FILE)
     state = read_state(run)
-    models = models_in(state)
-    size, name = models[0].config.image_size, recipe_name(state["recipe"])
-    if [f"capsie-{model.config.capsules}" for model in models] != list_models() or state["step"] < state["steps"]:
-        raise CapsIEError(f"{run} is no finished run of the zoo's three models. Train the recipe `{name}` to its end.")
-    if differences := RECIPES[name].differences(state["recipe"]):
-        raise CapsIEError(
-            f"{run} did not follow the recipe `{name}` ({'; '.join(differences)}). Bring the two in line."
-        )
-    if follows := RECIPES[name].follows:
-        _check_first_stage(run / follows, state, note)
-    sources, data = _training_meshes(state), state["inputs"]["data"]
-    furniture = data[0]
-    write_weights(models, WEIGHTS_FOLDER)
-    write_samples(furniture, SAMPLES_FOLDER)
-    write_golden(GOLDEN_FILE)
+    records = _records_of(run, state)
+    if not overwrite:
+        for weights in records:
+            refuse_existing(WEIGHTS_FOLDER / f"{weights.name}.json")
+    shared = records[0]  # the models of one run have the same data, rivals and files of results
+    if RECIPES[shared.recipe].follows:
+        _check_first_stage(run, shared.recipe, state, note)
+    sources = _training_meshes(state, shared.data)
+    data = state["inputs"]["data"]
+    models = dict(zip((weights.name for weights in records), models_in(state), strict=True))
+    for name, model in models.items():
+        write_weights(ZOO[name], model, WEIGHTS_FOLDER)
+    write_golden(list(models), GOLDEN_FOLDER / shared.golden)
 
     def scored(model: str | CapsIE, **options: Any) -> dict[str, Any]:
         return _kept(
-            evaluate_model(model, furniture, tasks=TASKS, photographs=eth80, gallery_view=GALLERY_VIEW, **options)
+            evaluate_model(model, data[0], tasks=TASKS, photographs=eth80, gallery_view=GALLERY_VIEW, **options)
         )
 
     creators = defaultdict(set)
-    for credit in filter(None, (entry.credit for entry in sources["furniture"].entries)):
+    for credit in filter(None, (entry.credit for entry in sources[shared.data[0]].entries)):
         creators[f"{credit.library} ({credit.licence})"].add(credit.creator)
+    size = state["recipe"]["model"]["image_size"]
+    rivals = {source: scored(source, image_size=size) for source in shared.rivals.values()}
     record = {
         "recipe": state["recipe"],
         "objects": {name: len(meshes) for name, meshes in sources.items()},
@@ -68,11 +63,11 @@ def release(run: Path, /, *, eth80: Path, hardware: str, note: str = "", overwri
         "hardware": hardware,
         "note": note,
         "creators": {library: sorted(names, key=str.lower) for library, names in sorted(creators.items())},
-        "float32": {name: scored(model)["scores"] for name, model in zip(list_models(), models, strict=True)},
-        "results": {name: scored(name) for name in list_models()} | {BASELINE: scored(BASELINE, image_size=size)},
-        "all_sources": {name: _kept(evaluate_model(name, data, tasks=ALL_SOURCES_TASKS)) for name in list_models()},
+        "float32": {name: scored(model)["scores"] for name, model in models.items()},
+        "results": {name: scored(name) for name in models} | rivals,
+        "all_sources": {name: _kept(evaluate_model(name, data, tasks=ALL_SOURCES_TASKS)) for name in models},
     }
-    write_text(CARDS_FOLDER / RECORD_NAME, json.dumps(record, indent=1) + "\n")
+    write_text(CARDS_FOLDER / shared.scores, json.dumps(record, indent=1) + "\n")
     write_cards()
 
 
@@ -81,12 +76,26 @@ def _kept(results: dict[str, Any]) -> dict[str, Any]:
     return {key: results[key] for key in ("model", "sets", "scores", "chance")}
 
 
-def _check_first_stage(folder: Path, second: dict[str, Any], note: str) -> None:
+def _records_of(run: Path, state: dict[str, Any]) -> list[Weights]:
+    if state["step"] < state["steps"]:
+        raise CapsIEError(f"{run} is not finished. Train it to its end.")
+    differences = {weights.recipe: RECIPES[weights.recipe].differences(state["recipe"]) for weights in ZOO.values()}
+    nearest = min(differences, key=lambda recipe: len(differences[recipe]))
+    if differences[nearest]:
+        raise CapsIEError(
+            f"{run} did not follow the recipe `{nearest}` ({'; '.join(differences[nearest])}). Bring the two in line."
+        )
+    return [weights for weights in ZOO.values() if weights.recipe == nearest]
+
+
+def _check_first_stage(run: Path, recipe: str, second: dict[str, Any], note: str) -> None:
+    folder = run / str(RECIPES[recipe].follows)
     if not (folder / STATE_NAME).exists():
         if not note:
             raise CapsIEError(f"{folder} holds no run of the first stage. Say with --note where the encoder came from.")
         return
-    state, expected = read_state(folder), first_stage(RECIPES[recipe_name(second["recipe"])])
+    state = read_state(folder)
+    expected = first_stage(RECIPES[recipe])
     same_data = state["inputs"]["data_fingerprint"] == second["inputs"]["data_fingerprint"]
     if expected.differences(state["recipe"]) or not same_data:
         raise CapsIEError(
@@ -94,20 +103,15 @@ def _check_first_stage(folder: Path, second: dict[str, Any], note: str) -> None:
         )
 
 
-def _training_meshes(state: dict[str, Any]) -> dict[str, MeshViews]:
-    """The run's data, by the names of SOURCES, which the cards credit."""
-    data, recipe = state["inputs"]["data"], state["recipe"]
+def _training_meshes(state: dict[str, Any], names: tuple[str, ...]) -> dict[str, MeshViews]:
+    """The run's data, by the names under which the cards credit it."""
+    data = state["inputs"]["data"]
+    recipe = state["recipe"]
     parts = [
         open_meshes(path, "train", image_size=recipe["model"]["image_size"], scene=recipe["scene"]) for path in data
     ]
-    if len(data) != len(SOURCES) or data[1] != "builtin" or not parts[0].entries[0].credit:
-        raise CapsIEError(f"The run trained on {data}, so the cards would be wrong. Use --data {' '.join(SOURCES)}.")
+    if [path == "builtin" for path in data] != [name == "builtin" for name in names] or not parts[0].entries[0].credit:
+        raise CapsIEError(f"The run trained on {data}, so the cards would be wrong. Use --data {' '.join(names)}.")
     if Joined(parts).fingerprint != state["inputs"]["data_fingerprint"]:
         raise CapsIEError(f"{data} changed after the run, so the cards would be wrong. Restore the data.")
-    return dict(zip(SOURCES, parts, strict=True))
-
-
-def write_cards() -> None:
-    record = json.loads((CARDS_FOLDER / RECORD_NAME).read_text(encoding="utf-8"))
-    for name in list_models():
-        write_text(CARDS_FOLDER / f"{name}.md", model_card(name, record))
+    return dict(zip(names, parts, strict=True))
