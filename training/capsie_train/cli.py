@@ -7,7 +7,6 @@ from typing import Annotated
 import tyro
 
 from capsie_hub.cli import dispatch, run_function
-from capsie_train.run.allocator import keep_freed_memory
 
 COMMANDS = {
     "render": ("capsie_train.render.command:render", "draw meshes into a data set with known rotations"),
@@ -57,7 +56,6 @@ def run_with_recipe(function: Callable[..., object], program: str, arguments: li
         options: Annotated[RunOptions, tyro.conf.arg(name="")] = default_options,
         recipe: Annotated[Recipe, tyro.conf.arg(name="")] = default_recipe,
     ) -> object:
-        keep_freed_memory()
         return function(recipe, options)
 
     command.__doc__ = f"Train a model, or resume a run. Defaults are those of {name}. Recipes: {', '.join(RECIPES)}."
