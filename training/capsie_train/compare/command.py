@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 
 from capsie_hub import CapsIE, CapsIEError
+from capsie_hub.errors import refuse_newer_format
 from capsie_hub.store.files import write_text
 from capsie_hub.store.registry import find_model
 from capsie_train.compare.report import draw_plot, markdown
@@ -136,8 +137,7 @@ def read_comparison(path: Path) -> dict[str, Any]:
         version = int(stored["format_version"]) if stored["format"] == FORMAT else None
     except (ValueError, TypeError, KeyError):
         version = None
-    if version is not None and version > FORMAT_VERSION:
-        raise CapsIEError(f"{path} has format version {version}, newer than {FORMAT_VERSION}. Upgrade capsie.")
+    refuse_newer_format(path, version or 0, FORMAT_VERSION)
     if version is None or not all(isinstance(stored.get(part), dict) for part in ("training", "evaluation", "recipes")):
         raise CapsIEError(f"{path} is damaged, or is no comparison. Move it away, or choose another --out.")
     return stored

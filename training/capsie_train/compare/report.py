@@ -1,13 +1,14 @@
 """A comparison of recipes as Markdown tables and as a plot."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
 from capsie_hub.store.files import atomic_path
+from capsie_train.evaluation.report import escaped, format_figure, format_table
 
 Comparison = Mapping[str, Any]
 Score = tuple[str, str]  # task, metric
@@ -26,12 +27,13 @@ LABEL_BACKING = {"facecolor": "white", "edgecolor": "none", "pad": 1}  # or the 
 
 def markdown(comparison: Comparison, *, whole: bool = True) -> str:
     """The main scores with a row for each recipe and, if `whole`, every score with a column for each."""
-    rows, headlines = comparison["recipes"], _headlines(comparison)
+    rows = comparison["recipes"]
+    headlines = _headlines(comparison)
     main = [[name, *(_cell(row, score) for score in headlines)] for name, row in rows.items()]
     chance = ["*chance*", *(_chance_cell(comparison, score) for score in headlines)]
-    parts = [_budget(comparison), _table(["Recipe", *headlines.values()], [*main, chance])]
+    parts = [escaped(_budget(comparison)), _table(["Recipe", *headlines.values()], [*main, chance])]
     notes = [f"- {name}: {warning}" for name, row in rows.items() for warning in row["warnings"]]
-    notes += [f"- {name} failed: {reason}" for name, reason in comparison["failed"].items()]
+    notes += [f"- {name} failed: {escaped(reason)}" for name, reason in comparison["failed"].items()]
     parts += ["\n".join(notes)] if notes else []
     if whole:
         every = [
@@ -47,7 +49,8 @@ def markdown(comparison: Comparison, *, whole: bool = True) -> str:
 
 
 def draw_plot(comparison: Comparison, path: Path) -> None:
-    rows, headlines = comparison["recipes"], _headlines(comparison)
+    rows = comparison["recipes"]
+    headlines = _headlines(comparison)
     across = max(1, min(PANELS_IN_A_ROW, len(headlines)))
     down = max(1, math.ceil(len(headlines) / across))
     figure = Figure(figsize=(max(9, 3.2 * across + 2), 0.6 + down * (0.9 + 0.25 * len(rows))), layout="constrained")
@@ -69,7 +72,8 @@ def draw_plot(comparison: Comparison, path: Path) -> None:
 
 
 def _budget(comparison: Comparison) -> str:
-    training, models = comparison["training"], [row["recipe"]["model"] for row in comparison["recipes"].values()]
+    training = comparison["training"]
+    models = [row["recipe"]["model"] for row in comparison["recipes"].values()]
     encoders = ", ".join(dict.fromkeys(f"{model['encoder']} at {model['image_size']} px" for model in models))
     return (
         f"{training['steps']:,} steps of {training['images_per_step']:,} images each; {encoders}, from "
@@ -108,9 +112,8 @@ def _chance_cell(comparison: Comparison, score: Score) -> str:
 
 
 def _number(value: float | None) -> str:
-    return "-" if value is None else f"{round(value, 3) + 0:.3f}"  # adding 0 turns -0.0 into 0.0
+    return "-" if value is None else format_figure(value, 3)
 
 
-def _table(header: list[str], rows: Iterable[list[str]]) -> str:
-    lines = [header, ["---", *["---:"] * (len(header) - 1)], *rows]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+def _table(headings: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(format_table(headings, rows, text_columns=1, pad=False))

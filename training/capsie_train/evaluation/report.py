@@ -1,6 +1,10 @@
 """Results as Markdown that also reads well in a terminal."""
 
+import re
+from itertools import starmap
 from typing import Any
+
+from capsie_hub.store.card import as_text
 
 METRICS = {  # title, decimals
     "top1": ("top-1", 3),
@@ -25,17 +29,22 @@ def format_report(results: dict[str, Any]) -> str:
             figures = (format_figure(number, decimals) for number in (value, results["chance"][task][metric]))
             rows.append(["" if place else task, title, *figures])
     sections = [
-        [f"# {results['model']['source'] or 'Evaluation'}"],
-        [f"- {line}" for line in _conditions(results)],
+        [f"# {escaped(results['model']['source'] or 'Evaluation')}"],
+        [f"- {escaped(line)}" for line in _conditions(results)],
         format_table(["Task", "Metric", "Score", "Chance"], rows) if rows else [],
-        [f"- Skipped {', '.join(tasks)}: {reason.rstrip('.')}." for reason, tasks in _skipped(results).items()],
+        [
+            f"- Skipped {', '.join(tasks)}: {escaped(reason).rstrip('.')}."
+            for reason, tasks in _skipped(results).items()
+        ],
         [f"Warning: {warning}" for warning in results["warnings"]],
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
 
 
 def _conditions(results: dict[str, Any]) -> list[str]:
-    preset, photographs, lines = results["preset"], results["photographs"], []
+    preset = results["preset"]
+    photographs = results["photographs"]
+    lines = []
     if results["data"]:
         lines.append(f"Data: {', '.join(results['data'])}")
     for name, size in results["sets"].items():
@@ -74,11 +83,17 @@ def format_figure(value: float | None, decimals: int) -> str:
     return "undefined" if value is None else f"{round(value, decimals) + 0:.{decimals}f}"  # + 0 turns -0.0 into 0.0
 
 
-def format_table(headings: list[str], rows: list[list[str]]) -> list[str]:
-    """Two columns of text, then numbers."""
-    widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
-    rule = ["-" * width if column < 2 else "-" * (width - 1) + ":" for column, width in enumerate(widths)]
-    return [
-        "| " + " | ".join(f"{cell:{'<' if n < 2 else '>'}{widths[n]}}" for n, cell in enumerate(cells)) + " |"
-        for cells in (headings, rule, *rows)
-    ]
+def escaped(text: str) -> str:
+    """One line of Markdown that shows the text. An underscore inside a word is no markup, and stays readable."""
+    return re.sub(r"(?<=[^\W_])\\_(?=[^\W_])", "_", as_text(text))
+
+
+def format_table(headings: list[str], rows: list[list[str]], *, text_columns: int = 2, pad: bool = True) -> list[str]:
+    """The first columns hold text and the others numbers. `pad` lines the columns up in a terminal."""
+    widths = [max(map(len, column)) if pad else 0 for column in zip(headings, *rows, strict=True)]
+    rule = ["---".ljust(width, "-") if n < text_columns else "---:".rjust(width, "-") for n, width in enumerate(widths)]
+
+    def aligned(column: int, cell: str) -> str:
+        return cell.ljust(widths[column]) if column < text_columns else cell.rjust(widths[column])
+
+    return [f"| {' | '.join(starmap(aligned, enumerate(cells)))} |" for cells in (headings, rule, *rows)]
