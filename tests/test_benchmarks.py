@@ -1,7 +1,10 @@
 import math
+import runpy
+import sys
 
 import torch
 
+from capsie_train.benchmarks import gallery
 from capsie_train.benchmarks.measure import cost
 from capsie_train.benchmarks.scaling import benchmark_scaling
 from capsie_train.cli import main
@@ -21,3 +24,10 @@ def test_speed_reports_every_comparison(capsys):
 def test_scaling_measures_two_sizes_of_each():
     results = benchmark_scaling(batch=1, entries=10, files=2)
     assert {name: len(costs) for name, costs in results.items()} == {"routing": 2, "gallery": 2, "folder": 2}
+
+
+def test_the_gallery_benchmark_needs_no_unix_module(monkeypatch):
+    monkeypatch.setitem(sys.modules, "resource", None)
+    peak_gigabytes = runpy.run_path(gallery.__file__)["_peak_gigabytes"]
+    monkeypatch.setattr(sys, "platform", "win32")
+    assert math.isnan(peak_gigabytes())

@@ -1,6 +1,6 @@
 """A large gallery's memory, and its search time beside a bare matrix product and top-k."""
 
-import resource
+import math
 import sys
 import tempfile
 import time
@@ -70,7 +70,8 @@ def _bare_search(model: CapsIE, entries: int, targets: Tensor, k: int) -> tuple[
 
 
 def _random_encodings(model: CapsIE, count: int, *, batch_size: int, seed: int) -> Iterator[Encoding]:
-    generator, empty = torch.Generator().manual_seed(seed), model.encode([])
+    generator = torch.Generator().manual_seed(seed)
+    empty = model.encode([])
     for start in range(0, count, batch_size):
         rows = min(batch_size, count - start)
         yield Encoding._make(
@@ -79,5 +80,9 @@ def _random_encodings(model: CapsIE, count: int, *, batch_size: int, seed: int) 
 
 
 def _peak_gigabytes() -> float:
-    """The most that this whole process has held so far."""
+    """The most that this whole process has held so far. Windows has no such count in the standard library."""
+    if sys.platform == "win32":
+        return math.nan
+    import resource
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9

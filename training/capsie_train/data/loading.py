@@ -29,10 +29,24 @@ def read_ahead(read: Callable[[int], Item], indices: range, *, workers: int, pin
         multiprocessing_context="spawn" if workers else None,
         generator=torch.Generator(),  # or the loader would draw its seed from the caller's stream
     )
-    for item in loader:
+    for item in _start(loader):
         if isinstance(item, Exception):
             raise item
         yield item
+
+
+def _start(loader: DataLoader[Any]) -> Iterator[Any]:
+    """The processes started here inherit a blocked SIGUSR1, which a cluster may send to every process of the job.
+
+    It would kill the workers, and multiprocessing's resource tracker, whose successor then fills the log with errors.
+    """
+    if os.name != "posix":
+        return iter(loader)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+    try:
+        return iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 class _ItemsOrErrors(Dataset[Any]):
@@ -60,5 +74,4 @@ def _leave_signals_to_the_parent(parent_exits: Any, worker: int) -> None:
     """A worker that died of a signal to the whole job would abort the step before the trainer could save."""
     if os.name == "posix":
         os.setpgid(0, 0)
-        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, lambda *_: os._exit(0) if parent_exits.value else None)  # SLURM signals all
