@@ -2,11 +2,13 @@
 
 import io
 import tarfile
+import zipfile
 
 import numpy as np
 from PIL import Image
 
 OBJECTS = ["02691156/a", "02691156/b", "02691156/c", "04379243/d", "04379243/e"]
+OFFICE = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
 
 
 def picture(number, view, size=(16, 16)):
@@ -46,6 +48,27 @@ def write_photographs(root):
         rows.append(f"{file},{name},{'' if name == 'thing' else name[-3:]},{40 * number},20")
     (root / "views.csv").write_text("\n".join(rows), encoding="utf-8")
     return root
+
+
+def workbook(*sheets, hidden=()):
+    """An .xlsx file with a sheet for each comma-separated text. What looks like a number is stored as one."""
+
+    def cell(text):
+        is_number = text.lstrip("-").replace(".", "", 1).isdigit()
+        return f"<c><v>{text}</v></c>" if is_number else f'<c t="inlineStr"><is><t>{text}</t></is></c>'
+
+    content, listed, links = io.BytesIO(), "", ""
+    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
+        for n, text in enumerate(sheets):
+            rows = "".join(f"<row>{''.join(map(cell, line.split(',')))}</row>" for line in text.splitlines())
+            archive.writestr(f"xl/worksheets/{n}.xml", f"<worksheet><sheetData>{rows}</sheetData></worksheet>")
+            listed += f'<sheet name="{n}" state="{"hidden" if n in hidden else "visible"}" r:id="s{n}"/>'
+            links += f'<Relationship Id="s{n}" Type="{OFFICE}/worksheet" Target="worksheets/{n}.xml"/>'
+        archive.writestr("xl/workbook.xml", f'<workbook xmlns:r="{OFFICE}"><sheets>{listed}</sheets></workbook>')
+        archive.writestr("xl/_rels/workbook.xml.rels", f"<Relationships>{links}</Relationships>")
+        link = f'<Relationship Id="w" Type="{OFFICE}/officeDocument" Target="xl/workbook.xml"/>'
+        archive.writestr("_rels/.rels", f"<Relationships>{link}</Relationships>")
+    return content.getvalue()
 
 
 def members_of(root, prefix="set/"):

@@ -117,7 +117,7 @@ def test_a_jpeg_of_another_size_than_its_row_says_is_still_decoded_safely():
     picture(0, 0, (64, 64)).save(buffer, "JPEG")
     found, expected = (
         encoding.decode_stored(buffer.getvalue(), kind, 16, "image", 16, "pad")
-        for kind in (encoding.Encoding.JPEG, encoding.Encoding.FILE)
+        for kind in (encoding.StoredAs.JPEG, encoding.StoredAs.FILE)
     )
     np.testing.assert_array_equal(found, expected)
 
@@ -301,7 +301,7 @@ def flipped(content):
 @pytest.mark.parametrize(
     ("file", "damage", "message"),
     [
-        ("pack.json", lambda text: json.dumps(json.loads(text) | {"format_version": 2}).encode(), "format 2.*Upgrade"),
+        ("pack.json", lambda text: json.dumps(json.loads(text) | {"format_version": 2}).encode(), "2, newer than 1"),
         ("pack.json", lambda text: text[:50], "pack.json is damaged"),
         ("pack.json", lambda text: b"[]", "pack.json is damaged"),
         ("images.bin", lambda content: content[:-1], "images.bin is missing, or is not of"),

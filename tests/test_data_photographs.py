@@ -1,5 +1,7 @@
+import itertools
 import shutil
 import unicodedata
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,10 +9,15 @@ from scipy.spatial.transform import Rotation
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images import image_batches
-from capsie_train.data.readers.table import parse_table
+from capsie_train.data import stored
+from capsie_train.data.pack.command import pack
+from capsie_train.data.readers.eth80 import read_eth80
+from capsie_train.data.readers.table import parse_table, read_table
 from capsie_train.data.sources import open_views
+from capsie_train.evaluation.protocol import evaluate_model
 from capsie_train.views.latents import WORLD_TO_CAMERA, rotations_from_viewpoints
-from data_samples import write_photographs
+from data_samples import assert_same_views, members_of, picture, workbook, write_archive, write_photographs
+from tiny import tiny_model
 
 HEADER = "file,object,label,azimuth,elevation\n"
 ROWS = "mug/10.jpg,mug,cup,-45.5,30\nmug/2.jpg,mug,cup,90,22.5\ncafé/a.jpg,café,,0,45\n"
@@ -31,6 +38,8 @@ FORMS = {
     "UTF-16 without a mark": TABLE.encode("utf-16-le"),
     "a BOM and CRLF": TABLE.replace("\n", "\r\n").encode("utf-8-sig"),
     "Windows-1252": EUROPEAN.encode("cp1252"),
+    "a workbook": workbook(TABLE),
+    "a workbook with other sheets": workbook("", "Notes", TABLE, "Title\n\n" + TABLE, hidden=[2]),
     "old Mac line ends": TABLE.replace("\n", "\r"),
     "decomposed accents": unicodedata.normalize("NFD", TABLE),
     "header case and units": " File name,OBJECT ,Class,Azimuth (°),Elevation [deg]\n" + ROWS,
@@ -65,6 +74,9 @@ def test_a_table_reads_the_same_in_every_form(form):
         ("", "no column file, object"),
         (ROWS, "no column file, object"),
         (HEADER, "no rows"),
+        (b"\x81\0\x81", "not text"),
+        (workbook(TABLE, TABLE), "several sheets"),
+        (workbook("Title\n\n" + TABLE.replace("90", "ninety")), "line 5: azimuth is 'ninety'"),
         (b"PK\x03\x04", "workbook"),
         ("file,object,azimuth\na.jpg,a,0", "no column elevation"),
         ("file,object,File,azimuth,elevation\n", "two columns named file"),
@@ -90,6 +102,44 @@ def test_a_table_reads_the_same_in_every_form(form):
 def test_an_ambiguous_or_wrong_table_names_the_cause(text, message):
     with pytest.raises(CapsIEError, match=f"^views.csv.*{message}"):
         parsed(text)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_accents_survive_every_encoding_in_short_and_padded_tables(encoding):
+    names = ["café", "Größe", "½", "ÀÉ", "œuf", "5€ “x”", *([] if encoding == "cp1252" else ["杯子", "кружка", "🙂"])]
+    for name, rows, padding in itertools.product(names, (0, 120), (0, 1, 4, 1000)):
+        text = HEADER + "".join(f"{row}.jpg,{name if row == rows // 2 else 'a'},,{row},30\n" for row in range(rows + 1))
+        assert set(parsed((text + "\0" * padding).encode(encoding)).catalogue.names) - {"a"} == {name}
+
+
+def test_a_workbooks_numbers_are_not_ambiguous():
+    table = parsed(workbook(HEADER + "a.jpg,7,1,1.234,30"))
+    assert (table.catalogue.names, table.catalogue.classes) == (["7"], ["1"])
+    np.testing.assert_allclose(table.rotations[0], rotations_from_viewpoints(np.array([1.234]), np.array([30])))
+
+
+def test_a_folder_with_a_workbook_opens_and_packs(tmp_path):
+    root = write_photographs(tmp_path / "photographs")
+    expected = open_views([root], "all", image_size=12)
+    (root / "Views.xlsx").write_bytes(workbook((root / "views.csv").read_text(encoding="utf-8")))
+    (root / "views.csv").unlink()
+    pack(root, out=tmp_path / "a")
+    pack(write_archive(tmp_path / "set.tar", members_of(root)), out=tmp_path / "b")
+    for source in (root, root / "Views.xlsx", tmp_path / "a", tmp_path / "b"):
+        assert_same_views(open_views([source], "all", image_size=12), expected)
+
+
+def test_a_table_over_the_limit_is_refused_unread(tmp_path, monkeypatch):
+    with (tmp_path / "views.csv").open("wb") as file:
+        file.truncate(257 << 20)
+    monkeypatch.delattr(Path, "read_bytes")
+    with pytest.raises(CapsIEError, match="the limit is 268,435,456"):
+        open_views([tmp_path], "all", image_size=12)
+    with pytest.raises(CapsIEError, match="the limit is 268,435,456"):
+        pack(tmp_path, out=tmp_path / "pack")
+    monkeypatch.setattr(stored, "MAX_DESCRIPTION_BYTES", 10_000)
+    with pytest.raises(CapsIEError, match="once unzipped"):
+        parsed(workbook(TABLE * 100))
 
 
 def test_quaternions_go_by_their_names_and_radians_by_their_unit():
@@ -150,3 +200,41 @@ def test_eth_80(third_party):
     assert views.classes == ["car", "cow", "cup", "dog", "horse"]
     assert (np.bincount(views.labels).tolist(), views.view_counts.tolist()) == ([10] * 5, [41] * 50)
     np.testing.assert_allclose(views.read(0, [0]).rotations, [[0.707107, 0, 0, 0.707107]], atol=1e-6)
+
+
+def test_eth_80_as_published_is_read_packed_and_evaluated(tmp_path):
+    root = tmp_path / "eth80-cropped256"
+    for number, name in enumerate(["cup1", "car11", "car2"]):
+        (root / name / "maps").mkdir(parents=True)
+        for view, angles in enumerate(["000-000", "022-090", "066-027"]):
+            picture(number, view).save(root / name / f"{name}-{angles}.png")
+            picture(0, 0).save(root / name / "maps" / f"{name}-{angles}-map.png")
+    views = open_views([root], "all", image_size=16)
+    assert (views.names, views.classes, views.labels.tolist()) == (["car2", "car11", "cup1"], ["car", "cup"], [0, 0, 1])
+    np.testing.assert_array_equal(views.read(1).images, [picture(1, view) for view in range(3)])
+    expected = [[0.707107, 0, 0, 0.707107], [0.392847, 0.587938, 0.392847, 0.587938]]
+    np.testing.assert_allclose(views.read(0).rotations[:2], expected, atol=1e-6)
+    pack(root, out=tmp_path / "pack")
+    assert_same_views(open_views([tmp_path / "pack"], "all", image_size=16), views)
+    results = evaluate_model(tiny_model(), photographs=root, gallery_view="066-027", tasks=["photographs/identity"])
+    assert "photographs/identity/embedding" in results["scores"]
+    shutil.copytree(root / "car2", root / "car2 copy")
+    with pytest.raises(CapsIEError, match="Keep one copy"):
+        open_views([root], "all", image_size=16)
+
+
+@pytest.mark.parametrize("folder", ["{name}", "1/{number}"])
+def test_eth_80s_file_names_give_what_its_table_says(folder, third_party, tmp_path):
+    listed = read_table(third_party("eth-80.tar.gz") / "eth-80/views.csv")
+    for number, (name, files) in enumerate(zip(listed.catalogue.names, listed.files, strict=True)):
+        place = tmp_path / folder.format(name=name, number=number)
+        place.mkdir(parents=True)
+        for file in files:
+            (place / f"{name}-{Path(file).stem}.png").touch()
+    found = read_eth80(tmp_path)
+    assert found.catalogue == listed.catalogue
+    assert [[file[-11:-4] for file in files] for files in found.files] == [
+        [file[-11:-4] for file in files] for files in listed.files
+    ]
+    first, second = (Rotation.from_quat(np.concatenate(table.rotations)) for table in (found, listed))
+    assert (first * second.inv()).magnitude().max() < 1e-5

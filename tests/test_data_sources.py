@@ -59,7 +59,7 @@ def test_what_is_no_data_is_explained(tmp_path):
     write_split(write_layout(tmp_path / "outer/inner"), "train", OBJECTS)
     (tmp_path / "set.tar.gz").touch()
     for source, split, message in [
-        ("outer", "all", r"image_0\.jpg.*pack\.json.*views\.csv.*meshes.*Did you mean .*inner"),
+        ("outer", "all", r"pack\.json.*views\.csv.*image_0\.jpg.*ETH-80.*meshes.*Did you mean .*inner"),
         ("set.tar.gz", "all", "capsie-train pack"),
         ("outer/inner", "val", "No object .* 'val'"),
         ("outer/inner", "test", "split is 'test'"),

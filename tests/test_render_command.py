@@ -148,7 +148,7 @@ def test_folders_that_are_not_ours_or_are_busy_are_refused(meshes, out, capsys):
     with FileLock(out / ".lock"):
         assert "Another process" in refusal(capsys, meshes, out)
     (out / "render.json").write_text('{"format_version": 2}')
-    assert "newer format version 2" in refusal(capsys, meshes, out)
+    assert "format version 2, newer than 1" in refusal(capsys, meshes, out)
     objects = {"../meshes": {"digest": "", "split": "val"}}
     (out / "render.json").write_text(json.dumps({"format_version": 1, "settings": {}, "objects": objects}))
     assert "is damaged" in refusal(capsys, meshes, out, "--overwrite")

@@ -10,11 +10,8 @@ import numpy as np
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images import Resize
 from capsie_train.data.pack.archive import is_archive
-from capsie_train.data.pack.packed import MANIFEST, UNFINISHED, PackedViews
-from capsie_train.data.readers.folder import FolderViews, has_layout
-from capsie_train.data.readers.photographs import Photographs
-from capsie_train.data.readers.table import TABLE_NAME, table_in
-from capsie_train.data.stored import StoredViews
+from capsie_train.data.readers import READERS, find_reader
+from capsie_train.data.readers.table import TABLE_NAME
 from capsie_train.views.combine import Joined, subset
 from capsie_train.views.view_set import Scene, Split, ViewSet
 
@@ -64,11 +61,16 @@ def open_views(
 def _open(
     source: str | Path, split: Split, image_size: int, resize: Resize, scene: Scene, rotation_range: float
 ) -> ViewSet:
-    path, is_builtin = Path(source).expanduser(), str(source) == "builtin"
+    path = Path(source).expanduser()
+    is_builtin = str(source) == "builtin"
     if not is_builtin:
         if not path.exists():
             raise FileNotFoundError(f"There is no data at {source}. Check the path, or use 'builtin'.")
-        if (stored := _open_stored(path, image_size, resize)) is not None:
+        if is_archive(path):
+            raise CapsIEError(f"{path} is an archive. Unpack it, or run: capsie-train pack {path} --out FOLDER")
+        if found := find_reader(path):
+            reader, path = found
+            stored = reader.open(path, image_size, resize)
             if rotation_range != 90:
                 raise CapsIEError(
                     f"rotation_range is {rotation_range}, but {source} holds stored images, whose rotations are fixed. "
@@ -81,24 +83,7 @@ def _open(
     if is_builtin or is_mesh_source(path):
         meshes = "builtin" if is_builtin else path
         return open_meshes(meshes, split, image_size=image_size, scene=scene, rotation_range=rotation_range)
-    inside = [child for child in sorted(path.glob("*/"))[:20] if child.is_dir() and _holds_stored(child)]
-    raise CapsIEError(
-        f"{source} holds no data: no CLASS/OBJECT/image_0.jpg as in 3DIEBench, no {MANIFEST}, no {TABLE_NAME} and no "
-        f"meshes. {f'Did you mean {inside[0]}?' if inside else f'For photographs, add a {TABLE_NAME}.'}"
-    )
-
-
-def _open_stored(path: Path, image_size: int, resize: Resize) -> StoredViews | None:
-    if (path / MANIFEST).is_file() or path.name == MANIFEST:
-        return PackedViews(path if path.is_dir() else path.parent, image_size, resize)
-    if (path / UNFINISHED).is_dir():
-        raise CapsIEError(f"{path} is an unfinished pack. Repeat the `capsie-train pack` command to finish it.")
-    if is_archive(path):
-        raise CapsIEError(f"{path} is an archive. Unpack it, or run: capsie-train pack {path} --out FOLDER")
-    if table := table_in(path):
-        return Photographs(table, image_size, resize)
-    return FolderViews(path, image_size, resize) if path.is_dir() and has_layout(path) else None
-
-
-def _holds_stored(folder: Path) -> bool:
-    return (folder / MANIFEST).is_file() or table_in(folder) is not None or has_layout(folder)
+    inside = [child for child in sorted(path.glob("*/"))[:20] if child.is_dir() and find_reader(child)]
+    hint = f"Did you mean {inside[0]}?" if inside else f"For photographs, add a {TABLE_NAME}."
+    signs = ", ".join(f"no {reader.sign}" for reader in READERS.values())
+    raise CapsIEError(f"{source} holds no data: {signs} and no meshes. {hint}")

@@ -10,6 +10,7 @@ from capsie_hub.images import Resize, fit_image, read_image
 from capsie_train.views.view_set import ViewSet
 
 DRAFT_MARGIN = 4  # as in inference: a JPEG decoded at this multiple of the final size resizes like the full picture
+MAX_DESCRIPTION_BYTES = 256 << 20  # a table, a split file or a latent
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,13 @@ class StoredViews(ViewSet):
     """All the objects of a source, in both splits."""
 
     def __init__(self, catalogue: Catalogue, view_counts: list[int], image_size: int, resize: Resize) -> None:
-        self.names, self.classes = catalogue.names, catalogue.classes
+        self.names = catalogue.names
+        self.classes = catalogue.classes
         self.labels = np.array(catalogue.labels, dtype=np.int64)
         self.validation = np.array(catalogue.validation, dtype=bool)
         self.view_counts = np.array(view_counts, dtype=np.int64)
-        self.image_size, self.resize = image_size, resize
+        self.image_size = image_size
+        self.resize = resize
 
 
 def decode(content: bytes, name: str, size: int, resize: Resize) -> np.ndarray:
@@ -44,6 +47,11 @@ def read_file(path: Path) -> bytes:
         return path.read_bytes()
     except FileNotFoundError:
         raise missing(str(path)) from None
+
+
+def refuse_large_description(name: str, size: int) -> None:
+    if size > MAX_DESCRIPTION_BYTES:
+        raise CapsIEError(f"{name} holds {size:,} bytes; the limit is {MAX_DESCRIPTION_BYTES:,}. Split it.")
 
 
 def missing(name: str) -> CapsIEError:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from capsie_hub import CapsIEError, ModelConfig
-from capsie_train.data.readers.table import parse_table, table_in
+from capsie_train.data.readers import find_reader
 from capsie_train.data.sources import open_views
 from capsie_train.evaluation.presets import Preset, choose
 from capsie_train.views.view_set import Split, ViewSet
@@ -32,7 +32,9 @@ class Inputs:
 
 
 def first_table(data: Sequence[str | Path]) -> str | Path | None:
-    return next((source for source in data if table_in(Path(source).expanduser())), None)
+    return next(
+        (source for source in data if (found := find_reader(Path(source).expanduser())) and found[0].table), None
+    )
 
 
 def open_inputs(
@@ -71,10 +73,12 @@ def _gallery_views(source: Path, views: ViewSet, name: str | None) -> Tensor:
     """For each object, the number of the view whose file has that name, with or without its suffix."""
     if name is None:
         return torch.zeros(len(views), dtype=torch.int64)
-    if (path := table_in(source)) is None:
+    reader, path = find_reader(source) or (None, source)
+    if reader is None or reader.table is None:
         raise CapsIEError(f"--gallery-view names a file in a views.csv, and {source} has none. Leave it out.")
-    table = parse_table(path.read_bytes(), str(path))
-    files_of, numbers = dict(zip(table.catalogue.names, table.files, strict=True)), []
+    table = reader.table(path)
+    files_of = dict(zip(table.catalogue.names, table.files, strict=True))
+    numbers = []
     for owner in views.names:
         files = [PurePosixPath(file) for file in files_of[owner]]
         # Where one folder holds every object's files, their names start with the object's.

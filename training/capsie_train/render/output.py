@@ -14,7 +14,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 from PIL import Image
 
-from capsie_hub.errors import CapsIEError
+from capsie_hub.errors import CapsIEError, refuse_newer_format
 from capsie_hub.store.files import atomic_path, write_text
 from capsie_train.render.live import LOOK_VERSION, Settings, fixed_views
 from capsie_train.render.meshes.entry import Entry, Up
@@ -38,16 +38,16 @@ def check_folder(out: Path, settings: Settings, up: Up, *, overwrite: bool) -> t
         return {}, True
     try:
         record = json.loads(path.read_text(encoding="utf-8"))
-        is_newer = record["format_version"] > FORMAT_VERSION
-        if not is_newer:
-            before, objects = dict(record["settings"]), dict(record["objects"])
-            for name, details in objects.items():  # --overwrite deletes these folders
-                if not re.fullmatch(r"[\w-]+/[\w+-]+", name) or not {"digest", "split"} <= set(details):
-                    raise ValueError(f"{name!r} is not an object")
+        refuse_newer_format(path, record["format_version"], FORMAT_VERSION)
+        before = dict(record["settings"])
+        objects = dict(record["objects"])
+        for name, details in objects.items():  # --overwrite deletes these folders
+            if not re.fullmatch(r"[\w-]+/[\w+-]+", name) or not {"digest", "split"} <= set(details):
+                raise ValueError(f"{name!r} is not an object")
+    except CapsIEError:
+        raise
     except (ValueError, KeyError, TypeError) as error:
         raise CapsIEError(f"{path} is damaged ({error}). Render into a new folder.") from error
-    if is_newer:
-        raise CapsIEError(f"{path} has the newer format version {record['format_version']}. Upgrade capsie.")
     now = _described(settings, up)
     changes = [
         f"{name} {before.get(name, 'at its default')}, not {now.get(name, 'its default')}"

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from capsie_hub.errors import CapsIEError
+from capsie_hub.errors import CapsIEError, refuse_newer_format
 from capsie_hub.store.files import atomic_path
 
 STATE_NAME = "state.pt"
@@ -43,8 +43,7 @@ def read_state(path: Path) -> dict[str, Any]:
         state = None
     if not isinstance(state, dict) or state.get("format") != FORMAT:
         raise CapsIEError(f"{path} is truncated, or is not the state of a run. Restore it from a copy.")
-    if (version := state["format_version"]) > FORMAT_VERSION:
-        raise CapsIEError(f"{path} has format version {version}, newer than {FORMAT_VERSION}. Upgrade capsie.")
+    refuse_newer_format(path, state["format_version"], FORMAT_VERSION)
     return state
 
 

@@ -20,23 +20,21 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.images.folders import SUFFIXES
 from capsie_hub.store.files import refuse_existing
 from capsie_train.data.pack.archive import archive_files, is_archive
-from capsie_train.data.pack.encoding import Encoded, encode
-from capsie_train.data.pack.journal import Journal
+from capsie_train.data.pack.encoding import encode
+from capsie_train.data.pack.journal import Journal, Prepared
 from capsie_train.data.pack.pack_index import plan_files, plan_table, write_index
 from capsie_train.data.pack.packed import FORMAT_VERSION, IMAGES, INDEX, MANIFEST, UNFINISHED
-from capsie_train.data.readers import layout
-from capsie_train.data.readers.folder import has_layout, object_folders
+from capsie_train.data.readers import READERS, find_reader, layout
+from capsie_train.data.readers.folder import object_folders
 from capsie_train.data.readers.photographs import locate
-from capsie_train.data.readers.table import TABLE_NAME, Table, parse_table, table_in
+from capsie_train.data.readers.table import TABLE_NAME, TABLE_NAMES, Table, table_folder
+from capsie_train.data.stored import refuse_large_description
 from capsie_train.views.splits import SPLIT_FILES
 
 MAX_SIZE = 4096
-MAX_DESCRIPTION_BYTES = 256 << 20  # a table, a split file or a latent
-WAITING_FILES, WAITING_BYTES = 256, 64 << 20
+WAITING_FILES = 256
+WAITING_BYTES = 64 << 20
 COMMIT_SECONDS = 2.0
-
-
-Outcome = Encoded | bytes | CapsIEError
 
 
 class SourceFile(NamedTuple):
@@ -59,14 +57,15 @@ def pack(
     """Turn a data set into a few large files with random access. After a kill, repeat the command to resume.
 
     Args:
-        source: A folder in 3DIEBench's layout, a views.csv or its folder, or a tar archive of either.
+        source: A folder in 3DIEBench's layout, a views.csv or workbook or its folder, a tar of either, or ETH-80.
         out: The folder to write.
         size: Resize to this many pixels a side. By default the images stay as they are.
         resize: How --size makes an image square.
         skip_broken: Leave out views whose image or latent is missing or broken.
         overwrite: Replace a pack that is already in the folder.
     """
-    source, out = Path(source), Path(out)
+    source = Path(source)
+    out = Path(out)
     if size is not None and not 1 <= size <= MAX_SIZE:
         raise CapsIEError(f"--size is {size}. Give 1 to {MAX_SIZE} pixels, or leave it out.")
     root, table, files = _open_source(source)
@@ -93,14 +92,15 @@ def _open_source(source: Path) -> tuple[Path, Table | None, Iterator[SourceFile]
         raise FileNotFoundError(f"There is nothing at {source}. Check the path.")
     if is_archive(source):
         return source, None, _archived(source)
-    if (source / MANIFEST).exists():
+    reader, path = find_reader(source) or (None, source)
+    if reader is READERS["pack"]:
         raise CapsIEError(f"{source} is a pack already. To change its size, pack its source again.")
-    if path := table_in(source):
-        table = parse_table(path.read_bytes(), str(path))
-        return path.parent, table, _photographs(path.parent, table)
-    if source.is_dir() and has_layout(source):
-        layout.refuse_unfinished_render(source)
-        return source, None, _in_layout(source)
+    if reader is READERS["3diebench"]:
+        layout.refuse_unfinished_render(path)
+        return path, None, _in_layout(path)
+    if reader and reader.table:
+        table = reader.table(path)
+        return table_folder(path), table, _photographs(table_folder(path), table)
     raise CapsIEError(
         f"{source} is not a folder of CLASS/OBJECT/image_0.jpg, a {TABLE_NAME} or its folder, or a tar archive. "
         "Unpack a zip first; turn meshes into images with `capsie-train render`."
@@ -137,16 +137,15 @@ def _if_present(name: str, path: Path) -> Iterator[SourceFile]:
 
 def _is_description(name: str) -> bool:
     file = posixpath.basename(name).lower()
-    return file in (TABLE_NAME, *SPLIT_FILES) or (file.endswith(".npy") and layout.view_number(file) is not None)
+    return file in (*TABLE_NAMES, *SPLIT_FILES) or (file.endswith(".npy") and layout.view_number(file) is not None)
 
 
-def _prepare(file: SourceFile, *, root: Path, size: int | None, resize: Literal["pad", "stretch"]) -> Outcome:
+def _prepare(file: SourceFile, *, root: Path, size: int | None, resize: Literal["pad", "stretch"]) -> Prepared:
     shown = f"{root}/{file.name}"
     try:
         if not _is_description(file.name):
             return encode(file.read(), shown, size, resize)
-        if file.size > MAX_DESCRIPTION_BYTES:
-            raise CapsIEError(f"{shown} holds {file.size:,} bytes; the limit is {MAX_DESCRIPTION_BYTES:,}. Split it.")
+        refuse_large_description(shown, file.size)
         return file.read()
     except CapsIEError as error:
         return CapsIEError(str(error))  # without the traceback, which holds the file's bytes
@@ -154,10 +153,11 @@ def _prepare(file: SourceFile, *, root: Path, size: int | None, resize: Literal[
         return CapsIEError(f"{shown} cannot be read: {error.strerror}.")
 
 
-def _store(files: Iterator[SourceFile], journal: Journal, prepare: Callable[[SourceFile], Outcome]) -> None:
+def _store(files: Iterator[SourceFile], journal: Journal, prepare: Callable[[SourceFile], Prepared]) -> None:
     """Threads read and decode a bounded number of files ahead. The results are written in the source's order."""
-    waiting: deque[tuple[SourceFile, Future[Outcome]]] = deque()
-    waiting_bytes, committed = 0, time.monotonic()
+    waiting: deque[tuple[SourceFile, Future[Prepared]]] = deque()
+    waiting_bytes = 0
+    committed = time.monotonic()
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
         try:
             for file in files:
@@ -167,8 +167,8 @@ def _store(files: Iterator[SourceFile], journal: Journal, prepare: Callable[[Sou
                 while waiting and (
                     waiting[0][1].done() or len(waiting) > WAITING_FILES or waiting_bytes > WAITING_BYTES
                 ):
-                    oldest, outcome = waiting.popleft()
-                    journal.add(oldest.name, oldest.stamp, outcome.result())
+                    oldest, prepared = waiting.popleft()
+                    journal.add(oldest.name, oldest.stamp, prepared.result())
                     waiting_bytes -= oldest.size
                 if time.monotonic() - committed > COMMIT_SECONDS:
                     journal.commit()
@@ -179,9 +179,9 @@ def _store(files: Iterator[SourceFile], journal: Journal, prepare: Callable[[Sou
         _drain(waiting, journal)
 
 
-def _drain(waiting: deque[tuple[SourceFile, Future[Outcome]]], journal: Journal) -> None:
-    for file, outcome in waiting:
-        journal.add(file.name, file.stamp, outcome.result())
+def _drain(waiting: deque[tuple[SourceFile, Future[Prepared]]], journal: Journal) -> None:
+    for file, prepared in waiting:
+        journal.add(file.name, file.stamp, prepared.result())
     journal.commit()
 
 

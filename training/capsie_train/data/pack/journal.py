@@ -24,8 +24,10 @@ UPDATE files SET present = 0;
 COMMIT;
 """
 
+Prepared = Encoded | bytes | CapsIEError  # an image, another file, or why the file is of no use
 
-class Entry(NamedTuple):
+
+class FileRecord(NamedTuple):
     problem: bytes | None  # why the file is of no use
     content: bytes  # of a file that is no image; the other fields are an image's
     start: int
@@ -69,17 +71,19 @@ class Journal:
         query = "UPDATE files SET present = 1 WHERE name = ? AND stamp = ? AND problem IS NULL"
         return self._database.execute(query, (os.fsencode(name), stamp)).rowcount > 0
 
-    def add(self, name: str, stamp: str, outcome: Encoded | bytes | CapsIEError) -> None:
-        entry = Entry(None, b"", 0, 0, 0, 0, False, 0)
-        if isinstance(outcome, Encoded):
-            content, encoding, side, reshaped = outcome
-            entry = Entry(None, b"", self.image_bytes, len(content), side, encoding, reshaped, zlib.crc32(content))
+    def add(self, name: str, stamp: str, prepared: Prepared) -> None:
+        record = FileRecord(None, b"", 0, 0, 0, 0, False, 0)
+        if isinstance(prepared, Encoded):
+            content, encoding, side, reshaped = prepared
+            record = FileRecord(
+                None, b"", self.image_bytes, len(content), side, encoding, reshaped, zlib.crc32(content)
+            )
             self.image_bytes += self._images.write(content)
-        elif isinstance(outcome, bytes):
-            entry = entry._replace(content=outcome)
+        elif isinstance(prepared, bytes):
+            record = record._replace(content=prepared)
         else:
-            entry = entry._replace(problem=os.fsencode(str(outcome)))
-        self._database.execute(f"REPLACE INTO files VALUES (?, ?, 1{', ?' * 8})", (os.fsencode(name), stamp, *entry))
+            record = record._replace(problem=os.fsencode(str(prepared)))
+        self._database.execute(f"REPLACE INTO files VALUES (?, ?, 1{', ?' * 8})", (os.fsencode(name), stamp, *record))
 
     def commit(self) -> None:
         self._images.flush()
@@ -87,9 +91,9 @@ class Journal:
         self._database.execute("UPDATE state SET image_bytes = ?", (self.image_bytes,))
         self._database.commit()
 
-    def get(self, name: str) -> Entry | None:
+    def get(self, name: str) -> FileRecord | None:
         row = self._database.execute("SELECT * FROM files WHERE name = ? AND present", (os.fsencode(name),)).fetchone()
-        return Entry(*row[3:]) if row else None
+        return FileRecord(*row[3:]) if row else None
 
     def names(self) -> Iterator[str]:
         return (os.fsdecode(name) for (name,) in self._database.execute("SELECT name FROM files WHERE present"))

@@ -15,10 +15,10 @@ from tqdm import tqdm
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images import Resize
 from capsie_hub.store.files import atomic_path, write_text
-from capsie_train.data.pack.journal import Entry, Journal
+from capsie_train.data.pack.journal import FileRecord, Journal
 from capsie_train.data.pack.packed import FORMAT_VERSION, INDEX, MANIFEST, ROW, row_checksum
 from capsie_train.data.readers import layout
-from capsie_train.data.readers.table import TABLE_NAME, Table, parse_table
+from capsie_train.data.readers.table import TABLE_NAME, TABLE_NAMES, Table, parse_table
 from capsie_train.data.stored import Catalogue
 from capsie_train.views.latents import rotations_from_latents
 from capsie_train.views.splits import SPLIT_FILES
@@ -53,12 +53,12 @@ def plan_files(journal: Journal, source: Path) -> Plan:
             key = "/".join(folder.split("/")[-2:])
             counts[key] = max(counts.get(key, 0), view + 1)
             _note_once(folders, key, folder, source)
-        elif file.lower() in (TABLE_NAME, *SPLIT_FILES):
+        elif file.lower() in (*TABLE_NAMES, *SPLIT_FILES):
             _note_once(described, file.lower(), name, source)
-    content = {file: _entry(journal, name, source).content for file, name in described.items()}
-    if TABLE_NAME in content:
-        name = described[TABLE_NAME]
-        return plan_table(parse_table(content[TABLE_NAME], f"{source}/{name}"), posixpath.dirname(name))
+    content = {file: _record(journal, name, source).content for file, name in described.items()}
+    if table := next((file for file in TABLE_NAMES if file in content), None):
+        name = described[table]
+        return plan_table(parse_table(content[table], f"{source}/{name}"), posixpath.dirname(name))
     if not counts:
         raise CapsIEError(f"{source} holds neither CLASS/OBJECT/image_0.jpg nor a {TABLE_NAME}. Check the path.")
     if not content and source.is_file():
@@ -79,20 +79,22 @@ def _note_once(found: dict[str, str], key: str, path: str, source: Path) -> None
         raise CapsIEError(f"{source} holds both {found[key]} and {path}. Unpack it, and pack one data set at a time.")
 
 
-def _entry(journal: Journal, name: str, root: Path) -> Entry:
-    entry = journal.get(name)
-    if entry is None:
+def _record(journal: Journal, name: str, root: Path) -> FileRecord:
+    record = journal.get(name)
+    if record is None:
         raise CapsIEError(f"{root / name} is missing.")
-    if entry.problem:
-        raise CapsIEError(os.fsdecode(entry.problem))
-    return entry
+    if record.problem:
+        raise CapsIEError(os.fsdecode(record.problem))
+    return record
 
 
 def write_index(
     journal: Journal, plan: Plan, root: Path, folder: Path, *, size: int | None, resize: Resize, skip_broken: bool
 ) -> tuple[int, int]:
     """Write views.bin and then pack.json into `folder`. Returns how many objects and views they hold."""
-    reader, counts, content = _RowReader(journal, root), [], hashlib.sha256()
+    reader = _RowReader(journal, root)
+    counts = []
+    content = hashlib.sha256()
     with atomic_path(folder / INDEX) as partial, partial.open("wb") as file:
         for index in tqdm(range(len(plan.catalogue.names)), desc="Indexing", unit=" objects", delay=2):
             rows = reader.rows(plan.views(index), content.update)
@@ -125,8 +127,11 @@ def write_index(
 
 class _RowReader:
     def __init__(self, journal: Journal, root: Path) -> None:
-        self._journal, self._root = journal, root
-        self.broken, self.first_problem, self.reshaped = 0, "", False
+        self._journal = journal
+        self._root = root
+        self.broken = 0
+        self.first_problem = ""
+        self.reshaped = False
         self.first_latent: np.ndarray | None = None
 
     def rows(self, views: Iterator[tuple[str, str | np.ndarray]], digest: Callable[[bytes], None]) -> np.ndarray:
@@ -134,10 +139,11 @@ class _RowReader:
         for image, pose in views:
             try:
                 found.append(
-                    (_entry(self._journal, image, self._root), self._latent(pose) if isinstance(pose, str) else pose)
+                    (_record(self._journal, image, self._root), self._latent(pose) if isinstance(pose, str) else pose)
                 )
             except CapsIEError as error:
-                self.broken, self.first_problem = self.broken + 1, self.first_problem or str(error)
+                self.broken += 1
+                self.first_problem = self.first_problem or str(error)
                 if self.broken <= NAMED_PROBLEMS:
                     logger.warning(str(error))
         rows = np.zeros(len(found), ROW)
@@ -149,17 +155,17 @@ class _RowReader:
             rows["rotation"] = poses
         else:
             rows["rotation"], rows["latent"][:, : poses.shape[1]] = rotations_from_latents(poses), poses
-        for row, (entry, pose) in zip(rows, found, strict=True):
-            row["offset"], row["length"] = entry.start, entry.length
-            row["side"], row["encoding"] = entry.side, entry.encoding
-            row["checksum"] = row_checksum(row, entry.checksum)
-            digest(entry.checksum.to_bytes(4, "little") + pose.tobytes())  # not the offset, which follows the order
-            self.reshaped |= bool(entry.reshaped)
+        for row, (record, pose) in zip(rows, found, strict=True):
+            row["offset"], row["length"] = record.start, record.length
+            row["side"], row["encoding"] = record.side, record.encoding
+            row["checksum"] = row_checksum(row, record.checksum)
+            digest(record.checksum.to_bytes(4, "little") + pose.tobytes())  # not the offset, which follows the order
+            self.reshaped |= bool(record.reshaped)
         return rows
 
     def _latent(self, name: str) -> np.ndarray:
         shown = f"{self._root}/{name}"
-        latent = layout.parse_latent(_entry(self._journal, name, self._root).content, shown)
+        latent = layout.parse_latent(_record(self._journal, name, self._root).content, shown)
         if self.first_latent is None:
             self.first_latent = latent
         layout.check_same_length(latent, self.first_latent, shown)

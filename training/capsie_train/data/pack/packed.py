@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from capsie_hub.errors import CapsIEError
+from capsie_hub.errors import CapsIEError, refuse_newer_format
 from capsie_hub.images import Resize
 from capsie_train.data.pack.encoding import decode_stored
 from capsie_train.data.stored import Catalogue, StoredViews
@@ -19,7 +19,9 @@ from capsie_train.views.fingerprints import fingerprint_of
 from capsie_train.views.view_set import Views
 
 FORMAT_VERSION = 1
-MANIFEST, INDEX, IMAGES = "pack.json", "views.bin", "images.bin"
+MANIFEST = "pack.json"
+INDEX = "views.bin"
+IMAGES = "images.bin"
 UNFINISHED = ".unfinished"
 
 # A row of views.bin. An object's views are consecutive, and the objects are in the manifest's order.
@@ -42,8 +44,15 @@ def row_checksum(row: np.void, image_checksum: int) -> int:
     return zlib.crc32(row.tobytes()[:-4], image_checksum)
 
 
+def find_pack(source: Path) -> Path | None:
+    folder = source.parent if source.name == MANIFEST else source
+    return folder if (folder / MANIFEST).is_file() or (folder / UNFINISHED).is_dir() else None
+
+
 class PackedViews(StoredViews):
     def __init__(self, folder: Path, image_size: int, resize: Resize) -> None:
+        if not (folder / MANIFEST).is_file():
+            raise CapsIEError(f"{folder} is an unfinished pack. Repeat the `capsie-train pack` command to finish it.")
         self._folder = folder
         try:
             self._open(json.loads((folder / MANIFEST).read_text(encoding="utf-8")), image_size, resize)
@@ -54,11 +63,7 @@ class PackedViews(StoredViews):
 
     def _open(self, manifest: dict[str, Any], image_size: int, resize: Resize) -> None:
         folder = self._folder
-        if manifest["format_version"] > FORMAT_VERSION:
-            raise CapsIEError(
-                f"{folder} is a pack of format {manifest['format_version']}, and this release reads up to "
-                f"{FORMAT_VERSION}. Upgrade capsie."
-            )
+        refuse_newer_format(folder, manifest["format_version"], FORMAT_VERSION)
         super().__init__(Catalogue(**manifest["objects"]), manifest["view_counts"], image_size, resize)
         if not len(self.names) == len(self.labels) == len(self.validation) == len(self.view_counts):
             raise ValueError("its lists differ in length")
@@ -78,7 +83,8 @@ class PackedViews(StoredViews):
         )
 
     def read(self, index: int, views: Sequence[int] | None = None) -> Views:
-        start, count = int(self._starts[index]), int(self.view_counts[index])
+        start = int(self._starts[index])
+        count = int(self.view_counts[index])
         chosen = list(range(count) if views is None else views)
         rows = np.frombuffer(self._index.read(start * ROW.itemsize, count * ROW.itemsize), ROW)[chosen]
         images = np.empty((len(rows), self.image_size, self.image_size, 3), np.uint8)
@@ -99,7 +105,8 @@ class _SharedFile:
     def __init__(self, path: Path, size: int) -> None:
         if not path.is_file() or path.stat().st_size != size:
             raise CapsIEError(f"{path} is missing, or is not of {size:,} bytes. Copy or pack it again.")
-        self._path, self._size = path.absolute(), size
+        self._path = path.absolute()
+        self._size = size
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
 

@@ -19,8 +19,9 @@ LISTED_IN_FULL = 2000  # objects; a larger folder is judged by a sample, since 3
 SAMPLED = 64
 
 
-def has_layout(root: Path) -> bool:
-    return any(_count_views(_files_in(root / name)) for name in _spread(object_folders(root), SAMPLED))
+def find_layout(root: Path) -> Path | None:
+    sample = _evenly_spaced(object_folders(root), SAMPLED) if root.is_dir() else []
+    return root if any(_count_views(_files_in(root / name)) for name in sample) else None
 
 
 def object_folders(root: Path) -> list[str]:
@@ -34,7 +35,7 @@ class FolderViews(StoredViews):
         catalogue = layout.catalogue_of(counts, layout.split_files_in(root), root)
         super().__init__(catalogue, [counts[name] for name in catalogue.names], image_size, resize)
         content = hashlib.sha256()
-        for name in _spread(catalogue.names, SAMPLED):
+        for name in _evenly_spaced(catalogue.names, SAMPLED):
             for view in range(counts[name]):
                 content.update(read_file(root / name / f"image_{view}.jpg"))
                 content.update(read_file(root / name / f"latent_{view}.npy"))
@@ -43,11 +44,13 @@ class FolderViews(StoredViews):
         )
 
     def read(self, index: int, views: Sequence[int] | None = None) -> Views:
-        folder, available = self._root / self.names[index], range(self.view_counts[index])
+        folder = self._root / self.names[index]
+        available = range(self.view_counts[index])
         images: list[np.ndarray] = []
         latents: list[np.ndarray] = []
         for view in available if views is None else [available[view] for view in views]:
-            image, latent = folder / f"image_{view}.jpg", folder / f"latent_{view}.npy"
+            image = folder / f"image_{view}.jpg"
+            latent = folder / f"latent_{view}.npy"
             images.append(decode(read_file(image), str(image), self.image_size, self.resize))
             latents.append(layout.parse_latent(read_file(latent), str(latent)))
             layout.check_same_length(latents[-1], latents[0], str(latent))
@@ -59,7 +62,7 @@ def _view_counts(root: Path) -> dict[str, int]:
     names = object_folders(root)
     if len(names) > LISTED_IN_FULL:
         one_of_each_class = {name.partition("/")[0]: name for name in names}.values()
-        seen = {_checked_count(root / name) for name in (*_spread(names, SAMPLED), *one_of_each_class)}
+        seen = {_checked_count(root / name) for name in (*_evenly_spaced(names, SAMPLED), *one_of_each_class)}
         if len(seen) == 1 and 0 not in seen:
             return dict.fromkeys(names, seen.pop())
     counts = {name: count for name in names if (count := _checked_count(root / name))}
@@ -82,7 +85,7 @@ def _count_views(files: set[str]) -> int:
     return max((view + 1 for view in map(layout.view_number, files) if view is not None), default=0)
 
 
-def _spread(names: list[str], count: int) -> list[str]:
+def _evenly_spaced(names: list[str], count: int) -> list[str]:
     return names if len(names) <= count else [names[k * (len(names) - 1) // (count - 1)] for k in range(count)]
 
 

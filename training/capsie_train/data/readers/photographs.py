@@ -1,4 +1,4 @@
-"""A folder of photographs with a views.csv."""
+"""Photographs that a table lists."""
 
 import hashlib
 import os
@@ -10,7 +10,7 @@ import numpy as np
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images import Resize
-from capsie_train.data.readers.table import parse_table
+from capsie_train.data.readers.table import Table, table_folder
 from capsie_train.data.stored import StoredViews, decode, read_file
 from capsie_train.views.fingerprints import fingerprint_of
 from capsie_train.views.view_set import Views
@@ -25,10 +25,11 @@ def locate(folder: Path, file: str) -> Path:
 
 
 class Photographs(StoredViews):
-    def __init__(self, path: Path, image_size: int, resize: Resize) -> None:
-        self._table, self._folder = parse_table(path.read_bytes(), str(path)), path.parent.absolute()
-        super().__init__(self._table.catalogue, [len(files) for files in self._table.files], image_size, resize)
-        paths = [locate(path.parent, file) for files in self._table.files for file in files]
+    def __init__(self, table: Table, path: Path, image_size: int, resize: Resize) -> None:
+        self._table = table
+        self._folder = table_folder(path).absolute()
+        super().__init__(table.catalogue, [len(files) for files in table.files], image_size, resize)
+        paths = [locate(self._folder, file) for files in table.files for file in files]
         if absent := [photograph for photograph in paths if not photograph.is_file()]:
             raise CapsIEError(
                 f"{absent[0]} is missing ({len(absent):,} of the {len(paths):,} files in {path} are). "
@@ -51,6 +52,7 @@ class Photographs(StoredViews):
 
 def _ends_of(path: Path) -> bytes:
     with path.open("rb") as file:
-        start, size = file.read(HASHED_BYTES), file.seek(0, os.SEEK_END)
+        start = file.read(HASHED_BYTES)
+        size = file.seek(0, os.SEEK_END)
         file.seek(max(len(start), size - HASHED_BYTES))
         return size.to_bytes(8, "little") + start + file.read()

@@ -11,13 +11,15 @@ from scipy.spatial.transform import Rotation
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images import natural_key
-from capsie_train.data.readers.spreadsheet import Row, parse_number, read_rows
-from capsie_train.data.stored import Catalogue
+from capsie_train.data.readers.spreadsheet import WORKBOOK_SUFFIXES, Row, parse_number, read_rows
+from capsie_train.data.stored import Catalogue, refuse_large_description
 from capsie_train.views.latents import rotations_from_viewpoints
 from capsie_train.views.splits import held_out
 
 TABLE_NAME = "views.csv"
-QUATERNION, ANGLES = ("qx", "qy", "qz", "qw"), ("azimuth", "elevation")
+TABLE_NAMES = (TABLE_NAME, *(f"views{suffix}" for suffix in WORKBOOK_SUFFIXES))  # of several, the earliest is read
+QUATERNION = ("qx", "qy", "qz", "qw")
+ANGLES = ("azimuth", "elevation")
 
 # Each column's names without spaces or punctuation; where a table has several, the earliest here is taken.
 HEADINGS = {
@@ -40,10 +42,21 @@ class Table:
     rotations: list[np.ndarray]  # for each object, (views, 4)
 
 
-def table_in(source: Path) -> Path | None:
-    if source.is_dir():
-        return next((path for path in sorted(source.glob("*.[cC][sS][vV]")) if path.name.lower() == TABLE_NAME), None)
-    return source if source.suffix.lower() in (".csv", ".tsv") else None
+def find_table(source: Path) -> Path | None:
+    if not source.is_dir():
+        return source if source.suffix.lower() in (".csv", ".tsv", *WORKBOOK_SUFFIXES) else None
+    present = {path.name.lower(): path for path in sorted(source.iterdir(), reverse=True)}
+    return next((present[name] for name in TABLE_NAMES if name in present), None)
+
+
+def table_folder(path: Path) -> Path:
+    """Where the paths of a table start, whether it was read from a file or from a folder's file names."""
+    return path if path.is_dir() else path.parent
+
+
+def read_table(path: Path) -> Table:
+    refuse_large_description(str(path), path.stat().st_size)
+    return parse_table(path.read_bytes(), str(path))
 
 
 def parse_table(content: bytes, name: str) -> Table:
@@ -89,12 +102,14 @@ class _Sheet:
     """The known columns, and messages that name a line."""
 
     def __init__(self, name: str, header: Row, rows: list[Row]) -> None:
-        self.name, headings = name, [_heading(cell) for cell in header[1]]
+        self.name = name
+        headings = [_heading(cell) for cell in header[1]]
         self.headings = {
             column: found[0] for column, names in HEADINGS.items() if (found := [n for n in names if n in headings])
         }
         self._check_header(headings)
-        width, file = len(headings), headings.index(self.headings["file"])
+        width = len(headings)
+        file = headings.index(self.headings["file"])
         rows = [(line, cells + [""] * (width - len(cells))) for line, cells in rows]
         rows = [
             (line, cells)
@@ -164,8 +179,10 @@ class _Sheet:
         return [cell and ("val" if IS_VALIDATION[cell] else "train") for cell in cells]
 
     def rotations(self) -> np.ndarray:
-        quaternions, angles = self._numbers(QUATERNION), self._degrees(self._numbers(ANGLES))
-        has_quaternion, has_angles = ~np.isnan(quaternions[:, 0]), ~np.isnan(angles[:, 0])
+        quaternions = self._numbers(QUATERNION)
+        angles = self._degrees(self._numbers(ANGLES))
+        has_quaternion = ~np.isnan(quaternions[:, 0])
+        has_angles = ~np.isnan(angles[:, 0])
         lengths = np.linalg.norm(quaternions, axis=1)
         self._refuse(~has_quaternion & ~has_angles, "there is no rotation. Fill it in, or remove the row.")
         self._refuse(
@@ -203,7 +220,8 @@ class _Sheet:
         if not given.size:
             return angles
         self._check_thousands()
-        headings, cells = [self.headings[column] for column in ANGLES], self.cells["azimuth"] + self.cells["elevation"]
+        headings = [self.headings[column] for column in ANGLES]
+        cells = self.cells["azimuth"] + self.cells["elevation"]
         small = (abs(given) <= [2 * math.pi + 0.01, math.pi / 2 + 0.01]).all() and (given % 1).any()
         if small and headings == list(ANGLES) and not any("°" in cell for cell in cells):
             raise CapsIEError(
