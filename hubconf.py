@@ -1,18 +1,32 @@
 """Entry points for torch.hub. Imports wait until the call, so that torch.hub can first report what is missing."""
 
+import json
+import pathlib
 import typing
 
 dependencies = ["torch", "timm", "safetensors"]
 
 
 def _load(name: str, pretrained: bool, device: str) -> typing.Any:
-    from capsie_hub import CapsIE
-    from capsie_hub.store.checkpoint import stored_config
-    from capsie_hub.store.registry import find_model
+    import capsie_hub
 
+    # Python keeps the first capsie_hub that it imported, whether installed or from another commit, with its weights.
+    imported = pathlib.Path(capsie_hub.__file__).parent
+    config = _config(pathlib.Path(__file__).parent / "capsie_hub", name)
+    if _config(imported, name) != config:
+        raise RuntimeError(
+            f"Another copy of capsie_hub is already imported, from {imported}, and its {name} is missing or has "
+            "other weights. Call torch.hub.load in a new process, before anything imports capsie_hub."
+        )
     if pretrained:
-        return CapsIE.from_pretrained(name, device=device)
-    return CapsIE(stored_config(find_model(name))).to(device).eval()
+        return capsie_hub.CapsIE.from_pretrained(name, device=device)
+    return capsie_hub.CapsIE(capsie_hub.ModelConfig.from_dict(config["model"])).to(device).eval()
+
+
+def _config(package: pathlib.Path, name: str) -> typing.Any:
+    """A zoo model's settings and the checksums of its weights."""
+    path = package / "weights" / f"{name}.json"
+    return json.loads(path.read_bytes()) if path.exists() else None
 
 
 def capsie16(pretrained: bool = True, *, device: str = "cpu") -> typing.Any:

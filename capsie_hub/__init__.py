@@ -1,10 +1,33 @@
 """Pose-aware image embeddings: `CapsIE.from_pretrained("capsie-32").poses(images)`."""
 
-from capsie_hub.config import ModelConfig
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING
+
 from capsie_hub.errors import CapsIEError
-from capsie_hub.gallery import Gallery
-from capsie_hub.model import CapsIE, Encoding
-from capsie_hub.probe import Probe
 from capsie_hub.store.zoo import list_models
 
+if TYPE_CHECKING:
+    from capsie_hub.config import ModelConfig
+    from capsie_hub.gallery import Gallery
+    from capsie_hub.model import CapsIE, Encoding
+    from capsie_hub.probe import Probe
+
+__version__ = "0.1.0"
 __all__ = ["CapsIE", "CapsIEError", "Encoding", "Gallery", "ModelConfig", "Probe", "list_models"]
+
+# These need torch, which takes seconds to import, so each is imported from its module on first use.
+_MODULES = {"CapsIE": "model", "Encoding": "model", "Gallery": "gallery", "ModelConfig": "config", "Probe": "probe"}
+
+if not TYPE_CHECKING:  # a type checker would take any misspelt name for valid
+
+    def __getattr__(name: str) -> object:
+        if name in _MODULES:
+            return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+        if name.isidentifier() and importlib.util.find_spec(f"{__name__}.{name}"):  # such as capsie_hub.rotations
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -5,19 +5,23 @@ import io
 import pkgutil
 import re
 import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 
 import tyro
 
+from capsie_hub import __version__
 from capsie_hub.errors import CapsIEError
 
 # name: (function, summary). A function's signature and docstring are the command's flags and help.
+# In place of the function there may be another table like this one, of subcommands.
 COMMANDS = {
     "demo": ("capsie_hub.commands.demo:demo", "retrieve turned views of sample objects, and draw the result"),
-    "list": ("capsie_hub.commands.list_models:list_zoo", "list the bundled models"),
+    "list": ("capsie_hub.commands.list_models:list_zoo", "list the zoo's models, and what each is for"),
     "embed": ("capsie_hub.commands.embed:embed", "embed images into a .npz or .safetensors file"),
-    "search": ("capsie_hub.commands.search:search", "find the same object, or that object turned"),
+    "search": ("capsie_hub.commands.search:search", "find the same object, the same pose, or an object turned"),
     "rotation": ("capsie_hub.commands.rotation:rotation", "estimate the rotation between two views"),
+    "probe": ("capsie_hub.commands.probe:COMMANDS", "learn your own labels from examples, and predict them"),
     "export-onnx": ("capsie_hub.commands.export_onnx:export_onnx", "write a model for ONNX Runtime"),
     "convert": ("capsie_hub.commands.convert:convert", "turn an SIE or EquiCaps checkpoint into a model folder"),
 }
@@ -51,16 +55,22 @@ def dispatch(
     """Run the command that `argv` names, importing only that one. A user's mistake ends in one line and status 1."""
     name, *arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
     if name in ("-h", "--help"):
-        print(f"usage: {program} COMMAND [--help]\n")
+        print(f"usage: {program} COMMAND [--help]\n       {program.split()[0]} --version\n")
         print("\n".join(f"  {command:<13}{summary}" for command, (_, summary) in commands.items()))
+        return
+    if name == "--version":
+        print(f"capsie {__version__}")
         return
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a redirected stream may lack the letters of a file's name
     try:
         if name not in commands:
             raise CapsIEError(f"There is no command {name!r}. Choose from: {', '.join(commands)}.")
-        run = (runners or {}).get(name, run_function)
-        run(pkgutil.resolve_name(commands[name][0]), f"{program} {name}", arguments)
+        command = pkgutil.resolve_name(commands[name][0])
+        if isinstance(command, Mapping):
+            dispatch(f"{program} {name}", command, arguments)
+        else:
+            (runners or {}).get(name, run_function)(command, f"{program} {name}", arguments)
     except (CapsIEError, OSError) as error:
         print(f"{program}: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
         raise SystemExit(1) from None
@@ -75,4 +85,5 @@ def dispatch(
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    warnings.formatwarning = lambda message, *args, **kwargs: f"capsie: warning: {message}\n"  # without source code
     dispatch("capsie", COMMANDS, argv)

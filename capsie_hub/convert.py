@@ -96,6 +96,11 @@ def _recognise(weights: Mapping[str, Tensor], path: Path) -> tuple[str, ModelCon
             return "EquiCaps", replace(EQUICAPS, capsules=capsules, pose_size=math.isqrt(values), image_size=size)
     except CapsIEError as error:
         raise CapsIEError(f"The projector in {path} has sizes that no model here can have: {error}") from None
+    if {"conv1.weight", "layer1.0.conv1.weight"} <= {name.removeprefix("backbone.") for name in weights}:
+        raise CapsIEError(
+            f"{path} holds a ResNet without a projector, as SIE's final_weights.pth does. Convert the model.pth that "
+            "the same training run saved."
+        )
     unknown = [name for name in weights if not name.startswith("backbone.")] or list(weights)
     raise CapsIEError(
         f"{path} is no SIE or EquiCaps checkpoint: it has neither projector_equi.* nor projector.fc.* keys. "

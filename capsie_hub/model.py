@@ -86,10 +86,11 @@ class CapsIE(nn.Module):
             raise CapsIEError(f"{broken} holds NaN or infinity as {dtype}, so nothing was saved. Check the training.")
         return write_folder(folder, "model", {"model": self.config.to_dict()}, tensors, overwrite=overwrite)
 
-    def push_to_hub(self, repo_id: str, *, card: str | Path | None = None, private: bool = False) -> str:
+    def push_to_hub(self, repo_id: str, *, card: str | Path | None = None, private: bool | None = None) -> str:
         """Upload weights, config and card in one commit. Returns its id, for `from_pretrained(revision=...)`.
 
         `card` is the path of a Markdown file. Without it, the card only lists the config.
+        `private` applies to a new repository, and None leaves it to the Hub. True refuses an existing public one.
         """
         from capsie_hub.store.hub import upload_model
 

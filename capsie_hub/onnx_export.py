@@ -64,11 +64,11 @@ def write_onnx(model: CapsIE, folder: str | Path, *, overwrite: bool = False) ->
         for path in (*paths, predictor_path):
             refuse_existing(path)
     metadata = {"capsie_format_version": str(FORMAT_VERSION), "capsie_config": json.dumps(model.config.to_dict())}
-    with ExitStack() as written:  # neither file appears until both are complete
+    with ExitStack() as written:  # neither file appears until both are complete, and model.onnx's lock covers both
         for path in paths:
-            _export(*graphs[path.name], metadata, written.enter_context(atomic_path(path)))
-    if predictor_path not in paths:  # an earlier model's would pass for this one's
-        predictor_path.unlink(missing_ok=True)
+            _export(*graphs[path.name], metadata, written.enter_context(atomic_path(path, overwrite=overwrite)))
+        if predictor_path not in paths:  # an earlier model's would pass for this one's
+            predictor_path.unlink(missing_ok=True)
     return paths
 
 

@@ -15,7 +15,7 @@ _GAP, _LINE_HEIGHT, _FONT_SIZE = 8, 15, 12
 
 def contact_sheet(rows: Sequence[Sequence[Cell]], *, size: int = 128, headings: Sequence[str] = ()) -> Image.Image:
     """Each picture fitted to `size` with its caption below, and `headings` above the columns."""
-    font = _font()
+    font = caption_font()
     columns = max([len(headings), *map(len, rows)])
     caption_lines = max((len(caption.splitlines()) for row in rows for _, caption in row), default=0)
     width, height = size + _GAP, size + caption_lines * _LINE_HEIGHT + _GAP
@@ -42,7 +42,7 @@ def contact_sheet(rows: Sequence[Sequence[Cell]], *, size: int = 128, headings: 
     return sheet
 
 
-def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+def caption_font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
     """A system font where there is one, since Pillow's own has only ASCII."""
     for name in ("DejaVuSans.ttf", "Arial.ttf", "arial.ttf"):
         with suppress(OSError):

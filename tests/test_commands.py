@@ -2,7 +2,10 @@ import csv
 import io
 import json
 import os
+import shutil
+import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +14,15 @@ import torch
 from PIL import Image
 from safetensors import safe_open
 
-from capsie_hub import CapsIE, Gallery
+from capsie_hub import CapsIE, Gallery, __version__
 from capsie_hub.cli import main
+from capsie_hub.rotations import angle_between
 from capsie_hub.sheet import contact_sheet
-from capsie_hub.store import registry
+from capsie_hub.store.zoo import DINOV2_SMALL, ZOO
+from capsie_train.data.sources import open_views
 from tiny import random_images, tiny_model
 
+ROOT = Path(__file__).parents[1]
 IMAGES = random_images(3)
 NAMES = ["photos/=cmd 2.png", "photos/=cmd 10.PNG", "photos/żółw.png"]
 
@@ -39,19 +45,40 @@ def run(line, *more):
     main([*line.split(), *more])
 
 
-def test_list(monkeypatch, capsys):
-    monkeypatch.setattr(registry, "WEIGHTS_FOLDER", Path("model"))
-    for name in registry.ZOO:
-        Path(f"model/{name}.json").write_text(Path("model/config.json").read_text())
+def test_list_gives_size_download_and_purpose(monkeypatch, capsys):
+    monkeypatch.setitem(ZOO, "capsie-16", replace(ZOO["capsie-16"], encoder=DINOV2_SMALL))
     run("list")
-    rows = [line.split() for line in capsys.readouterr().out.splitlines()[1:]]
-    assert rows == [[name, "test_resnet", "4", "32", "px", "wigner", "camera"] for name in registry.ZOO]
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert "capsie-16 resnet18 16 64 px wigner camera 89 MB 88 MB, facebook/dinov2-small" in lines
+    assert "capsie-32 resnet18 32 64 px wigner camera 13 MB none" in lines
+    assert f"capsie-32 {ZOO['capsie-32'].purpose}" in lines
+
+
+def test_help_version_and_list_do_not_import_torch():
+    script = """
+import contextlib, sys
+from capsie_hub.cli import COMMANDS, main
+for line in ["--help", "--version", "list", *(f"{name} --help" for name in [*COMMANDS, "probe fit", "probe predict"])]:
+    with contextlib.suppress(SystemExit):
+        main(line.split())
+    assert "torch" not in sys.modules, line
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0 and not done.stderr, done.stderr
+    assert all(text in done.stdout for text in (f"capsie {__version__}\n", "capsie-64", "--axis-angle", "--finetune"))
+
+
+def test_an_unknown_flag_is_named(capsys):
+    with pytest.raises(SystemExit, match="1"):
+        run("search photos photos --kk 3")
+    assert "--kk" in capsys.readouterr().err
 
 
 def test_embed_writes_both_formats_and_lists_what_it_skips(model, capsys):
     Path("photos/broken.jpg").write_text("text")
     for out in ("out.npz", "out.safetensors"):
-        run(f"embed photos --model model --batch-size 2 --skip-unreadable --out {out}")
+        run(f"embed photos --model model --skip-unreadable --out {out}")
+        run(f"embed photos --model model --batch-size 2 --skip-unreadable --out {out} --overwrite")
         assert "broken.jpg is not an image" in capsys.readouterr().err
     with np.load("out.npz") as npz, safe_open("out.safetensors", "np") as tensors:
         assert npz["names"].tolist() == json.loads(tensors.metadata()["capsie"])["names"] == NAMES
@@ -75,12 +102,58 @@ def test_search_prints_tabulates_draws_and_saves(monkeypatch, capsys):
     assert capsys.readouterr().out.splitlines()[1] == f"  1.000  {Path(NAMES[2]).absolute()}"
 
 
-def test_search_reports_orientations_and_draws_keys_that_are_no_files(model):
+def test_three_ways_to_ask_for_a_pose(model, capsys):
+    def search(flags):
+        run(f"search photos photos --model model {flags}")
+        return capsys.readouterr()
+
+    assert search("--by pose").out == search("--rotation 0 0 0 1").out != search("--by object").out
+    turned = search("--axis-angle 0 2 0 90")
+    assert turned == search("--rotation 0 0.7 0 0.7") and turned.out != search("--by pose").out
+    assert "90.0 degrees about the axis 0.00 1.00 0.00" in turned.err and "Warning" not in turned.err
+    mistaken = search("--rotation 0 1 0 90").err
+    assert "1.3 degrees" in mistaken and "--axis-angle" in mistaken
+
+
+def test_per_folder_gives_one_hit_of_every_folder(capsys):
+    for number, pixels in enumerate(random_images(14)):
+        Path(f"shop/product{number // 2}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(f"shop/product{number // 2}/{number}.png")
+    run("search shop shop/product2/5.png --model model --by pose --per-folder")
+    hits = [Path(line.split()[1]) for line in capsys.readouterr().out.splitlines()[1:]]
+    assert hits[0].name == "5.png" and sorted(hit.parent.name for hit in hits) == [f"product{n}" for n in range(7)]
+
+
+def test_a_gallery_saved_among_its_images_says_when_it_is_stale(capsys):
+    def search(flags=""):
+        run(f"search photos {NAMES[2]} {flags}")
+        return capsys.readouterr()
+
+    search("--model model --save-gallery photos")
+    assert "saved in photos" in (notes := search().err) and "stale" not in notes
+    shutil.copy(NAMES[2], "photos/new.png")
+    assert "stale (images: 1 new)" in search().err
+    search("--reindex --save-gallery photos --overwrite")
+    assert "new.png" in (renewed := search()).out and "stale" not in renewed.err
+
+
+def test_rendered_views_are_indexed_with_their_rotations():
+    shutil.copytree(ROOT / "tests/fixtures/render-v1/rendered", "views")
+    Image.fromarray(IMAGES[0]).save("views/contact_sheet.png")
+    run("search views photos --k 1 --model model --save-gallery index")
+    gallery = Gallery.load("index")
+    assert [Path(key).name for key in gallery.keys] == ["image_0.jpg", "image_1.jpg"]
+    truth = open_views(["views"], "train", image_size=32).read(0).rotations
+    assert angle_between(gallery.rotations, torch.from_numpy(truth)).max() < 0.01
+
+
+def test_search_reports_orientations_and_draws_keys_that_are_no_files(model, capsys):
     Gallery(model, IMAGES, keys=["a", 1, ("c", 2)], rotations=[0.6, 0, 0, 0.8]).save("index")
     run("search index photos --k 1 --csv hits.csv --sheet hits.jpg")
     rows = list(csv.DictReader(Path("hits.csv").read_text(encoding="utf-8").splitlines()))
     assert [row["key"] for row in rows] == ["a", "1", "('c', 2)"]
     assert float(rows[0]["qx"]) == pytest.approx(0.6, abs=1e-3)
+    assert "3 tiles of hits.jpg are blank" in capsys.readouterr().err
 
 
 def test_a_name_that_is_not_utf8_is_escaped(capsys):
@@ -133,6 +206,14 @@ def test_rotation_of_a_view_to_itself_is_none(capsys):
         ("search photos photos --k 0", "--k"),
         ("search photos photos --sheet out.svg", ".png"),
         ("search photos photos --csv kept.npz", "--overwrite"),
+        ("search photos photos --csv x.png --sheet x.png", "would both write"),
+        ("search photos broken.jpg --sheet broken.jpg --overwrite", "which this search reads"),
+        ("search photos photos --save-gallery model --overwrite", "only a gallery"),
+        ("search photos photos --axis-angle 0 0 0 30", "not all zeros"),
+        ("search photos photos --axis-angle 0 1 0 30 --rotation 0 0 0 1", "one of them"),
+        ("search photos photos --axis-angle 0 1 0 30 --by object", "takes no turn"),
+        ("embed photos --out model/model.safetensors --overwrite", "did not write"),
+        ("embed photos --out broken.jpg/out.npz", "Could not write broken.jpg/out.npz"),
         ("rotation broken.jpg broken.jpg", "broken.jpg is not an image"),
         ("demo --out out.txt", ".png"),
         ("rotation photos photos", "is a folder"),

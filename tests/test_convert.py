@@ -130,6 +130,7 @@ def test_keys_that_do_not_fit_are_named(kind, changes, message, tmp_path):
     ("content", "message"),
     [
         ({"backbone.conv1.weight": torch.zeros(1), "fc.weight": torch.zeros(1)}, "Its keys: fc.weight"),
+        ({"conv1.weight": torch.zeros(1), "layer1.0.conv1.weight": torch.zeros(1)}, "Convert the model.pth"),
         ({"state_dict": {}, "epoch": 1}, "hold no tensor: state_dict, epoch"),
         ({"model": {}, "args": Namespace()}, "could run code"),
         ([1], "holds a list"),
@@ -157,3 +158,10 @@ def test_an_existing_model_is_kept(tmp_path, capsys):
         main(["convert", "any.pth", str(tmp_path)])
     assert "--overwrite" in capsys.readouterr().err
     assert (tmp_path / "config.json").read_text() == "mine"
+
+
+def test_overwrite_spares_a_readme_that_is_no_converted_models(tmp_path, capsys):
+    (tmp_path / "README.md").write_text("mine")
+    with pytest.raises(SystemExit):
+        main(["convert", "any.pth", str(tmp_path), "--overwrite"])
+    assert "not the card of a converted model" in capsys.readouterr().err

@@ -9,7 +9,7 @@ from scipy.spatial.transform import Rotation
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images import image_batches
-from capsie_train.data import stored
+from capsie_hub.store import spreadsheet
 from capsie_train.data.pack.command import pack
 from capsie_train.data.readers.eth80 import read_eth80
 from capsie_train.data.readers.table import parse_table, read_table
@@ -137,7 +137,7 @@ def test_a_table_over_the_limit_is_refused_unread(tmp_path, monkeypatch):
         open_views([tmp_path], "all", image_size=12)
     with pytest.raises(CapsIEError, match="the limit is 268,435,456"):
         pack(tmp_path, out=tmp_path / "pack")
-    monkeypatch.setattr(stored, "MAX_DESCRIPTION_BYTES", 10_000)
+    monkeypatch.setattr(spreadsheet, "MAX_DESCRIPTION_BYTES", 10_000)
     with pytest.raises(CapsIEError, match="once unzipped"):
         parsed(workbook(TABLE * 100))
 

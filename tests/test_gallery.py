@@ -9,8 +9,9 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 from torch.nn.functional import normalize
 
-from capsie_hub import CapsIEError, Encoding, Gallery
+from capsie_hub import CapsIE, CapsIEError, Encoding, Gallery
 from capsie_hub.gallery.vector_blocks import BLOCK_ROWS
+from capsie_hub.provenance import note_origin
 from capsie_hub.rotations import angle_between, as_quaternions
 from capsie_train.benchmarks.gallery import benchmark_gallery
 from tiny import random_images, tiny_model
@@ -58,6 +59,40 @@ def test_search_is_exact_across_blocks_and_after_loading(model, tmp_path):
         cosines = normalize(targets.flatten(1)) @ normalize(stored.flatten(1)).T
         torch.testing.assert_close(hits.scores, cosines.topk(7).values)
         torch.testing.assert_close(hits.scores, cosines.gather(1, hits.indices))
+
+
+def test_groups_give_the_best_entry_of_each(model):
+    entries, queries = random_encoding(model, BLOCK_ROWS + 50), random_encoding(model, 20, seed=1)
+    groups = torch.arange(BLOCK_ROWS + 50) * 7 % 300
+    gallery = Gallery(model, entries)
+    hits = gallery.search(queries, k=1000, groups=groups)
+    cosines = normalize(queries.embedding) @ normalize(entries.embedding).T
+    best = torch.stack([cosines[:, groups == group].amax(1) for group in range(300)], dim=1)
+    torch.testing.assert_close(hits.scores, best.topk(300).values)
+    torch.testing.assert_close(hits.scores, cosines.gather(1, hits.indices))
+    with pytest.raises(CapsIEError, match="2 labels for"):
+        gallery.search(queries, groups=["a", "b"])
+
+
+def test_single_additions_copy_each_row_only_a_few_times(model, monkeypatch):
+    copied, cat = [], torch.cat
+    entry, gallery = random_encoding(model, 1), Gallery(model)
+    monkeypatch.setattr(torch, "cat", lambda parts, **options: copied.extend(map(len, parts)) or cat(parts, **options))
+    for _ in range(300):
+        gallery.add(entry, rotations=[0, 0, 0, 1])
+    assert len(gallery.rotations) == 300 and sum(copied) < 20 * 300
+
+
+def test_another_models_encoding_is_refused_and_a_rounded_copys_is_not(model, tmp_path):
+    def encoded_by(source):
+        encoding = source.encode(IMAGES)
+        note_origin(encoding.embedding, source)
+        return encoding
+
+    gallery = Gallery(model, encoded_by(CapsIE.from_pretrained(model.save_pretrained(tmp_path, dtype="int8"))))
+    for call in (gallery.add, gallery.search):
+        with pytest.raises(CapsIEError, match="other weights"):
+            call(encoded_by(tiny_model(seed=1)))
 
 
 def test_one_query_may_have_many_rotations(model):

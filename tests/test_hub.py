@@ -50,9 +50,13 @@ class StandInHub(BaseHTTPRequestHandler):
             commits[commit] = {file["path"]: base64.b64decode(file["content"]) for file in added}
             self.answer({"commitOid": commit, "commitUrl": f"{repository}/commit/{commit}"})
         else:  # creating the repository, and validating the card
+            if self.path.endswith("/create"):
+                self.server.creations.append(json.loads(body))
             self.answer({"url": repository})
 
     def do_GET(self):
+        if self.path.startswith("/api/models/org/name"):
+            return self.answer({"id": "org/name", "private": self.server.is_private})
         if "/resolve/" not in self.path:
             return self.answer({}, 404)
         _, _, name, _, revision, file = self.path.split("/")
@@ -73,6 +77,8 @@ class StandInHub(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), StandInHub)
     server.commits, server.requested = {}, set()
+    server.creations = []
+    server.is_private = False
     endpoint = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
@@ -99,6 +105,18 @@ def test_push_is_one_commit_and_loads_by_revision_and_offline(hub, monkeypatch, 
         assert_close(CapsIE.from_pretrained("org/name").state_dict(), new.state_dict())
         assert_close(CapsIE.from_pretrained("org/name", revision=first).state_dict(), old.state_dict())
     assert hub.requested == {"config.json", "model.safetensors"}
+
+
+def test_private_weights_never_reach_a_public_repository(hub):
+    model = tiny_model()
+    with pytest.raises(CapsIEError, match="is public"):
+        model.push_to_hub("org/name", private=True)
+    assert not hub.commits
+    hub.is_private = True
+    model.push_to_hub("org/name", private=True)
+    model.push_to_hub("org/name")
+    assert len(hub.commits) == 2
+    assert [bool({"private", "visibility"} & set(request)) for request in hub.creations] == [True, True, False]
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,17 @@ def test_palette_and_one_bit():
     assert difference(encoded(GREY > 100, "PNG"), (GREY > 100)[..., None] * 255) == 0
 
 
+def test_a_white_cut_out_is_warned_of_and_a_grey_or_opaque_one_is_not(recwarn):
+    pixels = np.zeros((20, 20, 4), np.uint8)
+    pixels[5:15, 5:15] = (200, 200, 200, 255)
+    read_image(pixels)
+    read_image(np.full_like(pixels, 255))
+    assert not recwarn
+    pixels[5:15, 5:15] = 255
+    with pytest.warns(UserWarning, match="mug.png is a white cut-out"):
+        read_image(encoded(pixels, "PNG"), name="mug.png")
+
+
 def test_transparency_shows_white():
     alpha = np.where(COLUMNS < 20, 0, 128).astype(np.uint8)[..., None]
     expected = CLEAN * (alpha / 255) + (255 - alpha)

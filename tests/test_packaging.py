@@ -47,6 +47,7 @@ def test_torch_hub_from_its_cache_and_from_a_local_folder(repository, tmp_path):
     run("git", "archive", "--prefix=org_capsie_main/", "-o", tmp_path / "main.tar", "HEAD", cwd=repository)
     run("tar", "xf", "main.tar", cwd=tmp_path)
     script = f"""
+import pathlib, shutil
 sys.modules["tyro"] = None
 torch.hub.set_dir({str(tmp_path)!r})
 options = dict(trust_repo=True, skip_validation=True)
@@ -55,6 +56,18 @@ model = torch.hub.load("org/capsie:main", "capsie32", **options)
 assert "org_capsie_main" in sys.modules["capsie_hub"].__file__ and not model.training
 image = torch.rand(3, 80, 80)
 assert model.poses(image).shape == (1, 32, 4, 4) and model.relative_rotation(image, image)[0, 3] > 0.999
+from capsie_hub import Gallery, Probe  # imported only now, when the repository has left sys.path
+assert Gallery(model, image).search(image).keys == [[0]]
+
+other = pathlib.Path(shutil.copytree({str(repository)!r}, "other", ignore=shutil.ignore_patterns(".git", "tests")))
+assert torch.hub.load("other", "capsie32", source="local").config == model.config
+config = other / "capsie_hub/weights/capsie-32.json"
+config.write_text(config.read_text().replace('safetensors": "', 'safetensors": "0'))
+try:
+    torch.hub.load("other", "capsie32", source="local")
+    raise AssertionError("took the first copy's weights")
+except RuntimeError as error:
+    assert "already imported" in str(error)
 
 for name in [name for name in sys.modules if name.startswith("capsie_hub")]:
     del sys.modules[name]

@@ -3,6 +3,7 @@ import multiprocessing
 import os
 import random
 import resource
+import shutil
 import signal
 import time
 from dataclasses import replace
@@ -219,19 +220,19 @@ def test_kill_9_at_a_random_moment_and_during_a_save(data, finished, tmp_path):
     process.join()
     assert read_state(tmp_path)["step"] < STEPS
     for leftover in tmp_path.glob(".partial-*"):
-        leftover.unlink()
+        shutil.rmtree(leftover)
 
     process = start(main, command)
     while process.is_alive():  # freeze it, so that the kill lands while the file is half written
-        wait_for(process, ".partial-*.pt")
+        wait_for(process, ".partial-*/state.pt")
         os.kill(process.pid, signal.SIGSTOP)
         time.sleep(0.05)
-        if any(tmp_path.glob(".partial-*.pt")):
+        if any(tmp_path.glob(".partial-*/state.pt")):
             process.kill()
             process.join()
         else:
             os.kill(process.pid, signal.SIGCONT)
-    assert process.exitcode == -signal.SIGKILL and any(tmp_path.glob(".partial-*.pt"))
+    assert process.exitcode == -signal.SIGKILL and any(tmp_path.glob(".partial-*/state.pt"))
 
     main(arguments(data, tmp_path, STEPS))
     assert_same_model(tmp_path, finished)

@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from capsie_hub import CapsIE, CapsIEError
+from capsie_hub import CapsIE, CapsIEError, Gallery
 from capsie_hub.store import registry
 from capsie_hub.store.card import as_text
-from capsie_hub.store.files import sha256, write_text
+from capsie_hub.store.files import atomic_path, sha256, write_text
 from tiny import random_images, tiny_model
 
 IMAGES = random_images(3)
@@ -180,6 +180,56 @@ def test_colleagues_can_read_what_is_saved(model, tmp_path):
     finally:
         os.umask(previous)
     assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o644}
+
+
+def test_a_replaced_file_keeps_its_mode_and_its_link(model, folder, tmp_path):
+    (tmp_path / "real.txt").write_text("old")
+    (tmp_path / "link.txt").symlink_to("real.txt")
+    files = [tmp_path / "real.txt", *folder.iterdir()]
+    for path in files:
+        path.chmod(0o600)
+    write_text(tmp_path / "link.txt", "new")
+    model.save_pretrained(folder, overwrite=True)
+    assert (tmp_path / "link.txt").is_symlink() and (tmp_path / "real.txt").read_text() == "new"
+    assert {path.stat().st_mode & 0o777 for path in files} == {0o600}
+    link_outside(folder)
+    with pytest.raises(FileExistsError, match="is a link"):
+        model.save_pretrained(folder, overwrite=True)
+
+
+def test_overwrite_replaces_only_the_same_kind(model, folder):
+    with pytest.raises(FileExistsError, match="only a gallery is replaced"):
+        Gallery(model).save(folder, overwrite=True)
+    os.truncate(folder / "config.json", 100)
+    assert CapsIE.from_pretrained(model.save_pretrained(folder, overwrite=True)).config == model.config
+    (folder / "config.json").write_text('{"model_type": "bert"}')
+    with pytest.raises(FileExistsError, match="only a model is replaced"):
+        model.save_pretrained(folder, overwrite=True)
+
+
+@pytest.mark.parametrize("place", ["cache", "mine"])
+def test_a_failed_write_names_the_users_path_and_for_the_cache_its_variable(place, tmp_path, monkeypatch):
+    monkeypatch.setenv("CAPSIE_CACHE", str(tmp_path / "cache"))
+    path = tmp_path / place / "out.safetensors"
+    (tmp_path / place).write_text("a file, where a folder must be")
+    with pytest.raises(OSError) as unwritable:
+        write_text(path, "text")
+    (tmp_path / place).unlink()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"\(File too large\)") as full, atomic_path(path) as partial:
+            save_file({"values": torch.zeros(1000)}, partial)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    for message in (str(unwritable.value), str(full.value)):
+        assert f"write {path} " in message and "/." not in message and ("CAPSIE_CACHE" in message) == (place == "cache")
+
+
+def test_an_unfinished_run_points_to_export(tmp_path):
+    (tmp_path / "state.pt").touch()
+    with pytest.raises(FileNotFoundError, match="capsie-train export"):
+        CapsIE.from_pretrained(tmp_path)
 
 
 def test_names_in_cards_stay_text():

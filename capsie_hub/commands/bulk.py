@@ -1,7 +1,8 @@
-"""What the commands that read many files share."""
+"""What the commands share, chiefly to read many files and to report on them."""
 
+import csv
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from torch import Tensor
@@ -10,15 +11,22 @@ from tqdm import tqdm
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images import image_batches
 from capsie_hub.images.folders import image_files
+from capsie_hub.images.rendered import is_contact_sheet
 from capsie_hub.model import CapsIE, Encoding
 from capsie_hub.precision import Precision
+from capsie_hub.store.files import atomic_path
+
+
+def named_images(path: Path) -> list[Path]:
+    """The file, or the images in the folder without the contact sheet that `capsie-train render` puts there."""
+    return [file for file in image_files(path) if file == path or not is_contact_sheet(file)]
 
 
 def read_files(
     model: CapsIE, paths: Sequence[Path], *, skip_unreadable: bool, batch_size: int = 64
 ) -> Iterator[tuple[list[str], Tensor]]:
     """Batches of file names and their pixels, with progress and skipped files on stderr."""
-    files = [file for path in paths for file in image_files(path)]
+    files = [file for path in paths for file in named_images(path)]
     if not files:
         raise CapsIEError("No images were named. Give at least one image or folder.")
     skipped = []
@@ -41,9 +49,10 @@ def read_files(
         print(f"Skipped {len(skipped)} of {len(files)} files.", file=sys.stderr)
 
 
-def encode_files(
-    model: CapsIE, paths: Sequence[Path], *, skip_unreadable: bool, batch_size: int = 64, precision: Precision = "full"
-) -> tuple[list[str], Encoding]:
+def stream_files(
+    model: CapsIE, paths: Sequence[Path], *, skip_unreadable: bool, batch_size: int = 64
+) -> tuple[list[str], Iterator[Tensor]]:
+    """Batches of pixels for a call that takes images, and a list that fills with their names as they are read."""
     names: list[str] = []
 
     def pixels() -> Iterator[Tensor]:
@@ -51,9 +60,32 @@ def encode_files(
             names.extend(batch_names)
             yield batch
 
-    return names, model.encode(pixels(), batch_size=batch_size, precision=precision)
+    return names, pixels()
+
+
+def encode_files(
+    model: CapsIE, paths: Sequence[Path], *, skip_unreadable: bool, batch_size: int = 64, precision: Precision = "full"
+) -> tuple[list[str], Encoding]:
+    names, pixels = stream_files(model, paths, skip_unreadable=skip_unreadable, batch_size=batch_size)
+    return names, model.encode(pixels, batch_size=batch_size, precision=precision)
 
 
 def printable(text: str) -> str:
     """File names may hold control characters, or bytes that are not UTF-8."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def note(message: str) -> None:
+    """Something the user should know, kept apart from the results on stdout."""
+    print(printable(message), file=sys.stderr)
+
+
+def write_csv(path: Path, rows: Iterable[Sequence[object]], *, overwrite: bool) -> None:
+    with atomic_path(path, overwrite=overwrite) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows(rows)
+
+
+def cell_text(value: object) -> str:
+    """A leading apostrophe keeps a spreadsheet from running a name as a formula."""
+    text = printable(str(value))
+    return f"'{text}" if isinstance(value, str) and text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -1,16 +1,10 @@
 """`capsie demo`."""
 
+import math
 from itertools import count
 from pathlib import Path
 
-import torch
-
 from capsie_hub.errors import CapsIEError
-from capsie_hub.gallery import Gallery
-from capsie_hub.model import CapsIE
-from capsie_hub.rotations import angle_between, relative
-from capsie_hub.samples import load_samples
-from capsie_hub.sheet import Cell, contact_sheet
 from capsie_hub.store.files import atomic_path, refuse_existing
 
 SHOWN = 3  # retrieved views in a row
@@ -25,6 +19,14 @@ def demo(*, model: str = "capsie-32", out: Path | None = None, overwrite: bool =
         out: The picture to write; by default capsie-demo.png, or the next free name like it.
         overwrite: Replace that picture if it exists.
     """
+    import torch
+
+    from capsie_hub.gallery import Gallery
+    from capsie_hub.model import CapsIE
+    from capsie_hub.rotations import angle_between, relative
+    from capsie_hub.samples import load_samples
+    from capsie_hub.sheet import Cell, contact_sheet
+
     names = (Path(f"capsie-demo{f'-{number}' if number > 1 else ''}.png") for number in count(1))
     out = out or next(name for name in names if overwrite or not name.exists())
     if out.suffix.lower() not in ("", ".png", ".jpg", ".jpeg", ".webp"):
@@ -44,14 +46,17 @@ def demo(*, model: str = "capsie-32", out: Path | None = None, overwrite: bool =
         angles = angle_between(rotations[0], rotations)
         # A typical request, neither the best nor the worst: one whose right view has this object's median rank.
         asked = int((angles - ASKED_DEGREES).abs().masked_fill(ranks != places[-1].median(), torch.inf).argmin())
-        row: list[Cell] = [(sample.images[0], name), (sample.images[asked], _describe(turns[asked], angles[asked]))]
+        row: list[Cell] = [
+            (sample.images[0], name),
+            (sample.images[asked], _describe(turns[asked].tolist(), float(angles[asked]))),
+        ]
         for view in hits.indices[asked, :SHOWN].tolist():
             error = angle_between(rotations[view], rotations[asked])
             row.append((sample.images[view], "the right view" if view == asked else f"{error:.0f} deg off"))
         rows.append(row)
 
     headings = ["query", "requested rotation", *(f"retrieved {place}" for place in range(1, SHOWN + 1))]
-    with atomic_path(out) as partial:
+    with atomic_path(out, overwrite=overwrite) as partial:
         contact_sheet(rows, headings=headings).save(partial, format=None if out.suffix else "png")
     found, views = torch.cat(places), len(places[0]) + 1
     print(f"{model} on {len(rows)} sample objects: {len(found)} requested rotations, each among {views} views.")
@@ -60,6 +65,6 @@ def demo(*, model: str = "capsie-32", out: Path | None = None, overwrite: bool =
     print(f"Wrote {out}, which shows a request of median rank for each object.")
 
 
-def _describe(turn: torch.Tensor, degrees: torch.Tensor) -> str:
-    x, y, z = torch.nn.functional.normalize(turn[:3], dim=0).tolist()
+def _describe(turn: list[float], degrees: float) -> str:
+    x, y, z = (value / (math.hypot(*turn[:3]) or 1) for value in turn[:3])
     return f"{degrees:.0f} deg about\n({x:.1f}, {y:.1f}, {z:.1f})"

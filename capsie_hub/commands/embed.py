@@ -1,21 +1,20 @@
 """`capsie embed`"""
 
 import json
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from capsie_hub.commands.bulk import encode_files
 from capsie_hub.errors import CapsIEError
-from capsie_hub.model import CapsIE
-from capsie_hub.precision import Precision
 from capsie_hub.store.files import atomic_path, refuse_existing
 
 FORMAT_VERSION = 1
+MAX_HEADER_BYTES = 99_000_000  # of a safetensors file, less room for the arrays' shapes
 
 
 def embed(
@@ -26,7 +25,7 @@ def embed(
     model: str = "capsie-32",
     device: str = "cpu",
     batch_size: int = 64,
-    precision: Precision = "full",
+    precision: Literal["full", "fast"] = "full",
     skip_unreadable: bool = False,
     overwrite: bool = False,
 ) -> None:
@@ -40,14 +39,21 @@ def embed(
         batch_size: Images in one pass of the model.
         precision: fast uses bf16 or fp16 where the hardware has it.
         skip_unreadable: List damaged and non-image files and go on, instead of stopping.
-        overwrite: Replace the output if it exists.
+        overwrite: Replace an earlier output of this command.
     """
+    from capsie_hub.commands.bulk import encode_files
+    from capsie_hub.model import CapsIE
+
     if out.suffix not in (".npz", ".safetensors") or out.is_dir():
         raise CapsIEError(f"--out is {out}; it must be a file whose name ends in .npz or .safetensors.")
     if not overwrite:
         refuse_existing(out)
+    elif _holds_other_arrays(out):
+        raise FileExistsError(
+            f"{out} holds arrays that `capsie embed` did not write, so it is kept. Choose another --out."
+        )
     loaded = CapsIE.from_pretrained(model, device=device)
-    with atomic_path(out) as partial:  # first, so that a place that cannot be written fails before the work
+    with atomic_path(out, overwrite=overwrite) as partial:  # first, so that an unwritable place fails before the work
         names, encoding = encode_files(
             loaded, images, skip_unreadable=skip_unreadable, batch_size=batch_size, precision=precision
         )
@@ -62,9 +68,19 @@ def _write(path: Path, arrays: Mapping[str, np.ndarray], fields: Mapping[str, An
     if path.suffix == ".npz":
         np.savez(path, **{**arrays, **fields})
         return
+    metadata = {"capsie": json.dumps(fields)}
+    if len(json.dumps(metadata)) > MAX_HEADER_BYTES:
+        raise CapsIEError("The file names take more than the 100 MB that a .safetensors file has for them. Use .npz.")
+    save_file(dict(arrays), path, metadata=metadata)
+
+
+def _holds_other_arrays(path: Path) -> bool:
+    """Such as a model's weights. A damaged or empty file holds none."""
     try:
-        save_file(dict(arrays), path, metadata={"capsie": json.dumps(fields)})
-    except SafetensorError as error:
-        raise OSError(
-            f"Could not write in {path.parent} ({error}). Check the free space; for over 100 MB of names, use .npz."
-        ) from None
+        if path.suffix == ".npz":
+            with zipfile.ZipFile(path) as archive:
+                return not {"format_version.npy", "names.npy"} <= set(archive.namelist())
+        with safe_open(path, "np") as file:
+            return "capsie" not in (file.metadata() or {})
+    except (OSError, zipfile.BadZipFile, SafetensorError):
+        return False

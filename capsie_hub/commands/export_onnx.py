@@ -2,9 +2,6 @@
 
 from pathlib import Path
 
-from capsie_hub.model import CapsIE
-from capsie_hub.onnx_export import write_onnx
-
 
 def export_onnx(model: str, folder: Path, /, *, overwrite: bool = False) -> None:
     """Write a model, with its normalisation, and its predictor for ONNX Runtime.
@@ -14,5 +11,8 @@ def export_onnx(model: str, folder: Path, /, *, overwrite: bool = False) -> None
         folder: Where model.onnx and predictor.onnx go.
         overwrite: Replace those files if they exist.
     """
+    from capsie_hub.model import CapsIE
+    from capsie_hub.onnx_export import write_onnx
+
     for path in write_onnx(CapsIE.from_pretrained(model), folder, overwrite=overwrite):
         print(f"Wrote {path} ({path.stat().st_size / 1e6:.2f} MB)")

@@ -1,14 +1,37 @@
 """`capsie list`"""
 
-from capsie_hub.store.checkpoint import stored_config
-from capsie_hub.store.registry import find_model
-from capsie_hub.store.zoo import list_models
+import json
+
+from capsie_hub.store.zoo import WEIGHTS_FOLDER, ZOO, Weights
+
+HEADINGS = ("name", "encoder", "capsules", "input", "predictor", "frame", "size", "download")
 
 
 def list_zoo() -> None:
-    """List the bundled models, which load without a network."""
-    row = "{:<12}{:<12}{:<10}{:<8}{:<14}{}".format
-    print(row("name", "encoder", "capsules", "input", "predictor", "frame"))
-    for name in list_models():
-        config = stored_config(find_model(name))
-        print(row(name, config.encoder, config.capsules, f"{config.image_size} px", config.predictor, config.frame))
+    """List the zoo's models: what each is, how large, what it downloads on first use, and what it is for."""
+    rows = [HEADINGS, *map(_row, ZOO.values())]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    print()
+    for weights in ZOO.values():
+        print(f"{weights.name.ljust(widths[0])}  {weights.purpose}")
+
+
+def _row(weights: Weights) -> tuple[str, ...]:
+    config = json.loads((WEIGHTS_FOLDER / f"{weights.name}.json").read_bytes())["model"]
+    size = sum((WEIGHTS_FOLDER / file).stat().st_size for file in weights.files)
+    download = "none"
+    if backbone := weights.backbone:
+        size += backbone.size
+        download = f"{backbone.size / 1e6:.0f} MB, {backbone.repo_id}"
+    return (
+        weights.name,
+        config["encoder"],
+        str(config["capsules"]),
+        f"{config['image_size']} px",
+        config["predictor"],
+        config["frame"],
+        f"{size / 1e6:.0f} MB",
+        download,
+    )

@@ -2,11 +2,7 @@
 
 from pathlib import Path
 
-import torch
-
 from capsie_hub.errors import CapsIEError
-from capsie_hub.model import CapsIE
-from capsie_hub.rotations import angle_between
 
 _FRAMES = {"camera": "the camera's frame (x right, y down, z forward)", "object": "the object's frame"}
 
@@ -21,6 +17,11 @@ def rotation(a: Path, b: Path, /, *, model: str = "capsie-32", modes: int = 1, d
         modes: List up to this many answers, best first. A symmetric object has several.
         device: Such as cpu, cuda or auto.
     """
+    import torch
+
+    from capsie_hub.model import CapsIE
+    from capsie_hub.rotations import angle_between
+
     for path in (a, b):
         if path.is_dir():
             raise CapsIEError(f"{path} is a folder. Give two image files.")

@@ -1,6 +1,8 @@
 """An index of images, searched for the same object or for that object turned."""
 
 import os
+import threading
+from collections import deque
 from collections.abc import Iterable, Iterator
 from numbers import Integral
 from pathlib import Path
@@ -12,18 +14,30 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.gallery.vector_blocks import BLOCK_ROWS, Block, append_rows, largest_products, take_rows
+from capsie_hub.gallery.vector_blocks import (
+    BLOCK_ROWS,
+    Block,
+    append_rows,
+    best_of_groups,
+    largest_products,
+    merge_batches,
+    take_rows,
+)
 from capsie_hub.images import Images, image_batches
 from capsie_hub.inference import in_eval_mode
 from capsie_hub.layers.predictors import comparable
 from capsie_hub.model import CapsIE, Encoding, checked_model
 from capsie_hub.precision import resolve_device
+from capsie_hub.provenance import is_from_another
 from capsie_hub.rotation_search import search_rotations
 from capsie_hub.rotations import RotationLike, as_quaternions, turn
 from capsie_hub.store.checkpoint import load_model
 from capsie_hub.store.storage import RESTORE, read_manifest, write_folder
 
 Key = str | int | float | tuple["Key", ...]
+
+# Held only while entries are appended or merged. It is shared by all galleries so that they can be pickled.
+_changing = threading.RLock()
 
 
 class Hits(NamedTuple):
@@ -35,8 +49,19 @@ class Hits(NamedTuple):
     orientations: Tensor | None  # (N, k, 4) xyzw, object to camera: the query's, as judged from each hit
 
 
+class _Entries(NamedTuple):
+    """What a gallery held at one moment. Later additions do not change it."""
+
+    size: int
+    blocks: list[Block]
+    rotations: Tensor | None
+
+
 class Gallery:
-    """Exact search among images. Wherever it takes images, it also takes what `model.encode` returned for them."""
+    """Exact search among images. Wherever it takes images, it also takes what `model.encode` returned for them.
+
+    Threads may add to, search and save one gallery at the same time.
+    """
 
     def __init__(
         self,
@@ -48,8 +73,9 @@ class Gallery:
     ) -> None:
         self.model = model = checked_model(model)
         self.keys: list[Key] = []
-        self._rotations: Tensor | None = None
+        self._rotations: list[Tensor] = []
         self._blocks: list[Block] = []
+        self._unmerged: deque[Block] = deque()  # added since the blocks were last read
         self._widths = {name: rows.shape[1] for name, rows in self._columns(model.encode([])).items()}
         self.add(images, keys=keys, rotations=rotations)
 
@@ -59,7 +85,7 @@ class Gallery:
     @property
     def rotations(self) -> Tensor | None:
         """(len, 4) xyzw: each entry's object-to-camera rotation, if they were given."""
-        return self._rotations
+        return self._entries().rotations
 
     def add(
         self, images: Images | Encoding, *, keys: Iterable[Any] | None = None, rotations: RotationLike | None = None
@@ -71,56 +97,72 @@ class Gallery:
         """
         given = None if keys is None or isinstance(keys, str) else _as_keys(keys)
         quaternions = None if rotations is None else as_quaternions(rotations, name="rotations")
-        if len(self) and (quaternions is None) != (self._rotations is None):
-            have, fix = ("have", "Pass rotations=") if quaternions is None else ("have no", "Leave rotations out")
-            raise CapsIEError(f"The entries of this gallery {have} rotations, and new ones must match. {fix}.")
+        self._check_rotations(quaternions)  # before the work, and again after it in case another thread came first
 
-        blocks, names = list(self._blocks), []
+        blocks: list[Block] = []
+        names: list[str | None] = []
         for encoding, batch_names in self._encodings(images):
             append_rows(blocks, self._checked_columns(encoding))
             names += batch_names
         if given is not None and len(given) != len(names):
             raise CapsIEError(f"keys holds {len(given)} keys for {len(names)} images. Pass one for each.")
-        if quaternions is not None and names:
+        if not names:
+            return
+        if quaternions is not None:
             quaternions = as_quaternions(quaternions, len(names), name="rotations")
-            self._rotations = torch.cat([quaternions] if self._rotations is None else [self._rotations, quaternions])
-        if given is None:
-            given = [name or index for index, name in enumerate(names, len(self))]
-        self.keys += [keys] * len(names) if isinstance(keys, str) else given
-        self._blocks = blocks
+        with _changing:
+            self._check_rotations(quaternions)
+            if given is None:
+                given = [name or index for index, name in enumerate(names, len(self))]
+            self.keys += [keys] * len(names) if isinstance(keys, str) else given
+            self._unmerged += blocks
+            self._rotations += [] if quaternions is None else [quaternions]
 
-    def search(self, queries: Images | Encoding, *, rotation: RotationLike | None = None, k: int = 5) -> Hits:
+    def search(
+        self,
+        queries: Images | Encoding,
+        *,
+        rotation: RotationLike | None = None,
+        k: int = 5,
+        groups: Iterable[Any] | None = None,
+    ) -> Hits:
         """The k entries, or all if there are fewer, whose embeddings are most like each query's.
 
         With `rotation`, as `model.predict` takes it, those whose poses are most like the query's after that rotation.
+        With `groups`, a label for each entry, only the best entry of each label counts.
         """
         if not isinstance(k, Integral) or k < 1:
             raise CapsIEError(f"k is {k!r}; choose a whole number of at least 1.")
         if not len(self):
             raise CapsIEError("The gallery is empty. Add images before searching.")
-        encoding = queries if isinstance(queries, Encoding) else self.model.encode(queries)
+        encoding = self._own(queries) if isinstance(queries, Encoding) else self.model.encode(queries)
         columns = self._checked_columns(encoding)
         poses = comparable(self.model.predictor, encoding.poses)
         if rotation is None:
             column, targets = "embedding", columns["embedding"]
         else:
             column, targets = "poses", normalize(self.model.predict(poses, rotation).flatten(1))
-        scores, indices = largest_products(self._blocks, column, targets, int(k))
+        entries = self._entries()
+        if groups is None:
+            scores, indices = largest_products(entries.blocks, column, targets, int(k))
+        else:
+            scores, indices = best_of_groups(entries.blocks, column, targets, int(k), _numbered(groups, entries.size))
         keys = [[self.keys[index] for index in row] for row in indices.tolist()]
-        return Hits(indices, scores, keys, self._orientations(poses, indices))
+        return Hits(indices, scores, keys, self._orientations(entries, poses, indices))
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> Path:
         """Write the entries together with the model, so that they outlive any change of its weights elsewhere."""
+        entries = self._entries()
         tensors = self.model.state_dict()
-        for number, block in enumerate(self._blocks):
+        for number, block in enumerate(entries.blocks):
             tensors |= {f"gallery.{name}.{number}": rows for name, rows in block.items()}
-        if self._rotations is not None:
-            tensors["gallery.rotations"] = self._rotations
+        if entries.rotations is not None:
+            tensors["gallery.rotations"] = entries.rotations
         fields = {
             "model": self.model.config.to_dict(),
             "widths": self._widths,
-            "has_rotations": self._rotations is not None,
-            "keys": self.keys,
+            "has_rotations": entries.rotations is not None,
+            "keys": self.keys[: entries.size],
         }
         return write_folder(folder, "gallery", fields, tensors, overwrite=overwrite)
 
@@ -137,16 +179,35 @@ class Gallery:
         gallery = cls(model.to(target))
         if widths != gallery._widths or any(tensor.dtype != torch.float32 for tensor in tensors.values()):
             raise CapsIEError(f"The entries in {folder} do not fit the model saved with them. {RESTORE}")
-        gallery.keys, gallery._rotations = keys, tensors.get("gallery.rotations")
+        gallery.keys = keys
+        gallery._rotations = [tensors["gallery.rotations"]] if "gallery.rotations" in tensors else []
         gallery._blocks = [{name: tensors[f"gallery.{name}.{n}"] for name in widths} for n in range(len(sizes))]
         return gallery
+
+    def _entries(self) -> _Entries:
+        with _changing:
+            merge_batches(self._blocks, self._unmerged)
+            if len(self._rotations) > 1:
+                self._rotations = [torch.cat(self._rotations)]
+            return _Entries(len(self), list(self._blocks), self._rotations[0] if self._rotations else None)
+
+    def _check_rotations(self, quaternions: Tensor | None) -> None:
+        with _changing:
+            if len(self) and (quaternions is not None) != bool(self._rotations):
+                have, fix = ("have", "Pass rotations=") if quaternions is None else ("have no", "Leave rotations out")
+                raise CapsIEError(f"The entries of this gallery {have} rotations, and new ones must match. {fix}.")
+
+    def _own(self, encoding: Encoding) -> Encoding:
+        if is_from_another(encoding.embedding, self.model):
+            raise CapsIEError("The encoding comes from a model with other weights. Use the gallery's model.encode.")
+        return encoding
 
     def _encodings(self, images: Images | Encoding) -> Iterator[tuple[Encoding, list[str | None]]]:
         if not isinstance(images, Encoding):
             for batch in image_batches(images, self.model.config.image_size, self.model.config.resize):
                 yield self.model.encode(batch.pixels), batch.names
             return
-        for start in range(0, len(images.embedding), BLOCK_ROWS):
+        for start in range(0, len(self._own(images).embedding), BLOCK_ROWS):
             part = Encoding._make(None if values is None else values[start : start + BLOCK_ROWS] for values in images)
             yield part, [None] * len(part.embedding)
 
@@ -168,21 +229,31 @@ class Gallery:
             raise CapsIEError("The encoding holds NaN or infinity. Check the model's weights and dtype.")
         return columns
 
-    def _orientations(self, query_poses: Tensor, indices: Tensor) -> Tensor | None:
+    def _orientations(self, entries: _Entries, query_poses: Tensor, indices: Tensor) -> Tensor | None:
         """Each hit's rotation, followed by the predictor's estimate of the rotation from the hit to the query."""
-        if self._rotations is None:
+        if entries.rotations is None:
             return None
-        orientations, device, k = self._rotations[indices], self.model.device, indices.shape[1]
+        orientations = entries.rotations[indices]
+        device = self.model.device
+        k = indices.shape[1]
         if self.model.predictor is None or not len(indices):
             return orientations
         predictor, step = in_eval_mode(self.model.predictor), max(1, BLOCK_ROWS // k)
         query_poses = query_poses.expand(len(indices), *query_poses.shape[1:])  # one query may have many rotations
         for rows, poses, out in zip(*(part.split(step) for part in (indices, query_poses, orientations)), strict=True):
-            unit, length = (take_rows(self._blocks, name, rows.flatten()) for name in ("poses", "pose_length"))
+            unit, length = (take_rows(entries.blocks, name, rows.flatten()) for name in ("poses", "pose_length"))
             targets = poses.repeat_interleave(k, dim=0).to(device)
             turns = search_rotations(predictor, (unit * length).view(targets.shape).to(device), targets).rotations
             out.copy_(turn(out, turns.cpu().view_as(out), self.model.config.frame))
         return orientations
+
+
+def _numbered(groups: Iterable[Any], entries: int) -> Tensor:
+    labels = _as_keys(groups, "groups")
+    if len(labels) != entries:
+        raise CapsIEError(f"groups holds {len(labels)} labels for {entries} entries. Pass one for each.")
+    numbers: dict[Key, int] = {}
+    return torch.tensor([numbers.setdefault(label, len(numbers)) for label in labels])
 
 
 def _as_keys(keys: Iterable[Any], name: str = "keys") -> list[Key]:

@@ -1,12 +1,15 @@
 """Tables of vectors kept in blocks, so that growing, saving and searching one never needs a second copy."""
 
+from collections import deque
 from collections.abc import Sequence
+from itertools import islice
 
 import torch
 from torch import Tensor
 
 BLOCK_ROWS = 4096  # part of the stored format
 QUERIES_AT_ONCE = 1024
+SCORES_AT_ONCE = QUERIES_AT_ONCE * BLOCK_ROWS
 
 Block = dict[str, Tensor]  # named columns with equally many rows
 
@@ -19,6 +22,23 @@ def append_rows(blocks: list[Block], rows: Block) -> None:
         stop = start + BLOCK_ROWS - sum(map(_length, partial))
         blocks.append({name: torch.cat([*(old[name] for old in partial), rows[name][start:stop]]) for name in rows})
         start = stop
+
+
+def merge_batches(blocks: list[Block], batches: deque[Block]) -> None:
+    """Move the batches into the blocks, joining small ones first so that the last block is not copied for each."""
+    while batches:
+        count = rows = 0
+        for batch in batches:
+            count += 1
+            rows += _length(batch)
+            if rows >= BLOCK_ROWS:
+                break
+        joined = {name: torch.cat([batch[name] for batch in islice(batches, count)]) for name in batches[0]}
+        tail = blocks[-1:]
+        append_rows(tail, joined)  # on a copy, so that running out of memory here loses nothing
+        blocks[-1:] = tail
+        for _ in range(count):
+            batches.popleft()
 
 
 def take_rows(blocks: Sequence[Block], column: str, indices: Tensor) -> Tensor:
@@ -41,6 +61,27 @@ def largest_products(blocks: Sequence[Block], column: str, queries: Tensor, k: i
             indices = torch.cat([indices, best.indices + number * BLOCK_ROWS], dim=1).gather(1, kept)
         all_scores.append(scores)
         all_indices.append(indices)
+    return torch.cat(all_scores), torch.cat(all_indices)
+
+
+def best_of_groups(
+    blocks: Sequence[Block], column: str, queries: Tensor, k: int, groups: Tensor
+) -> tuple[Tensor, Tensor]:
+    """As `largest_products`, but with only the best row of each group. `groups` numbers each row's, from 0."""
+    count = int(groups.max()) + 1
+    all_scores, all_indices = [], []
+    for some in queries.split(max(1, SCORES_AT_ONCE // max(count, BLOCK_ROWS))):
+        best = some.new_full((len(some), count), -torch.inf)
+        indices = torch.zeros(len(some), count, dtype=torch.long)
+        for number, (block, members) in enumerate(zip(blocks, groups.split(BLOCK_ROWS), strict=True)):
+            scores = some @ block[column].T
+            places = members.expand_as(scores)
+            best.scatter_reduce_(1, places, scores, "amax")
+            rows = torch.arange(len(members)) + number * BLOCK_ROWS
+            indices.scatter_reduce_(1, places, torch.where(scores == best.gather(1, places), rows, 0), "amax")
+        scores, kept = best.topk(min(k, count))
+        all_scores.append(scores)
+        all_indices.append(indices.gather(1, kept))
     return torch.cat(all_scores), torch.cat(all_indices)
 
 

@@ -4,6 +4,7 @@ import io
 import os
 import struct
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -32,6 +33,7 @@ _TRANSPOSE_FOR_ORIENTATION = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_NEAR_WHITE = 240
 _HUGE_PIXELS = 50_000_000
 _one_huge_image_at_a_time = threading.Lock()
 
@@ -157,7 +159,20 @@ def _to_rgb(image: Image.Image, name: str) -> Image.Image:
         layer = image.convert("LA" if image.mode == "La" else "RGBA")
         image = Image.new("RGB", image.size, BACKGROUND)
         image.paste(layer, mask=layer)
+        _warn_if_vanished(image, layer.getchannel("A"), name)
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _warn_if_vanished(composite: Image.Image, alpha: Image.Image, name: str) -> None:
+    if alpha.histogram()[0] < 0.1 * alpha.width * alpha.height:  # no cut-out
+        return
+    greys = composite.convert("L").histogram(mask=alpha)
+    if sum(greys[_NEAR_WHITE:]) >= 0.95 * sum(greys):
+        warnings.warn(
+            f"{name} is a white cut-out, and transparency is shown as white, so the object all but vanishes. "
+            "Put it on a darker background.",
+            stacklevel=1,
+        )
 
 
 def _deep_grey_to_bytes(image: Image.Image, name: str) -> Image.Image:

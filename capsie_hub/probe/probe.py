@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterable, Iterator
+from itertools import compress
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Literal, cast, get_args
@@ -31,12 +32,16 @@ BATCH = 64
 
 
 class Probe:
-    """Made by `Probe.fit` or `Probe.from_pretrained`. `validation` holds the scores on the examples held out."""
+    """Made by `Probe.fit` or `Probe.from_pretrained`. `validation` holds the scores on the examples held out.
+
+    After a fit to classes, `held_out` holds the true and the predicted class of each of those. It is not saved.
+    """
 
     def __init__(
         self, model: CapsIE, head: nn.Module, targets: Classes | Numbers, layout: dict[str, Any], validation: dict
     ) -> None:
         self.model, self.validation = model, validation
+        self.held_out: list[tuple[Hashable, Hashable]] = []
         self._head, self._targets, self._layout = head, targets, layout
 
     @classmethod
@@ -94,7 +99,10 @@ class Probe:
 
             probe = cls(model, network, kind, {"features": features, "head": head, "shape": [*inputs.shape[1:]]}, {})
             if held.any():
-                probe.validation = kind.score(probe._outputs(checked), targets[held]) | {"examples": int(held.sum())}
+                outputs = probe._outputs(checked)
+                probe.validation = kind.score(outputs, targets[held]) | {"examples": int(held.sum())}
+                if isinstance(kind, Classes):
+                    probe.held_out = list(zip(compress(labels, held.tolist()), kind.decode(outputs), strict=True))
                 if not finetune:  # a head is cheap, so the final one learns from every example
                     probe._head = fit_head(head, inputs, targets, kind.outputs, **frozen)
         if progress and probe.validation:

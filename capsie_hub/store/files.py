@@ -1,32 +1,105 @@
-"""Writing files so that a crash or a full disk loses nothing."""
+"""Writing files so that a crash, a full disk or a second writer loses nothing."""
 
+import errno
 import hashlib
+import logging
 import os
-import secrets
+import re
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
+
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+
+SILENT_WAIT_SECONDS = 10
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
-def atomic_path(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
-    """Yield a hidden sibling of `path`, with its suffix, to write to. It becomes `path` only if the block succeeds."""
-    if not overwrite:
-        refuse_existing(path)
+def atomic_path(path: Path, *, overwrite: bool = True, mode_of: Path | None = None) -> Iterator[Path]:
+    """Yield a hidden path, with the name of `path`, to write to. It becomes `path` only if the block succeeds.
+
+    Writers of one path take turns. A symbolic link stays, and its target is replaced. The new file has the
+    permissions of the one that it replaces, or else of `mode_of`, or else those that the umask allows.
+    """
     if path.exists() and not path.is_file():  # renaming onto a device, such as the null device, would destroy it
         raise FileExistsError(f"{path} is a folder or a device, and cannot be replaced. Give the path of a file.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".partial-{secrets.token_hex(6)}{path.suffix}")
+    target = Path(os.path.realpath(path))
+    # A folder, because safetensors makes temporary files of its own beside the one that it is given.
+    scratch = _hidden_sibling(target, "partial")
+    partial = scratch / path.name
+    with explained_write(path, scratch), locked(target, path):
+        if not overwrite:
+            refuse_existing(path)
+        shutil.rmtree(scratch, ignore_errors=True)  # left by a writer that was killed
+        try:
+            scratch.mkdir()
+            partial.touch()
+            mode = next(file for file in (target, mode_of, partial) if file and file.exists()).stat().st_mode
+            partial.chmod(mode | 0o600)
+            yield partial
+            with partial.open("rb+") as written:
+                partial.chmod(mode)  # safetensors leaves 0600
+                os.fsync(written.fileno())
+            partial.replace(target)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def locked(path: Path, shown: Path) -> Iterator[None]:
+    """Wait until no other thread or process holds `path`, which need not exist. Messages call it `shown`."""
+    file = _hidden_sibling(path, "lock")
+    lock = FileLock(file, mode=0o664)
+    with explained_write(shown, file):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(timeout=SILENT_WAIT_SECONDS, poll_interval=0.005)
+        except Timeout:
+            logging.getLogger("capsie").warning("Waiting for another process that is writing %s.", shown)
+            lock.acquire()
     try:
-        partial.touch()
-        mode = partial.stat().st_mode  # what the umask allows; safetensors would leave 0600
-        yield partial
-        partial.chmod(mode)
-        with partial.open("rb+") as written:
-            os.fsync(written.fileno())
-        partial.replace(path)
+        yield
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):  # Windows does not delete an open file, and filelock does it there
+            file.unlink()  # while it is held: a waiter that then locks the deleted file notices, and starts again
+        lock.release()
+
+
+@contextmanager
+def explained_write(path: Path, hidden: Path) -> Iterator[None]:
+    """Report a full disk, or a failure to make `hidden` or its folders, as a failure to write the user's `path`."""
+    try:
+        yield
+    except SafetensorError as error:
+        if "serializing" not in str(error):
+            raise
+        raise OSError(_write_failure(path, re.sub(r".*error: | \(os error.*", "", str(error)))) from error
+    except OSError as error:
+        failed = Path(os.fsdecode(error.filename)) if isinstance(error.filename, str | os.PathLike) else None
+        if error.errno not in _NO_ROOM and not (failed and (failed in hidden.parents or failed.is_relative_to(hidden))):
+            raise
+        raise type(error)(_write_failure(path, error.strerror)) from error
+
+
+def _write_failure(path: Path, reason: str | None) -> str:
+    other_place = "point CAPSIE_CACHE at another folder" if path.is_relative_to(cache_folder()) else "write elsewhere"
+    return f"Could not write {path} ({reason}). Check the permissions and the free space, or {other_place}."
+
+
+def _hidden_sibling(path: Path, role: str) -> Path:
+    """The same for every writer of `path`, also where names ignore case, and short however long its name is."""
+    return path.with_name(f".{role}-{hashlib.sha256(os.fsencode(path.name.casefold())).hexdigest()[:12]}")
+
+
+def remove_old_partials(folder: Path) -> None:
+    """Release 0.1 wrote to hidden files with random names, which no later write would reuse after a kill."""
+    for partial in folder.glob(".partial-*"):
+        if partial.is_file():
+            partial.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str, *, overwrite: bool = True) -> None:
@@ -42,14 +115,20 @@ def refuse_existing(path: Path) -> None:
 
 
 def sha256(path: Path) -> str:
-    digest = hashlib.sha256()
     with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
+        return sha256_of_open(file)
+
+
+def sha256_of_open(file: IO[bytes]) -> str:
+    digest = hashlib.sha256()
+    file.seek(0)
+    while block := file.read(1 << 20):
+        digest.update(block)
     return digest.hexdigest()
 
 
 def cache_folder() -> Path:
     """Where things that can be recomputed are kept: $CAPSIE_CACHE, or else the user's cache."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "capsie"
+    home = Path(os.path.expanduser("~"))  # noqa: PTH111 (Path.home raises for a user who has none, as in a container)
+    default = Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache") / "capsie"
     return Path(os.environ.get("CAPSIE_CACHE") or default)

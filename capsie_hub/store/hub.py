@@ -7,24 +7,28 @@ from pathlib import Path
 from huggingface_hub import CommitOperationAdd, HfApi, errors, hf_hub_download
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.store.storage import CONFIG_NAME, Manifest, read_manifest
+from capsie_hub.store.storage import CONFIG_NAME, Manifest, read_config, read_manifest
 
 
 def download_model(repo_id: str, revision: str | None) -> Manifest:
     """Fetch the config, then the files that it lists from the same commit, or find them in the cache."""
     with _explained(repo_id, revision):
         snapshot = Path(hf_hub_download(repo_id, CONFIG_NAME, revision=revision)).parent
-        manifest = read_manifest(snapshot, "model")
-        for file in manifest.checksums:
+        for file in read_config(snapshot / CONFIG_NAME, "model").checksums:
             hf_hub_download(repo_id, file, revision=snapshot.name)
-    return manifest
+    return read_manifest(snapshot, "model")
 
 
-def upload_model(folder: Path, repo_id: str, *, private: bool) -> str:
+def upload_model(folder: Path, repo_id: str, *, private: bool | None) -> str:
     """Upload a model folder in one commit, and return the commit's id."""
     with _explained(repo_id, None):
         api = HfApi()
         repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+        if private and not api.repo_info(repo_id).private:  # create_repo leaves an existing repository as it is
+            raise CapsIEError(
+                f"{repo_id} exists and is public, so nothing was uploaded. Make it private on the Hub, or choose "
+                "another name."
+            )
         files = [CommitOperationAdd(path.name, path) for path in sorted(folder.iterdir())]
         return api.create_commit(repo_id, files, commit_message="Upload a CapsIE model").oid
 

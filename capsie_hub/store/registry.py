@@ -22,9 +22,7 @@ def find_model(source: str | Path, revision: str | None = None) -> Manifest:
             config = (WEIGHTS_FOLDER / f"{source}.json").resolve()  # some installers link each file to their cache
             manifest = read_manifest(config.parent, "model", name=config.name)
             return replace(manifest, backbone=ZOO[str(source)].backbone)
-        if not (folder / CONFIG_NAME).exists() and (folder / "model" / CONFIG_NAME).exists():
-            folder /= "model"  # the folder of a training run
-        return read_manifest(folder, "model")
+        return read_manifest(_model_folder(folder), "model")
     if folder.is_file():
         raise CapsIEError(
             f"{source} is a file, and a model is a folder. Pass the folder that holds {CONFIG_NAME}. "
@@ -37,3 +35,17 @@ def find_model(source: str | Path, revision: str | None = None) -> Manifest:
     raise CapsIEError(
         f"There is no model {str(source)!r}. Use {', '.join(ZOO)}, a folder, or a Hub id like 'org/name'."
     )
+
+
+def _model_folder(folder: Path) -> Path:
+    """The folder of a training run stands for the model in it."""
+    if (folder / CONFIG_NAME).exists():
+        return folder
+    if (folder / "model" / CONFIG_NAME).exists():
+        return folder / "model"
+    if (folder / "state.pt").exists() or (folder / ".capsie-run").exists():
+        raise FileNotFoundError(
+            f"{folder} is a training run that has not finished, so it holds no model yet. Resume it, or make a model "
+            f"from its last saved state with `capsie-train export {folder} FOLDER`."
+        )
+    return folder

@@ -1,9 +1,12 @@
 """The folder that holds a model, a gallery or a probe: `config.json`, and the safetensors files that it lists.
 
 Replacing `config.json` is the one step that makes a save count, so a crash leaves the old contents or the new.
+Writers take turns. Readers take no lock and write nothing: no file changes while the current config lists it, so
+files that were opened while one config was in place belong together.
 """
 
 import json
+import os
 import re
 import shutil
 from collections.abc import Mapping, Sequence
@@ -12,12 +15,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from capsie_hub.errors import CapsIEError, refuse_newer_format
-from capsie_hub.store.files import atomic_path, refuse_existing, sha256, write_text
+from capsie_hub.store.files import atomic_path, locked, refuse_existing, remove_old_partials, sha256, write_text
+from capsie_hub.store.tensor_file import RESTORE, TensorFile, refuse_outside_link
 from capsie_hub.store.zoo import Backbone
 
 FORMAT_VERSION = 1
@@ -25,7 +28,6 @@ CONFIG_NAME = "config.json"
 MAX_MODEL_CONFIG_BYTES = 1 << 20
 MAX_CONFIG_BYTES = 1 << 30  # a gallery's config holds its keys, and a probe's its classes
 SCALE_SUFFIX = ":scale"  # marks the factors that turn an int8 tensor back into floats
-RESTORE = "Copy or download it again."
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -34,6 +36,7 @@ Shapes = Mapping[str, Sequence[int]]
 class Manifest:
     path: Path
     fields: dict[str, Any]
+    files: Sequence[TensorFile] = ()
     backbone: Backbone | None = None  # only the zoo's records set this, so no stored config can start a download
 
     @property
@@ -51,40 +54,65 @@ def write_folder(
     folder: str | Path, kind: str, fields: Mapping[str, Any], tensors: Mapping[str, Tensor], *, overwrite: bool = False
 ) -> Path:
     folder = Path(folder).expanduser()
-    config, weights, spare = folder / CONFIG_NAME, folder / f"{kind}.safetensors", folder / f"{kind}.next.safetensors"
-    if not overwrite:
-        refuse_existing(config)
     json.dumps(fields)  # fail before anything is written
     tensors = {name.replace("._orig_mod.", "."): tensor for name, tensor in tensors.items()}  # parts that are compiled
-    if not config.exists():
+    with locked(folder / ".folder", folder):
+        check_destination(folder, kind, overwrite=overwrite)
+        remove_old_partials(folder)
+        if (folder / CONFIG_NAME).exists():
+            _replace_contents(folder, kind, fields, tensors)
+            return folder
+        config, weights, _ = _members(folder, kind)
         with atomic_path(weights) as partial:
             checksum = write_tensors(partial, tensors)
             # Weights without a config are either what an interrupted save of this left, or somebody else's.
             if not overwrite and weights.exists() and sha256(weights) != checksum:
                 refuse_existing(weights)
         write_manifest(config, kind, fields, {weights.name: checksum})
-        return folder
-
-    # The old config must stay valid until the new one replaces it, so the new weights first go by the unused name.
-    first = weights if spare.name.encode() in config.read_bytes() else spare
-    with atomic_path(first) as partial:
-        checksum = write_tensors(partial, tensors)
-    write_manifest(config, kind, fields, {first.name: checksum})
-    if first == spare:
-        weights.unlink(missing_ok=True)
-        with atomic_path(weights) as partial:
-            shutil.copyfile(spare, partial)
-        write_manifest(config, kind, fields, {weights.name: checksum})
-    spare.unlink(missing_ok=True)
     return folder
 
 
+def check_destination(folder: Path, kind: str, *, overwrite: bool) -> None:
+    """Refuse a folder that `write_folder` would refuse, so that a command can do so before its work."""
+    members = _members(folder.expanduser(), kind)
+    config = members[0]
+    if link := next((path for path in members if path.is_symlink()), None):
+        raise FileExistsError(f"{link} is a link to a file that may be shared. Remove it, or choose another folder.")
+    if not config.exists():
+        return
+    if not overwrite:
+        refuse_existing(config)
+    # Not parsed, so that a damaged config of the same kind can be replaced.
+    if not re.search(rf'"format":\s*"capsie-{kind}"'.encode(), config.read_bytes()):
+        raise FileExistsError(
+            f"{config} describes something other than a {kind}, and only a {kind} is replaced. Choose another folder."
+        )
+
+
+def _members(folder: Path, kind: str) -> tuple[Path, Path, Path]:
+    """The config, the weights, and the spare name that the weights have during a save."""
+    return folder / CONFIG_NAME, folder / f"{kind}.safetensors", folder / f"{kind}.next.safetensors"
+
+
+def _replace_contents(folder: Path, kind: str, fields: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    """The old config must stay valid until the new one replaces it, so the new weights first go by the unused name."""
+    config, weights, spare = _members(folder, kind)
+    was_interrupted = spare.exists() and spare.name.encode() in config.read_bytes()
+    used, unused = (spare, weights) if was_interrupted else (weights, spare)
+    with atomic_path(unused, mode_of=used) as partial:
+        checksum = write_tensors(partial, tensors)
+    write_manifest(config, kind, fields, {unused.name: checksum})
+    if unused == spare:
+        weights.unlink(missing_ok=True)
+        with atomic_path(weights, mode_of=spare) as partial:
+            shutil.copyfile(spare, partial)
+        write_manifest(config, kind, fields, {weights.name: checksum})
+    spare.unlink()
+
+
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> str:
-    """Write a safetensors file and return its checksum."""
-    try:
-        save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, path)
-    except SafetensorError as error:
-        raise OSError(f"Could not write in {path.parent} ({error}). Check the free space.") from None
+    """Write a safetensors file, at a path from `atomic_path`, and return its checksum."""
+    save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, path)
     return sha256(path)
 
 
@@ -94,10 +122,26 @@ def write_manifest(path: Path, kind: str, fields: Mapping[str, Any], checksums: 
 
 
 def read_manifest(folder: str | Path, kind: str, *, name: str = CONFIG_NAME) -> Manifest:
+    """The config with its files open: those of one save, even while another is under way."""
     path = Path(folder).expanduser() / name
     if not path.is_file():
         raise FileNotFoundError(f"{folder} holds no {name}, so it is no saved {kind}. Pass the folder that does.")
-    _refuse_outside_link(path)
+    refuse_outside_link(path)
+    while True:
+        with path.open("rb") as config:  # held open, so that no later config can take its place on the disk
+            try:
+                manifest = read_config(path, kind)
+                files = [TensorFile(path.with_name(file), checksum) for file, checksum in manifest.checksums.items()]
+            except (CapsIEError, OSError, RuntimeError):
+                if os.path.samestat(os.fstat(config.fileno()), path.stat()):
+                    raise
+            else:
+                if os.path.samestat(os.fstat(config.fileno()), path.stat()):
+                    return Manifest(path, manifest.fields, files)
+
+
+def read_config(path: Path, kind: str) -> Manifest:
+    """The checked config alone, without its files."""
     if path.stat().st_size > (limit := MAX_MODEL_CONFIG_BYTES if kind == "model" else MAX_CONFIG_BYTES):
         raise CapsIEError(f"{path} is over {limit >> 20} MB, too large for a {kind}'s config. Check the folder.")
     try:
@@ -118,18 +162,12 @@ def read_manifest(folder: str | Path, kind: str, *, name: str = CONFIG_NAME) -> 
 
 def read_tensors(manifest: Manifest, expected: Shapes) -> dict[str, Tensor]:
     """Exactly the expected tensors, checked before any is loaded. int8 comes back as float32."""
-    paths = [manifest.path.with_name(file) for file in manifest.fields["files"]]
-    shapes = {name: shape for path in paths for name, shape in _stored_shapes(path).items()}
+    shapes = {name: shape for file in manifest.files for name, shape in file.shapes.items()}
     scales = {name + SCALE_SUFFIX for name, shape in expected.items() if len(shape) >= 2}
     values = {name: shape for name, shape in shapes.items() if name not in scales}
     if problems := describe_mismatch(values, expected):
         raise CapsIEError(f"The tensors in {manifest.path.parent} do not fit its config: {problems}. {RESTORE}")
-    tensors = {}
-    for path in paths:
-        if sha256(path) != manifest.checksums[path.name]:
-            raise CapsIEError(f"{path} does not match its checksum: it changed after it was saved. {RESTORE}")
-        with safe_open(path, "pt") as file:
-            tensors.update({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
+    tensors = {name: tensor for file in manifest.files for name, tensor in file.read().items()}
     for name in expected:
         if (scale := tensors.pop(name + SCALE_SUFFIX, None)) is not None:
             if scale.shape != (len(tensors[name]),) + (1,) * (tensors[name].ndim - 1):
@@ -172,26 +210,3 @@ def reduce_precision(tensors: Mapping[str, Tensor], dtype: str) -> dict[str, Ten
         else:
             stored[name] = tensor.to(getattr(torch, dtype))
     return stored
-
-
-def _stored_shapes(path: Path) -> dict[str, list[int]]:
-    if not path.is_file():
-        raise FileNotFoundError(f"{path} is missing, though the config lists it. Copy the whole folder again.")
-    _refuse_outside_link(path)
-    with path.open("rb") as start:
-        if start.read(32).startswith(b"version https://git-lfs"):
-            raise CapsIEError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its repository.")
-    try:
-        with safe_open(path, "pt") as file:
-            return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
-    except SafetensorError as error:
-        raise CapsIEError(f"{path} is truncated or is no safetensors file ({error}). {RESTORE}") from None
-
-
-def _refuse_outside_link(path: Path) -> None:
-    folder = path.parent.resolve()
-    allowed = [folder]
-    if folder.parent.name == "snapshots":  # the Hub's cache links each file of a snapshot to a blob
-        allowed += [folder.parents[1] / "blobs", *(root / "blobs" for root in folder.parents[2:3])]
-    if not any(path.resolve().is_relative_to(root) for root in allowed):
-        raise CapsIEError(f"{path} links to a file outside its folder. Replace the link with a copy of the file.")

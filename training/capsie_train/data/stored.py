@@ -10,7 +10,6 @@ from capsie_hub.images import Resize, fit_image, read_image
 from capsie_train.views.view_set import ViewSet
 
 DRAFT_MARGIN = 4  # as in inference: a JPEG decoded at this multiple of the final size resizes like the full picture
-MAX_DESCRIPTION_BYTES = 256 << 20  # a table, a split file or a latent
 
 
 @dataclass(frozen=True)
@@ -47,11 +46,6 @@ def read_file(path: Path) -> bytes:
         return path.read_bytes()
     except FileNotFoundError:
         raise missing(str(path)) from None
-
-
-def refuse_large_description(name: str, size: int) -> None:
-    if size > MAX_DESCRIPTION_BYTES:
-        raise CapsIEError(f"{name} holds {size:,} bytes; the limit is {MAX_DESCRIPTION_BYTES:,}. Split it.")
 
 
 def missing(name: str) -> CapsIEError:

@@ -11,7 +11,7 @@ import numpy as np
 import torch.distributed as dist
 
 from capsie_hub import CapsIE, CapsIEError
-from capsie_hub.store.files import atomic_path, cache_folder
+from capsie_hub.store.files import atomic_path, cache_folder, explained_write
 from capsie_train.distributed import World
 from capsie_train.evaluation.features import Features, array_shapes, encode_objects, stored_dtype
 from capsie_train.views.fingerprints import fingerprint_of, identifying_fields
@@ -41,7 +41,7 @@ def cached_features(
         if world.is_first:
             missing = {name: shape for name, shape in shapes.items() if not _holds(paths[name], shape)}
             _check_space(folder, missing)
-            for name, shape in missing.items():
+            for name, shape in sorted(missing.items()):  # every process takes the locks in one order
                 partials[0][name] = stack.enter_context(atomic_path(paths[name]))
                 np.lib.format.open_memmap(partials[0][name], "w+", stored_dtype(name), shape)
         if world.size > 1:
@@ -63,7 +63,8 @@ def _holds(path: Path, shape: tuple[int, ...]) -> bool:
 
 
 def _check_space(folder: Path, shapes: dict[str, tuple[int, ...]]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
+    with explained_write(folder, folder):
+        folder.mkdir(parents=True, exist_ok=True)
     needed = sum(math.prod(shape) * stored_dtype(name).itemsize for name, shape in shapes.items())
     if needed > (free := shutil.disk_usage(folder).free):
         raise CapsIEError(

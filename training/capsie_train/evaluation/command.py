@@ -69,6 +69,6 @@ def evaluate(
         return
     for name in set(PICTURES) - set(results["pictures"]):
         (out / name).unlink(missing_ok=True)  # an earlier evaluation's
-    write_text(out / REPORT_NAME, report := format_report(results))
+    write_text(out / REPORT_NAME, report := format_report(results), overwrite=overwrite)
     write_text(out / RESULTS_NAME, json.dumps(results, indent=2) + "\n")
     print(f"{report}\nWrote {', '.join([RESULTS_NAME, REPORT_NAME, *results['pictures']])} in {out}")

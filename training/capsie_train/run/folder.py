@@ -8,6 +8,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from capsie_hub import CapsIEError, list_models
+from capsie_hub.store.files import remove_old_partials
 from capsie_train.recipe import Recipe
 from capsie_train.run.logs import CURVES_NAME, LOG_NAME
 from capsie_train.run.state import STATE_NAME, read_state
@@ -32,8 +33,7 @@ def claim(folder: Path) -> Iterator[None]:
     except Timeout:
         raise CapsIEError(f"Another run is writing to {folder}. Wait for it, or choose another --out.") from None
     with lock:
-        for partial in folder.glob(".partial-*"):  # left by a kill during a save
-            partial.unlink()
+        remove_old_partials(folder)
         yield
 
 

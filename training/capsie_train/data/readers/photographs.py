@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,18 +9,13 @@ import numpy as np
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images import Resize
+from capsie_hub.store.spreadsheet import locate
 from capsie_train.data.readers.table import Table, table_folder
 from capsie_train.data.stored import StoredViews, decode, read_file
 from capsie_train.views.fingerprints import fingerprint_of
 from capsie_train.views.view_set import Views
 
 HASHED_BYTES = 1 << 15  # from each end of a photograph
-
-
-def locate(folder: Path, file: str) -> Path:
-    """macOS writes accented file names decomposed, and the table's are composed."""
-    decomposed = folder / unicodedata.normalize("NFD", file)
-    return decomposed if not file.isascii() and decomposed.exists() else folder / file
 
 
 class Photographs(StoredViews):

@@ -11,8 +11,8 @@ from scipy.spatial.transform import Rotation
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images import natural_key
-from capsie_train.data.readers.spreadsheet import WORKBOOK_SUFFIXES, Row, parse_number, read_rows
-from capsie_train.data.stored import Catalogue, refuse_large_description
+from capsie_hub.store.spreadsheet import WORKBOOK_SUFFIXES, Row, parse_number, read_rows, refuse_large_description
+from capsie_train.data.stored import Catalogue
 from capsie_train.views.latents import rotations_from_viewpoints
 from capsie_train.views.splits import held_out
 

@@ -7,12 +7,12 @@ import re
 import unicodedata
 import zipfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from charset_normalizer import from_bytes
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from capsie_hub.errors import CapsIEError
-from capsie_train.data.stored import refuse_large_description
 
 Row = tuple[int, list[str]]  # the line number, and the cells
 
@@ -20,6 +20,7 @@ WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 ZIP_SIGNATURE = b"PK\x03\x04"
 XLS_SIGNATURE = b"\xd0\xcf\x11\xe0"
 ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252", "utf_16_le", "utf_16_be"]  # of two that fit, the earlier is meant
+MAX_DESCRIPTION_BYTES = 256 << 20  # a table, a split file or a latent
 HEADER_WITHIN = 50  # rows
 LINE_END = re.compile(r"\r\n|\r|\n")
 _NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[+-]?[0-9]{1,2})?", re.IGNORECASE)
@@ -35,9 +36,20 @@ def read_rows(content: bytes, name: str, header_score: Callable[[list[str]], int
     scores = [score for score, _, _ in headers]
     best = scores.index(max(scores))
     if is_workbook and scores[best] and scores.count(scores[best]) > 1:
-        raise CapsIEError(f"{name} has several sheets with a table of views. Join them, or hide all but one.")
+        raise CapsIEError(f"{name} has several sheets with such a table. Join them, or hide all but one.")
     _, start, delimiter = headers[best]
     return list(_rows(LINE_END.sub("\n", texts[best]).split("\n", start)[-1], delimiter, name, start, strict=True))
+
+
+def refuse_large_description(name: str, size: int) -> None:
+    if size > MAX_DESCRIPTION_BYTES:
+        raise CapsIEError(f"{name} holds {size:,} bytes; the limit is {MAX_DESCRIPTION_BYTES:,}. Split it.")
+
+
+def locate(folder: Path, file: str) -> Path:
+    """macOS writes accented file names decomposed, and the table's are composed."""
+    decomposed = folder / unicodedata.normalize("NFD", file)
+    return decomposed if not file.isascii() and decomposed.exists() else folder / file
 
 
 def _find_header(text: str, name: str, header_score: Callable[[list[str]], int]) -> tuple[int, int, str]:

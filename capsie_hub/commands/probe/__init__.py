@@ -1,0 +1,142 @@
+"""`capsie probe fit` and `capsie probe predict`"""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from capsie_hub.errors import CapsIEError
+from capsie_hub.store.files import atomic_path, refuse_existing
+
+COMMANDS = {
+    "fit": (f"{__name__}:fit", "learn labels from a folder for each class, or from a table"),
+    "predict": (f"{__name__}:predict", "label images with a fitted probe"),
+}
+CONFUSION_NAME = "confusion.png"
+
+
+def fit(
+    examples: Path,
+    /,
+    *,
+    out: Path,
+    model: str = "capsie-32",
+    finetune: bool = False,
+    label_column: str | None = None,
+    task: Literal["classification", "regression"] | None = None,
+    features: Literal["embedding", "activations", "poses", "primary"] | None = None,
+    head: Literal["linear", "mlp", "capsule"] = "linear",
+    epochs: int | None = None,
+    learning_rate: float | None = None,
+    validation: float = 0.2,
+    seed: int = 0,
+    device: str = "cpu",
+    skip_unreadable: bool = False,
+    overwrite: bool = False,
+) -> None:
+    """Learn to label images from examples, score that on some of them held out, and save the probe.
+
+    Args:
+        examples: A folder with a subfolder of images for each class, or a CSV file or workbook of files and labels.
+        out: The folder for the probe and its confusion matrix.
+        model: A zoo name, a folder or a Hub id.
+        finetune: Also train a copy of the model, which is slower and often more accurate.
+        label_column: The heading of the table's labels. By default label or class, or else its only other column.
+        task: By default, labels that are all numbers, some with a fraction, are regressed. Any others are classes.
+        features: What the head reads. By default the embedding, or the primary capsules for the capsule head.
+        head: The network on top of the features.
+        epochs: Passes over the examples; with --finetune, those of the fine-tuning.
+        learning_rate: Adam's learning rate; with --finetune, that of the fine-tuning.
+        validation: The share of each class to hold out and score.
+        seed: Decides the held-out examples and the order of training.
+        device: Such as cpu, cuda or auto.
+        skip_unreadable: List damaged and non-image files and go on, instead of stopping.
+        overwrite: Replace a probe that is already there.
+    """
+    from capsie_hub.commands.bulk import printable, read_files, stream_files
+    from capsie_hub.commands.probe.confusion import draw_confusion
+    from capsie_hub.commands.probe.examples import read_examples
+    from capsie_hub.model import CapsIE
+    from capsie_hub.probe import Probe
+    from capsie_hub.store.storage import CONFIG_NAME, check_destination
+
+    out = out.expanduser()
+    picture = out / CONFUSION_NAME
+    check_destination(out, "probe", overwrite=overwrite)
+    replaces_probe = (out / CONFIG_NAME).exists()
+    if not overwrite:
+        refuse_existing(picture)
+    labels = read_examples(examples.expanduser(), label_column, task, without=picture)
+    loaded = CapsIE.from_pretrained(model, device=device)
+    files = list(labels)
+    if skip_unreadable:  # the labels must be known before the fit, so this takes a pass of its own
+        files = [Path(name) for names, _ in read_files(loaded, files, skip_unreadable=True) for name in names]
+    probe = Probe.fit(
+        loaded,
+        stream_files(loaded, files, skip_unreadable=False)[1],
+        [labels[file] for file in files],
+        task=task,
+        features=features,
+        head=head,
+        finetune=finetune,
+        epochs=epochs,
+        learning_rate=learning_rate,
+        validation=validation,
+        seed=seed,
+    )
+    if probe.held_out:
+        with atomic_path(picture, overwrite=overwrite) as partial:  # the picture's lock keeps it and the probe together
+            draw_confusion(probe.held_out).save(partial)
+            probe.save_pretrained(out, overwrite=overwrite)
+    else:
+        probe.save_pretrained(out, overwrite=overwrite)
+        if replaces_probe:
+            picture.unlink(missing_ok=True)
+    if validation and not probe.validation:
+        print("There were too few examples to hold any out, so there is no validation score.")
+    print(printable(f"Wrote {out}, fitted on {len(files)} images." + (f" See {picture}." if probe.held_out else "")))
+
+
+def predict(
+    probe: Path,
+    images: list[Path],
+    /,
+    *,
+    csv: Path | None = None,
+    device: str = "cpu",
+    skip_unreadable: bool = False,
+    overwrite: bool = False,
+) -> None:
+    """Print each image's label, and for a class its probability.
+
+    Args:
+        probe: The folder of a saved probe.
+        images: Image files, or folders to read with their subfolders.
+        csv: Also write the labels into this file.
+        device: Such as cpu, cuda or auto.
+        skip_unreadable: List damaged and non-image files and go on, instead of stopping.
+        overwrite: Replace that file if it exists.
+    """
+    from capsie_hub.commands.bulk import cell_text, printable, stream_files, write_csv
+    from capsie_hub.probe import Probe
+
+    if csv and not overwrite:
+        refuse_existing(csv)
+    loaded = Probe.from_pretrained(probe, device=device)
+    classes = None
+    with suppress(CapsIEError):  # a probe of numbers has none
+        classes = loaded.classes
+    names, pixels = stream_files(loaded.model, images, skip_unreadable=skip_unreadable)
+    rows: list[list[object]]
+    if classes:
+        best = loaded.probabilities(pixels).max(1)
+        headings = ["label", "probability"]
+        rows = [[classes[index], round(value, 4)] for value, index in zip(*(v.tolist() for v in best), strict=True)]
+    else:
+        numbers = [row.flatten().tolist() for row in loaded.predict(pixels)]
+        headings = ["label"] if len(numbers[0]) == 1 else [f"label_{place}" for place in range(len(numbers[0]))]
+        rows = [[float(f"{value:.7g}") for value in row] for row in numbers]
+    table = [[name, *row] for name, row in zip(names, rows, strict=True)]
+    if csv:
+        write_csv(csv, [["file", *headings], *([*map(cell_text, row)] for row in table)], overwrite=overwrite)
+    for row in table:
+        print(printable("  ".join(map(str, row))))

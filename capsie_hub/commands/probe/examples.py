@@ -1,0 +1,109 @@
+"""Labelled images: a folder for each class, or a table of files and labels."""
+
+from pathlib import Path
+
+from capsie_hub.commands.bulk import named_images, note
+from capsie_hub.errors import CapsIEError
+from capsie_hub.images.folders import SUFFIXES
+from capsie_hub.store.spreadsheet import Row, locate, parse_number, read_rows, refuse_large_description
+
+LABEL_HEADINGS = ("label", "labels", "class", "category", "target")  # the earliest that a table has is taken
+SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test"}
+
+
+def read_examples(source: Path, column: str | None, task: str | None, *, without: Path) -> dict[Path, str | float]:
+    """Each image's label. `without` is a file that is no example, should it lie among them."""
+    if not source.exists():
+        raise FileNotFoundError(f"There is no folder or table at {source}. Check the path.")
+    if source.is_dir() and column is not None:
+        raise CapsIEError(f"--label-column is for a table, and {source} is a folder. Leave it out, or give the table.")
+    if source.suffix.lower() in SUFFIXES and source.is_file():
+        raise CapsIEError(f"{source} is one image. Give a folder with a subfolder for each class, or a table.")
+    texts = _from_folders(source, without) if source.is_dir() else _from_table(source, column)
+    numbers = {file: number for file, text in texts.items() if (number := parse_number(text)) is not None}
+    has_fractions = not source.is_dir() and not all(number.is_integer() for number in numbers.values())
+    if task == "regression" or (task is None and has_fractions):
+        if others := [text for file, text in texts.items() if file not in numbers]:
+            raise CapsIEError(
+                f"The label {others[0]!r} in {source} is no number, so the labels cannot be regressed. "
+                "Correct it, or pass --task classification."
+            )
+        note(f"Learning a number from {len(texts)} images.")
+        return {**numbers}
+    advice = " To learn them as numbers, pass --task regression." if task is None and len(numbers) == len(texts) else ""
+    note(f"Learning {len(set(texts.values()))} classes from {len(texts)} images.{advice}")
+    return {**texts}
+
+
+def _from_folders(folder: Path, without: Path) -> dict[Path, str]:
+    """The class is the subfolder directly below `folder`, however deep in it the image lies."""
+    files = [file for file in named_images(folder) if file.name != without.name or file.resolve() != without.resolve()]
+    labels = {file: file.relative_to(folder).parts[0] for file in files if file.parent != folder}
+    if not labels:
+        raise CapsIEError(f"{folder} has no subfolders of images. Make one for each class, or give a table of labels.")
+    if {label.casefold() for label in labels.values()} <= SPLIT_NAMES:
+        raise CapsIEError(f"The subfolders of {folder} are splits, not classes. Give the one to train on.")
+    if unlabelled := len(files) - len(labels):
+        note(f"Warning: {unlabelled} images lie directly in {folder}, so they have no class and are left out.")
+    return labels
+
+
+def _from_table(path: Path, column: str | None) -> dict[Path, str]:
+    headings = LABEL_HEADINGS if column is None else (column.strip().casefold(),)
+
+    def header_score(cells: list[str]) -> int:
+        """A table without a known heading starts at its first image."""
+        if len(cells) < 2:
+            return 0
+        if image := next(filter(_is_image, cells), None):
+            is_badly_split = any(delimiter in image for delimiter in ";\t|") and not (path.parent / image).exists()
+            return 0 if is_badly_split else 1
+        return 2 if any(cell.casefold() in headings for cell in cells) else 0
+
+    refuse_large_description(str(path), path.stat().st_size)
+    rows = read_rows(path.read_bytes(), str(path), header_score)
+    header = [cell.casefold() for cell in rows.pop(0)[1]] if rows and header_score(rows[0][1]) == 2 else []
+    file_column, label_column = _columns(path, header, rows, headings, column)
+    labels: dict[Path, str] = {}
+    for line, cells in rows:
+        where = f"{path}, line {line}"
+        if header and any(cells[len(header) :]):
+            raise CapsIEError(f"{where} has more cells than headings. Put quotation marks around a cell with a comma.")
+        name, label = (cells[place] if place < len(cells) else "" for place in (file_column, label_column))
+        if not (name and label):
+            raise CapsIEError(f"{where} has no {'label' if name else 'file'}. Fill it in, or delete the row.")
+        file = locate(path.parent, name.replace("\\", "/"))
+        if not file.is_file():
+            raise CapsIEError(
+                f"{where}: there is no file {file}. Give paths from the table's folder, or absolute ones."
+            )
+        if file in labels:
+            raise CapsIEError(f"{where} lists {name} a second time. Keep one row for each image.")
+        labels[file] = label
+    return labels
+
+
+def _columns(
+    path: Path, header: list[str], rows: list[Row], headings: tuple[str, ...], column: str | None
+) -> tuple[int, int]:
+    """The places of the files and of the labels."""
+    images = [place for place, cell in enumerate(rows[0][1] if rows else []) if _is_image(cell)]
+    if len(images) != 1:
+        raise CapsIEError(f"{path} needs exactly one column of image files, such as cups/1.jpg, and one of labels.")
+    if header:
+        heading = next(heading for heading in headings if heading in header)
+        if header.count(heading) > 1:
+            raise CapsIEError(f"{path} has several columns headed {heading!r}. Rename all but one.")
+        return images[0], header.index(heading)
+    if column is not None:
+        raise CapsIEError(f"{path} has no column headed {column!r}. Check --label-column.")
+    others = {place for _, cells in rows for place, cell in enumerate(cells) if cell} - set(images)
+    if len(others) != 1:
+        raise CapsIEError(
+            f"{path} has {len(others)} columns beside the files. Head one 'label', or use --label-column."
+        )
+    return images[0], others.pop()
+
+
+def _is_image(cell: str) -> bool:
+    return Path(cell).suffix.lower() in SUFFIXES

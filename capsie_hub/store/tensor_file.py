@@ -1,0 +1,44 @@
+"""One safetensors file, held open so that a later save cannot change what is read from it."""
+
+import weakref
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from capsie_hub.errors import CapsIEError
+from capsie_hub.store.files import sha256_of_open
+
+RESTORE = "Copy or download it again."
+
+
+class TensorFile:
+    def __init__(self, path: Path, checksum: str) -> None:
+        if not path.is_file():
+            raise FileNotFoundError(f"{path} is missing, though the config lists it. Copy the whole folder again.")
+        refuse_outside_link(path)
+        self._path = path
+        self._checksum = checksum
+        self._bytes = path.open("rb")
+        weakref.finalize(self, self._bytes.close)
+        if self._bytes.read(32).startswith(b"version https://git-lfs"):
+            raise CapsIEError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its repository.")
+        try:
+            self._tensors = safe_open(path, "pt")
+        except SafetensorError as error:
+            raise CapsIEError(f"{path} is truncated or is no safetensors file ({error}). {RESTORE}") from None
+        self.shapes = {name: self._tensors.get_slice(name).get_shape() for name in self._tensors.keys()}  # noqa: SIM118
+
+    def read(self) -> dict[str, Tensor]:
+        if sha256_of_open(self._bytes) != self._checksum:
+            raise CapsIEError(f"{self._path} does not match its checksum: it changed after it was saved. {RESTORE}")
+        return {name: self._tensors.get_tensor(name) for name in self.shapes}
+
+
+def refuse_outside_link(path: Path) -> None:
+    folder = path.parent.resolve()
+    allowed = [folder]
+    if folder.parent.name == "snapshots":  # the Hub's cache links each file of a snapshot to a blob
+        allowed += [folder.parents[1] / "blobs", *(root / "blobs" for root in folder.parents[2:3])]
+    if not any(path.resolve().is_relative_to(root) for root in allowed):
+        raise CapsIEError(f"{path} links to a file outside its folder. Replace the link with a copy of the file.")

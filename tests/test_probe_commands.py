@@ -1,0 +1,104 @@
+import csv
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from capsie_hub import CapsIEError, Probe
+from capsie_hub.cli import main
+from capsie_hub.commands.probe.confusion import CELL, MAX_CLASSES, RIGHT_COLOUR, WRONG_COLOUR, draw_confusion
+from capsie_hub.commands.probe.examples import read_examples
+from tiny import random_images, tiny_model
+
+FILES = [f"photos/{name}/{number}.png" for name in ("=dark", "clär") for number in range(10)]
+FIT = "probe fit --model model --epochs 20 --out probe"
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny_model()
+
+
+@pytest.fixture(autouse=True)
+def workspace(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model.save_pretrained("model")
+    for number, (file, pixels) in enumerate(zip(FILES, random_images(20) // 4, strict=True)):
+        Path(file).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels + 190 * (number >= 10)).save(file)
+
+
+def predictions():
+    main(["probe", "predict", "probe", FILES[0], FILES[-1], "--csv", "out.csv", "--overwrite"])
+    return list(csv.DictReader(Path("out.csv").read_text(encoding="utf-8").splitlines()))
+
+
+def examples(content, column=None, task=None):
+    Path("table.csv").write_bytes(content if isinstance(content, bytes) else content.format(*FILES[9:]).encode())
+    return list(read_examples(Path("table.csv"), column, task, without=Path()).values())
+
+
+def test_a_folder_for_each_class_then_a_table_of_numbers_in_its_place(model, capsys):
+    Path("photos/clär/broken.png").write_text("text")
+    main(f"{FIT} photos --skip-unreadable".split())
+    assert "Validation: accuracy 1.0, chance 0.5, examples 4" in capsys.readouterr().out
+    assert Path("probe/confusion.png").exists()
+    rows = predictions()
+    assert [row["label"] for row in rows] == ["'=dark", "clär"] and float(rows[0]["probability"]) > 0.9
+    with pytest.raises(SystemExit):
+        main(f"{FIT} photos --skip-unreadable".split())
+
+    Path("table.csv").write_text("".join(f"{file};{n // 10 * 8},5\n" for n, file in enumerate(FILES)), encoding="utf-8")
+    main(f"{FIT} table.csv --overwrite --finetune --epochs 1".split())
+    assert [float(row["label"]) for row in predictions()] == pytest.approx([0.5, 8.5], abs=2)
+    assert not Path("probe/confusion.png").exists()
+    assert not Probe.from_pretrained("probe").model.embed(FILES[0]).equal(model.embed(FILES[0]))
+
+
+@pytest.mark.parametrize(
+    ("table", "options", "expected"),
+    [
+        ("file,label\n{0},007\n{1},1\n", {}, ["007", "1"]),
+        ("{0},target\n{1},b", {}, ["target", "b"]),
+        ("Sorte;Foto\r\na, b;{0}\r\n\r\nc;{1}\r\n", {}, ["a, b", "c"]),
+        ("My list\nid,Path,Class\n1,{0},a\n2,{1},b", {}, ["a", "b"]),
+        ("file\tlabel\tWeight\n{0}\ta\t2\n{1}\tb\t3", {"column": "weight", "task": "regression"}, [2.0, 3.0]),
+        ("file,label\n{0},0.5\n{1},x", {"task": "classification"}, ["0.5", "x"]),
+        ("file,label\nphotos\\clär\\0.png,é".encode("cp1252"), {}, ["é"]),
+    ],
+)
+def test_tables_as_people_save_them(table, options, expected):
+    assert examples(table, **options) == expected
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ("", "one column of image files"),
+        ("file,label\n", "one column of image files"),
+        ("file,a,b\n{0},1,2", "--label-column"),
+        ("file,label\n{0},a\n{1},", "line 3 has no label"),
+        ("file,label\n{0},1,5", "line 2 has more cells"),
+        ("file,label\n{0},0.5\n{1},n/a", "'n/a' .* is no number"),
+        ("file,label\n{0},a\n{0},b", "a second time"),
+        ("file,label\nabsent.png,a", "line 2: there is no file absent.png"),
+    ],
+)
+def test_an_unclear_table_is_refused(table, message):
+    with pytest.raises(CapsIEError, match=message):
+        examples(table)
+
+
+def test_splits_are_not_taken_for_classes():
+    Path("data").mkdir()
+    Path("photos").rename("data/train")
+    with pytest.raises(CapsIEError, match="splits, not classes"):
+        read_examples(Path("data"), None, None, without=Path())
+
+
+def test_the_confusion_matrix_has_true_classes_in_its_rows_and_a_bounded_size():
+    pixels = np.asarray(draw_confusion([("a", "b"), ("b", "b")]))
+    wrong, right = (np.argwhere((pixels == colour).all(2)).min(0) for colour in (WRONG_COLOUR, RIGHT_COLOUR))
+    assert (right - wrong).tolist() == [CELL, 0]
+    assert max(draw_confusion([(n, n + 1) for n in range(5000)]).size) < (MAX_CLASSES + 5) * CELL
