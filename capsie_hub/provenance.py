@@ -1,5 +1,8 @@
 """Telling whether an embedding came from a model, so that two models' outputs are not compared by mistake."""
 
+from collections.abc import Iterator
+from itertools import islice
+
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
@@ -28,10 +31,12 @@ def is_from_another(embedding: Tensor, model: nn.Module) -> bool:
 
 def _sampled_weights(model: nn.Module) -> list[Tensor]:
     """A few values of the last weight matrices of the encoder and the projector, which is quick on every call."""
-    samples = []
-    for name in ("encoder", "projector"):
-        matrices = [weight for weight in model.get_submodule(name).parameters() if weight.ndim > 1]
-        samples += [
-            weight.detach()[0].flatten()[:SAMPLED_VALUES].to(torch.float32, copy=True) for weight in matrices[-2:]
-        ]
-    return samples
+    last = (weight for part in ("encoder", "projector") for weight in islice(_matrices(model.get_submodule(part)), 2))
+    return [weight.detach()[0].flatten()[:SAMPLED_VALUES].to(torch.float32, copy=True) for weight in last]
+
+
+def _matrices(module: nn.Module) -> Iterator[Tensor]:
+    """From the last layer backwards."""
+    for child in reversed(list(module.children())):
+        yield from _matrices(child)
+    yield from (weight for weight in module.parameters(recurse=False) if weight.ndim > 1)

@@ -96,7 +96,7 @@ def _hidden_sibling(path: Path, role: str) -> Path:
 
 
 def remove_old_partials(folder: Path) -> None:
-    """Release 0.1 wrote to hidden files with random names, which no later write would reuse after a kill."""
+    """The first release wrote to hidden files with random names, which no later write would reuse after a kill."""
     for partial in folder.glob(".partial-*"):
         if partial.is_file():
             partial.unlink(missing_ok=True)

@@ -3,12 +3,10 @@
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+from capsie_hub.images import rendered
 from capsie_train.views.view_set import EULER_ANGLES
 
-_HALF = 0.5**0.5
-
-# The camera is at (0, 1.77, 1.77) and looks at the origin, with Z up. Rows: its right, down and forward in the world.
-WORLD_TO_CAMERA = Rotation.from_matrix([[-1, 0, 0], [0, _HALF, -_HALF], [0, -_HALF, -_HALF]])
+WORLD_TO_CAMERA = Rotation.from_matrix(rendered.WORLD_TO_CAMERA)
 
 
 def rotations_from_latents(latents: np.ndarray) -> np.ndarray:
