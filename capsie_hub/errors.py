@@ -5,6 +5,10 @@ class CapsIEError(ValueError):
     """Bad input or a bad stored file. The message names the cause and the fix; commands print it as one line."""
 
 
+class MissingExtraError(CapsIEError, ImportError):
+    """An optional part of the package was imported without the libraries of its extra."""
+
+
 def refuse_newer_format(path: object, version: int, supported: int) -> None:
     """Every stored format has a version, and a release reads its own and all earlier ones."""
     if version > supported:

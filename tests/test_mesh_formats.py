@@ -4,7 +4,6 @@ import io
 import json
 import os
 import shutil
-import struct
 import zipfile
 
 import numpy as np
@@ -14,11 +13,11 @@ from PIL import Image
 from trimesh.visual.material import PBRMaterial
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.mesh import limits, parse
+from capsie_hub.mesh import limits
 from capsie_hub.store.files import cache_folder
 from capsie_train.render import studio_scene
 from capsie_train.render.live import is_mesh_source, open_meshes
-from capsie_train.render.meshes import cache
+from capsie_train.render.meshes import cache, mesh_files
 from capsie_train.render.meshes.cache import read_mesh
 from capsie_train.render.meshes.entry import ORIENTATIONS, Credit
 from capsie_train.render.meshes.naming import variant_group
@@ -146,6 +145,14 @@ def test_gltf_textures_and_their_alpha_modes(tmp_path):
     assert front_view(tmp_path / "MASK.glb")[0, 2] > 40  # the purple floor, through the hole
 
 
+def test_training_views_show_the_front_of_faces_that_lie_back_to_back(tmp_path):
+    (tmp_path / "poster.mtl").write_text("newmtl paper\nKd 0 1 0\nnewmtl back\nKd 0 0 1")
+    back = "usemtl back\nf 4 3 2 1\n"
+    for name, text in (("last", POSTER + back), ("first", POSTER.replace("usemtl", back + "usemtl"))):
+        (tmp_path / f"{name}.obj").write_text(text)
+        assert shows(tmp_path / f"{name}.obj", GREEN)
+
+
 def test_a_16_bit_texture_is_scaled(tmp_path):
     Image.fromarray(np.full((4, 4), 0x4000, np.uint16)).save(tmp_path / "paper.png")
     assert (load(poster(tmp_path)).textures[..., :3] == 0x40).all()
@@ -193,15 +200,13 @@ def test_a_missing_or_broken_texture_falls_back_to_the_colour_until_it_is_mended
         ("points.obj", "v 0 0 0\nv 1 0 0\nv 0 1 0\n", "no faces"),
         ("line.obj", "v 0 0 0\nv 1 0 0\nv 2 0 0\nf 1 2 3\n", "any area"),
         ("nan.obj", "v nan 0 0\nv 1 0 0\nv 0 1 0\nf 1 2 3\n", "not finite"),
-        ("index.obj", "v 0 0 0\nv 1 0 0\nv 0 1 0\nf 1 2 9\n", "not a readable OBJ"),
+        ("index.obj", "v 0 0 0\nv 1 0 0\nv 0 1 0\nf 1 2 9\n", "vertices that it does not have"),
         ("text.glb", "hello", "not a readable GLB"),
         ("text.ply", "hello", "not a readable PLY"),
         ("pointer.stl", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        ("draco.gltf", '{"extensionsRequired": ["KHR_draco_mesh_compression"]}', "without Draco"),
         ("text.sh3f", "hello", "not a readable zip"),
         ("huge.off", "OFF\n3 5000001 0\n", "limit is 5,000,000"),
         ("huge.ply", "ply\nformat ascii 1.0\nelement face 900000000000\nend_header\n", "limit is 5,000,000"),
-        ("huge.gltf", json.dumps({"accessors": [{"count": 10**11}]}), "limit is 5,000,000"),
     ],
 )
 def test_a_bad_mesh_is_named_with_its_cause(tmp_path, name, content, cause):
@@ -210,10 +215,9 @@ def test_a_bad_mesh_is_named_with_its_cause(tmp_path, name, content, cause):
 
 
 @pytest.mark.parametrize("suffix", ["obj", "stl", "ply", "off", "glb"])
-def test_too_many_faces_are_refused_before_parsing(tmp_path, monkeypatch, suffix):
+def test_too_many_faces_are_refused(tmp_path, monkeypatch, suffix):
     trimesh.creation.box().export(path := tmp_path / f"box.{suffix}")
     monkeypatch.setattr(limits, "MAX_FACES", 11)
-    monkeypatch.setattr(parse.trimesh, "load", None)
     assert "it has 12 faces, and the limit is 11" in refusal(path)
 
 
@@ -232,10 +236,8 @@ def test_size_and_member_limits(tmp_path, monkeypatch):
     path = library(tmp_path / "large.sh3f", "model#1=/a.obj", {"a.obj": WEDGE + " " * 10**5})
     assert "a.obj holds 100,064 bytes" in refusal(path)
 
-    content = path.read_bytes()
-    zip64_end = b"PK\x06\x06" + bytes(20) + struct.pack("<QQ", 100_001, 100_001) + bytes(16)
-    path.write_bytes(content[:-22] + zip64_end + content[-22:-14] + b"\xff" * 4 + content[-10:])
-    assert "100,001 members, and the limit is 100,000" in refusal(path)
+    monkeypatch.setattr(limits, "MAX_MEMBERS", 1)
+    assert "2 members, and the limit is 1" in refusal(path)
 
 
 def test_a_furniture_library(tmp_path):
@@ -245,10 +247,10 @@ def test_a_furniture_library(tmp_path):
         "model#1=/m/poster/poster.obj\ncategory#1=Salle \\u00e0 manger\ncreator#1=Studio é\n"
         "model#2=/m/wedge.obj\ncategory#2=../../Kitchen\nmodelRotation#2=0 0 1 0 1 0 -1 0 0\n"
         "model#3=/m/wedge.obj\ncategory#3=Kitchen\nwidth#3=30\ndepth#3=10\nheight#3=20\n"
-        "model#4=/m/absent.obj\nmodel#5=/m/other.dae\n"
+        "model#4=/m/absent.obj\nmodel#5=/m/other.3ds\n"
     )
     members = {"m/poster/poster.obj": POSTER, "m/poster/poster.mtl": "newmtl paper\nmap_Kd ../paper.png"}
-    members |= {"m/paper.png": texture.getvalue(), "m/wedge.obj": WEDGE, "m/other.dae": "<xml/>"}
+    members |= {"m/paper.png": texture.getvalue(), "m/wedge.obj": WEDGE, "m/other.3ds": "<xml/>"}
     collection = collect([library(tmp_path / "a.sh3f", catalogue, members)], image_size=32, up="z")
     names = [entry.name for entry in collection.entries]
     assert names == ["Kitchen/m-wedge", "Kitchen/m-wedge+2", "Salle_à_manger/m-poster"]
@@ -314,7 +316,7 @@ def test_the_cache_spares_parsing_and_survives_damage(tmp_path, monkeypatch):
     (path := tmp_path / "wedge.obj").write_text(WEDGE)
     meshes = open_meshes(path, "all", image_size=32, views=1)
     with monkeypatch.context() as patch:
-        patch.setattr(parse, "parse_mesh", None)
+        patch.setattr(mesh_files, "parse_mesh", None)
         expected = open_meshes(path, "all", image_size=32, views=1).read(0).images
     os.truncate(next((cache_folder() / cache.FOLDER).iterdir()), 300)
     np.testing.assert_array_equal(open_meshes(path, "all", image_size=32, views=1).read(0).images, expected)

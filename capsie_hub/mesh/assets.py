@@ -6,6 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
 
+from PIL import Image
+
 from capsie_hub.mesh.limits import check_bytes
 from capsie_hub.mesh.pictures import PICTURE_ERRORS, Picture
 
@@ -16,12 +18,13 @@ TEXTURE_FOLDERS = ("textures", "texture", "images", "maps", "../textures", "../i
 
 
 class Assets:
-    """Finds the files that one mesh names, and gathers the warnings about it."""
+    """Finds the files that one mesh names, and gathers what a reader has to say about it."""
 
     def __init__(self, read: ReadAsset, name: str = "") -> None:
         self.read = read
         self.name = name  # of the mesh file
         self.problems: list[str] = []
+        self.up_axis: str | None = None  # where the file states one other than y
         self._pictures: dict[tuple[str, str], Picture | None] = {}
 
     def warn(self, problem: str) -> None:
@@ -46,6 +49,9 @@ class Assets:
     def checked(self, picture: Picture) -> Picture | None:
         try:
             picture.open()
+        except Image.DecompressionBombError:
+            self.warn(f"{picture.name} has more pixels than Pillow decodes, so a plain colour stands in")
+            return None
         except PICTURE_ERRORS:
             self.warn_unreadable(picture)
             return None

@@ -18,16 +18,3 @@ class Mesh:
     face_textures: np.ndarray | None = None  # (F,) int32 index into `textures`, or -1 for none
     opacity: np.ndarray | None = None  # (F,) float32 in 0..1
     is_wound: bool = False  # corners run anticlockwise from the front, which is drawn of two faces back to back
-
-
-@dataclass(frozen=True)
-class Surface:
-    """A mesh in its file's own frame and units. The fields are those of `Mesh`, but the vertices are float64."""
-
-    vertices: np.ndarray
-    faces: np.ndarray
-    colours: np.ndarray
-    uv: np.ndarray
-    textures: np.ndarray | None
-    face_textures: np.ndarray
-    opacity: np.ndarray

@@ -1,98 +1,120 @@
-"""From the bytes of a mesh file to one `Mesh`, in the file's frame."""
+"""From a mesh file to a `TriangleMesh`."""
 
-from collections.abc import Callable
-from functools import partial
-from pathlib import PurePosixPath
+import os
+import warnings
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.mesh.assets import Assets
-from capsie_hub.mesh.formats.gltf.scene import read_gltf
-from capsie_hub.mesh.formats.obj import read_obj
-from capsie_hub.mesh.limits import check_faces
-from capsie_hub.mesh.mesh import Surface
-from capsie_hub.mesh.parts import Part
+from capsie_hub.mesh import limits
+from capsie_hub.mesh.assets import Assets, Folder, read_file
+from capsie_hub.mesh.formats.table import READERS
+from capsie_hub.mesh.parts import Part, used_vertices
 from capsie_hub.mesh.pictures import PICTURE_ERRORS, Texture
+from capsie_hub.mesh.triangle_mesh import Paint, TriangleMesh
 
 FAINTEST = 0.25  # glass stays visible
-MAX_TEXELS = 1 << 25  # of all of a mesh's textures: 171 MiB with their smaller copies
+SMALLEST_TEXTURE = 256  # leaves room for the sharp edges of a palette's texels
+TEXTURE_SIZES = [2**power for power in range(13)]
 
 
-def _read_other(content: bytes, assets: Assets, suffix: str) -> list[Part]:
-    from capsie_hub.mesh.formats.others import read_other
+def load_mesh(path: str | os.PathLike[str], *, texture_size: int = 2048) -> TriangleMesh:
+    """Read an OBJ, glTF, GLB, PLY, STL, OFF, 3MF, DAE or STEP file, in its own frame and units.
 
-    return read_other(content, assets, suffix)
+    What cannot be shown as the file means it, such as a missing texture, is named in a warning.
+
+    Args:
+        path: The mesh file. The materials and textures that it names are looked for near it.
+        texture_size: Larger textures are reduced to this width and height, a power of two up to 4,096.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise CapsIEError(f"load_mesh takes a path, not {type(path).__name__}. For arrays, use TriangleMesh.")
+    if texture_size not in TEXTURE_SIZES:
+        raise CapsIEError(f"texture_size is {texture_size}. Give a power of two up to {TEXTURE_SIZES[-1]}.")
+    file = Path(path).expanduser()
+    if not file.exists():
+        raise FileNotFoundError(f"{file} does not exist. Give the path of a mesh file.")
+    if not file.is_file():
+        raise CapsIEError(f"{file} is not a file. Give the path of one mesh file.")
+    assets = Assets(Folder(file.parent), file.name)
+    try:
+        mesh = parse_mesh(read_file(file), assets, int(texture_size))
+    except CapsIEError as error:
+        raise CapsIEError(f"Cannot read {file}: {error}") from error
+    if assets.problems:
+        warnings.warn(f"{file}: {'; '.join(assets.problems)}.", stacklevel=2)
+    return mesh
 
 
-READERS: dict[str, Callable[[bytes, Assets], list[Part]]] = {
-    ".obj": read_obj,
-    ".glb": read_gltf,
-    ".gltf": read_gltf,
-    **{suffix: partial(_read_other, suffix=suffix) for suffix in (".stl", ".ply", ".off")},
-}
-
-
-def parse_mesh(content: bytes, assets: Assets, texture_side: int) -> Surface:
+def parse_mesh(content: bytes, assets: Assets, texture_size: int) -> TriangleMesh:
     """Raises `CapsIEError` with a clause that can follow the file's name, and leaves warnings in `assets`."""
     suffix = PurePosixPath(assets.name).suffix.lower()
     if suffix not in READERS:
         raise CapsIEError(f"its format is not read. Convert it to one of: {', '.join(READERS)}.")
     if content.startswith(b"version https://git-lfs"):
         raise CapsIEError("it is a Git LFS pointer. Fetch the mesh with: git lfs pull")
+    if not content:
+        raise CapsIEError("it is empty, so it holds no faces. Copy or export it again.")
     try:
-        with np.errstate(all="ignore"):  # numbers that are not finite are refused below
-            parts = READERS[suffix](content, assets)
-            return join(parts, assets, texture_side)
-    except (CapsIEError, MemoryError):
+        with np.errstate(all="ignore"):  # numbers that are not finite are refused when the parts are joined
+            return _join(READERS[suffix](content, assets), assets, texture_size)
+    except (CapsIEError, OSError):
         raise
+    except MemoryError as error:
+        raise CapsIEError("there is not enough memory to read it. Decimate it.") from error
     except Exception as error:  # a file that breaks its format's rules can fail anywhere in a reader
         cause = f"{type(error).__name__}: {error}"
         raise CapsIEError(f"it is not a readable {suffix[1:].upper()} file ({cause}). Export it again.") from error
 
 
-def join(parts: list[Part], assets: Assets, texture_side: int) -> Surface:
+def _join(parts: list[Part], assets: Assets, texture_size: int) -> TriangleMesh:
     parts = [part for part in parts if len(part.faces)]
     if not parts:
-        raise CapsIEError("it holds no faces. Export it as a triangle mesh.")
-    check_faces(sum(len(part.faces) for part in parts))
-    textures = _decode(parts, assets, texture_side)
+        reasons = f" ({'; '.join(assets.problems)})" if assets.problems else ""
+        raise CapsIEError(f"it holds no faces{reasons}. Export it as a triangle mesh.")
+    limits.check_faces(sum(len(part.faces) for part in parts))
+    textures = _decode(parts, assets, texture_size)
     numbers = {texture: number for number, texture in enumerate(textures)}
 
     pieces = []
     offset = 0
     for part in parts:
-        count = len(part.vertices)
+        used, faces = used_vertices(part.faces, len(part.vertices))
         number = -1 if part.uv is None or part.texture is None else numbers.get(part.texture, -1)
+        colours = part.colours if number < 0 or part.is_tinted else np.ones(3)
         pieces.append(
             (
-                np.asarray(part.vertices, np.float64),
-                (part.faces + offset).astype(np.int32),
-                np.broadcast_to(part.colours if number < 0 or part.is_tinted else 1, (count, 3)).astype(np.float32),
-                np.zeros((count, 2), np.float32) if number < 0 else np.asarray(part.uv, np.float32),
-                np.full(len(part.faces), number, np.int32),
-                np.full(len(part.faces), max(FAINTEST, part.opacity), np.float32),
+                part.vertices[used],
+                (faces + offset).astype(np.int32),
+                np.broadcast_to(colours.astype(np.float32), part.vertices.shape)[used],
+                (np.zeros((len(used), 2)) if number < 0 or part.uv is None else part.uv[used]).astype(np.float32),
+                np.full(len(faces), number, np.int32),
+                np.full(len(faces), max(FAINTEST, part.opacity), np.float32),
             )
         )
-        offset += count
+        offset += len(used)
     vertices, faces, colours, uv, face_textures, opacity = map(np.concatenate, zip(*pieces, strict=True))
-    if not np.isfinite(vertices).all(axis=1)[faces].all():
+    if not np.isfinite(vertices).all():
         raise CapsIEError("some of its vertices are not finite numbers. Export it again.")
-    return Surface(
-        vertices,
-        faces,
-        colours,
-        np.nan_to_num(uv, posinf=0, neginf=0),
-        np.stack(list(textures.values())) if textures else None,
-        face_textures,
-        opacity,
-    )
+    if not _has_area(vertices, faces):
+        raise CapsIEError("none of its faces has any area. Export it as a triangle mesh.")
+    stacked = np.stack(list(textures.values())) if textures else None
+    paint = Paint(np.nan_to_num(uv, posinf=0, neginf=0), stacked, face_textures, opacity)
+    return TriangleMesh(vertices, faces, colours, paint=paint)
 
 
-def _decode(parts: list[Part], assets: Assets, side: int) -> dict[Texture, np.ndarray]:
-    """The readable textures, all of one size."""
+def _has_area(vertices: np.ndarray, faces: np.ndarray) -> bool:
+    blocks = (vertices[faces[start : start + 4096]].astype(np.float64) for start in range(0, len(faces), 4096))
+    return any(np.cross(block[:, 1] - block[:, 0], block[:, 2] - block[:, 0]).any() for block in blocks)
+
+
+def _decode(parts: list[Part], assets: Assets, texture_size: int) -> dict[Texture, np.ndarray]:
+    """The readable textures, all of the size that the largest needs."""
     textures = dict.fromkeys(part.texture for part in parts if part.texture is not None and part.uv is not None)
-    while len(textures) * side**2 > MAX_TEXELS:
+    largest = max([SMALLEST_TEXTURE, *(max(texture.picture.open().size) for texture in textures)])
+    side = min(texture_size, 1 << (largest - 1).bit_length())
+    while len(textures) * side**2 > limits.MAX_TEXELS:
         side //= 2
     decoded = {}
     for texture in textures:

@@ -1,5 +1,6 @@
 """What the readers of every format give: pieces of surface, each with one material."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -7,8 +8,7 @@ import numpy as np
 from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh.limits import check_faces
 from capsie_hub.mesh.pictures import Texture
-
-GREY = np.full(3, 0.7)  # of a surface that the file gives no colour
+from capsie_hub.mesh.triangle_mesh import GREY
 
 
 @dataclass(frozen=True)
@@ -24,16 +24,6 @@ class Part:
     def __post_init__(self) -> None:
         check_indices(self.faces, len(self.vertices))
 
-    def without_unused_vertices(self) -> "Part":
-        used, faces = np.unique(self.faces.ravel(), return_inverse=True)
-        return replace(
-            self,
-            vertices=self.vertices[used],
-            faces=faces.reshape(-1, 3),
-            colours=self.colours[used] if self.colours.ndim == 2 else self.colours,
-            uv=None if self.uv is None else self.uv[used],
-        )
-
     def placed(self, matrices: np.ndarray) -> "Part":
         """One copy for each of the (N, 4, 4) matrices. A mirrored copy keeps its front on the outside."""
         count = len(matrices)
@@ -48,6 +38,56 @@ class Part:
             colours=np.tile(self.colours, (count, 1)) if self.colours.ndim == 2 else self.colours,
             uv=None if self.uv is None else np.tile(self.uv, (count, 1)),
         )
+
+
+def from_corners(
+    vertices: np.ndarray,
+    faces: np.ndarray,
+    colours: np.ndarray = GREY,
+    uv: np.ndarray | None = None,
+    texture: Texture | None = None,
+) -> Part:
+    """A part whose colours, (3,), (F, 1, 3) or (F, 3, 3), and UVs, (F, 3, 2), belong to the corners of its faces.
+
+    A vertex takes the values of one of its corners, and each corner that differs gets a vertex of its own.
+    """
+    check_indices(faces, len(vertices))
+    used, faces = used_vertices(faces, len(vertices))
+    corners = faces.ravel()
+    chosen = np.empty(len(used), np.int64)
+    chosen[corners] = np.arange(len(corners))
+    if colours.ndim > 1:
+        colours = np.broadcast_to(colours.astype(np.float32), (*faces.shape, 3)).reshape(-1, 3)
+    uv = None if uv is None or texture is None else uv.reshape(-1, 2)
+    differs = np.zeros(len(corners), bool)
+    for values in (colours, uv):
+        if values is not None and values.ndim > 1:
+            differs |= (values != values[chosen][corners]).any(axis=1)
+    sources = np.concatenate([chosen, np.flatnonzero(differs)])
+    return Part(
+        vertices[used[corners[sources]]],
+        np.where(differs, len(used) + np.cumsum(differs) - 1, corners).reshape(-1, 3),
+        colours[sources] if colours.ndim > 1 else colours,
+        uv=None if uv is None else uv[sources],
+        texture=texture,
+    )
+
+
+def used_vertices(faces: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The indices that occur in `faces`, in order, and the faces as indices into those."""
+    if 16 * faces.size < count:  # one small part of many that share their vertices
+        used, inverse = np.unique(faces.ravel(), return_inverse=True)
+        return used, inverse.reshape(faces.shape)
+    is_used = np.zeros(count, bool)
+    is_used[faces] = True
+    return np.flatnonzero(is_used), (np.cumsum(is_used) - 1)[faces]
+
+
+def groups(keys: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Each value among the keys, in order, with the places where it stands."""
+    order = np.argsort(keys, kind="stable")
+    values, starts = np.unique(keys[order], return_index=True)
+    return zip(values.tolist(), np.split(order, starts[1:]), strict=False)
 
 
 def check_indices(indices: np.ndarray, count: int, what: str = "vertices") -> None:

@@ -9,6 +9,7 @@ from PIL import Image
 from capsie_hub.mesh.drawing.texture import REPEAT, pyramid
 
 GAMMA = 2.2  # between linear light and displayed colours
+LARGE = 4096
 PICTURE_ERRORS = (OSError, ValueError, SyntaxError, NotImplementedError, Image.DecompressionBombError)
 
 
@@ -26,6 +27,8 @@ class Picture:
         image.draft("RGB", (side, side))
         if image.mode.startswith("I"):
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if max(image.size) > LARGE and image.mode in ("RGB", "L"):  # spares several copies of hundreds of megabytes
+            image = image.reduce(tuple(max(length // max(side, LARGE // 2), 1) for length in image.size))
         return image.convert("RGBA")
 
 

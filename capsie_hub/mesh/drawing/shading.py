@@ -7,7 +7,7 @@ import numba
 import numpy as np
 
 from capsie_hub.mesh.drawing.texture import full_side, look_up
-from capsie_hub.mesh.drawing.vectors import Vector, dot, plus, scaled, times, unit
+from capsie_hub.mesh.drawing.vectors import Vector, cross, dot, plus, scaled, times, unit
 
 Rows = tuple[Vector, Vector, Vector]
 Corners = tuple[np.uint32, np.uint32, np.uint32]  # unsigned, which spares the check for negative indices
@@ -212,10 +212,6 @@ def _facing(
 ) -> Vector:
     """The smooth normal, on the side of the face that the camera sees."""
     first, second = _blend(vertices, corners, (-1.0, 1.0, 0.0)), _blend(vertices, corners, (-1.0, 0.0, 1.0))
-    flat = (
-        first[1] * second[2] - first[2] * second[1],
-        first[2] * second[0] - first[0] * second[2],
-        first[0] * second[1] - first[1] * second[0],
-    )
+    flat = cross(first, second)
     smooth = _blend(normals, corners, weights)
     return scaled(unit(times(matrix, smooth)), -1.0 if dot(smooth, flat) * dot(times(matrix, flat), ray) > 0 else 1.0)

@@ -4,6 +4,7 @@ import DracoPy
 import numpy as np
 
 from capsie_hub.errors import CapsIEError
+from capsie_hub.mesh.formats.common.polygons import fan, strip
 from capsie_hub.mesh.formats.gltf.document import Document, Json, extension
 
 TRIANGLES, STRIP, FAN = 4, 5, 6
@@ -49,9 +50,8 @@ class Primitive:
         mode = self.json.get("mode", TRIANGLES)
         if mode == TRIANGLES:
             return corners[: len(corners) // 3 * 3].reshape(-1, 3)
-        step = np.arange(len(corners) - 2)
-        places = (step, step + 1 + step % 2, step + 2 - step % 2) if mode == STRIP else (step + 1, step + 2, 0 * step)
-        return corners[np.stack(places, axis=1)]
+        steps = np.arange(len(corners) - 2)
+        return corners[strip(steps) if mode == STRIP else fan(steps)]
 
     def _decode(self, draco: Json) -> np.ndarray:
         try:

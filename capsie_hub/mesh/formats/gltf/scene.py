@@ -12,11 +12,13 @@ from capsie_hub.mesh.assets import Assets
 from capsie_hub.mesh.formats.gltf.document import Document, Json, extension
 from capsie_hub.mesh.formats.gltf.materials import PICTURE_EXTENSIONS, Materials, displayed
 from capsie_hub.mesh.formats.gltf.primitives import DRACO, Primitive, face_count
-from capsie_hub.mesh.limits import check_faces
-from capsie_hub.mesh.parts import GREY, Part, check_indices
+from capsie_hub.mesh.limits import check_copies, check_faces
+from capsie_hub.mesh.parts import Part, check_indices
+from capsie_hub.mesh.triangle_mesh import GREY
 
+MOVES = ("translation", "rotation", "scale")
 INSTANCING = "EXT_mesh_gpu_instancing"
-# A file may require these. Those that begin like the last ones concern lighting, or are dealt with where they occur.
+# The extensions that a file may require. The harmless families concern lighting, or are dealt with where they occur.
 READ = (DRACO, INSTANCING, "KHR_mesh_quantization", "KHR_node_visibility", *PICTURE_EXTENSIONS)
 HARMLESS = ("KHR_materials_", "KHR_texture_", "KHR_lights_", "EXT_lights_", "KHR_animation_", "KHR_xmp")
 
@@ -30,6 +32,7 @@ def read_gltf(content: bytes, assets: Assets) -> list[Part]:
     worlds = _world_matrices(document)
     shown = [index for index in _shown_nodes(document) if "mesh" in nodes[index]]
     check_faces(sum(_face_count(document, nodes[index]) for index in shown))
+    check_copies(sum(_copy_count(document, nodes[index]) for index in shown))
 
     # Nodes that show the same shape are read once.
     places: dict[tuple[int, int | None, tuple[float, ...]], list[np.ndarray]] = defaultdict(list)
@@ -58,9 +61,12 @@ def read_gltf(content: bytes, assets: Assets) -> list[Part]:
 
 
 def _face_count(document: Document, node: Json) -> int:
-    instances = [document.count(accessor) for accessor in extension(node, INSTANCING).get("attributes", {}).values()]
     primitives = document.get("meshes", node["mesh"])["primitives"]
-    return max(instances, default=1) * max(sum(face_count(document, primitive) for primitive in primitives), 1)
+    return _copy_count(document, node) * sum(face_count(document, primitive) for primitive in primitives)
+
+
+def _copy_count(document: Document, node: Json) -> int:
+    return max(map(document.count, extension(node, INSTANCING).get("attributes", {}).values()), default=1)
 
 
 def _roots(document: Document) -> list[int]:
@@ -97,17 +103,14 @@ def _world_matrices(document: Document) -> dict[int, np.ndarray]:
         if "matrix" in node:
             local = np.array(node["matrix"], float).reshape(4, 4).T
         else:
-            local = _matrices({name: np.array([node[name]], float) for name in _MOVES if name in node})[0]
+            local = _matrices({name: np.array([node[name]], float) for name in MOVES if name in node})[0]
         worlds[index] = local if parent is None else worlds[parent] @ local
     return worlds
 
 
-_MOVES = ("translation", "rotation", "scale")
-
-
 def _instances(document: Document, node: Json) -> np.ndarray:
     attributes = extension(node, INSTANCING).get("attributes", {})
-    return _matrices({name: document.floats(attributes[name.upper()]) for name in _MOVES if name.upper() in attributes})
+    return _matrices({name: document.floats(attributes[name.upper()]) for name in MOVES if name.upper() in attributes})
 
 
 def _matrices(moves: dict[str, np.ndarray]) -> np.ndarray:

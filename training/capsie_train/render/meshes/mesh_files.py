@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from capsie_hub.mesh.assets import Assets, Folder, read_file
-from capsie_hub.mesh.fitting import fit
+from capsie_hub.mesh.parse import parse_mesh
 from capsie_train.render.meshes.cache import stamp
 from capsie_train.render.meshes.entry import ORIENTATIONS, Entry, Loaded, Up
+from capsie_train.render.meshes.fitting import fit
 from capsie_train.render.meshes.naming import folder_name, variant_group
 from capsie_train.views.view_set import UNLABELLED
 
@@ -29,12 +30,12 @@ class MeshFile(Entry):
     orientation: np.ndarray
 
     def load(self, texture_side: int) -> Loaded:
-        from capsie_hub.mesh.parse import parse_mesh  # the readers are slow to import, and a warm cache needs none
-
         folder = Folder(self.path.parent)
         assets = Assets(folder, self.path.name)
-        surface = parse_mesh(read_file(self.path), assets, texture_side)
-        return Loaded(fit(surface, self.orientation), assets.problems, [str(path) for path in folder.tried])
+        mesh = parse_mesh(read_file(self.path), assets, texture_side)
+        is_default = np.array_equal(self.orientation, ORIENTATIONS["y"])
+        orientation = ORIENTATIONS[assets.up_axis] if assets.up_axis and is_default else self.orientation
+        return Loaded(fit(mesh, orientation), assets.problems, [str(path) for path in folder.tried])
 
 
 def mesh_file(path: Path, root: Path, up: Up) -> MeshFile:

@@ -12,7 +12,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.mesh.limits import SUFFIXES
+from capsie_hub.mesh.formats.table import READERS
 from capsie_train.render.meshes import cache
 from capsie_train.render.meshes.entry import ORIENTATIONS, Entry, Loaded, Up
 from capsie_train.render.meshes.mesh_files import mesh_file
@@ -53,7 +53,7 @@ def is_mesh_source(path: str | Path) -> bool:
     for file in _files(Path(path)):
         if file.name in ("views.csv", "latent_0.npy"):  # also saves walking through millions of images
             return False
-        if file.suffix.lower() in (*SUFFIXES, LIBRARY_SUFFIX):
+        if file.suffix.lower() in (*READERS, LIBRARY_SUFFIX):
             return True
     return False
 
@@ -96,7 +96,7 @@ def _find(source: str | Path, up: Up, skipped: list[str]) -> list[Entry]:
     entries: list[Entry] = []
     before = len(skipped)
     for file in _files(path):
-        if file.suffix.lower() in SUFFIXES:
+        if file.suffix.lower() in READERS:
             entries.append(mesh_file(file, path if path.is_dir() else path.parent, up))
         elif file.suffix.lower() == LIBRARY_SUFFIX:
             try:
@@ -104,7 +104,7 @@ def _find(source: str | Path, up: Up, skipped: list[str]) -> list[Entry]:
             except (CapsIEError, OSError) as error:
                 skipped.append(f"{file}: {error}")
     if not entries and len(skipped) == before:
-        raise CapsIEError(f"{path} holds no meshes. These are read: {', '.join((*SUFFIXES, LIBRARY_SUFFIX))}.")
+        raise CapsIEError(f"{path} holds no meshes. These are read: {', '.join((*READERS, LIBRARY_SUFFIX))}.")
     return entries
 
 

@@ -1,10 +1,9 @@
-"""Sweet Home 3D furniture libraries: zip files with a catalogue. Members are read in memory and never unpacked."""
+"""Sweet Home 3D furniture libraries: zip files with a catalogue."""
 
 import hashlib
 import posixpath
 import re
 import zipfile
-import zlib
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -12,14 +11,15 @@ import numpy as np
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh.assets import Assets
-from capsie_hub.mesh.fitting import fit
-from capsie_hub.mesh.limits import check_bytes, check_members
+from capsie_hub.mesh.formats.common.archive import ZIP_ERRORS, read_member
+from capsie_hub.mesh.limits import check_members
+from capsie_hub.mesh.parse import parse_mesh
 from capsie_train.render.meshes.entry import ORIENTATIONS, Credit, Entry, Loaded
+from capsie_train.render.meshes.fitting import fit
 from capsie_train.render.meshes.naming import folder_name, variant_group, words
 from capsie_train.views.view_set import UNLABELLED
 
 CATALOGUE = "PluginFurnitureCatalog.properties"
-ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)
 
 # The published libraries, whose catalogues do not all state a licence.
 LICENCES = {
@@ -78,27 +78,26 @@ class Furniture(Entry):
     extents: tuple[str, ...]  # width, depth and height, which the model is stretched to
 
     def load(self, texture_side: int) -> Loaded:
-        from capsie_hub.mesh.parse import parse_mesh  # the readers are slow to import, and a warm cache needs none
-
         try:
             orientation = ORIENTATIONS["y"] @ np.array(self.rotation.split(), float).reshape(3, 3)
             extents = [float(extent) for extent in self.extents] if all(self.extents) else None
         except ValueError as error:
             raise CapsIEError(f"its modelRotation or size is not made of numbers. Correct {CATALOGUE}.") from error
         with zipfile.ZipFile(self.library) as archive:
-            if (content := _read(archive, self.member)) is None:
+            if (content := read_member(archive, self.member)) is None:
                 raise CapsIEError(f"the library has no such member. Correct {CATALOGUE}.")
             folder, name = posixpath.split(self.member)
-            assets = Assets(lambda path: _read(archive, posixpath.join(folder, path)), name)
-            surface = parse_mesh(content, assets, texture_side)
-        return Loaded(fit(surface, orientation, extents), assets.problems)
+            assets = Assets(lambda path: read_member(archive, posixpath.join(folder, path)), name)
+            mesh = parse_mesh(content, assets, texture_side)
+        return Loaded(fit(mesh, orientation @ _to_y_up(assets.up_axis), extents), assets.problems)
 
 
 def read_library(path: Path) -> list[Entry]:
     try:
-        check_members(path)
+        with path.open("rb") as file:
+            check_members(file)
         with zipfile.ZipFile(path) as archive:
-            catalogue = _read(archive, CATALOGUE)
+            catalogue = read_member(archive, CATALOGUE)
             key = hashlib.sha256(repr([(each.filename, each.CRC) for each in archive.infolist()]).encode()).hexdigest()
     except ZIP_ERRORS as error:
         raise CapsIEError(f"it is not a readable zip file ({error}). Download it again.") from error
@@ -133,6 +132,10 @@ def _furniture(path: Path, key: str, properties: dict[str, str], number: str) ->
     )
 
 
+def _to_y_up(axis: str | None) -> np.ndarray:
+    return ORIENTATIONS["y"].T @ ORIENTATIONS[axis or "y"]
+
+
 def _family(stem: str) -> str:
     present = set(words(stem))
     return next((row.split()[0] for row in FAMILIES if present.intersection(row.split())), variant_group(stem))
@@ -146,16 +149,3 @@ def _properties(text: str) -> dict[str, str]:
 
     pairs = re.findall(r"(?m)^[ \t]*([^#!\s=:][^\s=:]*)[ \t]*[=:](.*)$", re.sub(r"\\\r?\n[ \t]*", "", text))
     return {name: re.sub(r"\\(?:u([0-9a-fA-F]{4})|(.))", unescape, value).strip() for name, value in pairs}
-
-
-def _read(archive: zipfile.ZipFile, name: str) -> bytes | None:
-    try:
-        member = archive.getinfo(posixpath.normpath(name))
-    except KeyError:
-        return None
-    check_bytes(name, member.file_size)
-    try:
-        with archive.open(member) as file:
-            return file.read(member.file_size)  # never more than it declared
-    except ZIP_ERRORS as error:
-        raise CapsIEError(f"{name} is damaged ({error}). Download the library again.") from error

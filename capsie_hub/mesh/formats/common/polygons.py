@@ -4,11 +4,21 @@ import mapbox_earcut
 import numpy as np
 
 from capsie_hub.mesh.limits import check_faces
+from capsie_hub.mesh.parts import check_indices
 
 
 def ranks(lengths: np.ndarray) -> np.ndarray:
     """0, 1, ... up to each length in turn: [2, 3] gives 0 1 0 1 2."""
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+
+
+def strip(steps: np.ndarray) -> np.ndarray:
+    """The corners of the triangles at these steps along a strip, all wound alike."""
+    return np.stack([steps, steps + 1 + steps % 2, steps + 2 - steps % 2], axis=1)
+
+
+def fan(steps: np.ndarray) -> np.ndarray:
+    return np.stack([0 * steps, steps + 1, steps + 2], axis=1)
 
 
 def triangulate(vertices: np.ndarray, corners: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -18,17 +28,16 @@ def triangulate(vertices: np.ndarray, corners: np.ndarray, sizes: np.ndarray) ->
     """
     counts = np.maximum(sizes - 2, 0)
     check_faces(int(counts.sum()))
+    check_indices(corners, len(vertices))
     starts = np.cumsum(sizes) - sizes
     polygons = np.repeat(np.arange(len(sizes)), counts)
-    first = starts[polygons]
-    second = first + 1 + ranks(counts)
-    triangles = np.stack([first, second, second + 1], axis=1)
+    triangles = starts[polygons, None] + fan(ranks(counts))
     if sizes.max(initial=0) <= 3:
         return triangles, polygons
 
     # A fan covers its polygon exactly, unless one of its triangles faces the other way.
-    origins = vertices[corners[first]]
-    areas = np.cross(vertices[corners[second]] - origins, vertices[corners[second + 1]] - origins)
+    origins = vertices[corners[triangles[:, 0]]]
+    areas = np.cross(vertices[corners[triangles[:, 1]]] - origins, vertices[corners[triangles[:, 2]]] - origins)
     normals = np.stack([np.bincount(polygons, areas[:, axis], len(sizes)) for axis in range(3)], axis=1)
     is_reversed = np.einsum("ij,ij->i", areas, normals[polygons]) < -1e-9 * (normals**2).sum(axis=1)[polygons]
     concave = np.unique(polygons[is_reversed])
@@ -39,17 +48,21 @@ def triangulate(vertices: np.ndarray, corners: np.ndarray, sizes: np.ndarray) ->
     is_kept = np.ones(len(triangles), bool)
     for polygon in concave[sizes[concave] > 4]:
         start = starts[polygon]
-        ears = _ears(vertices[corners[start : start + sizes[polygon]]], normals[polygon])[: counts[polygon]]
-        triangles[rows[polygon] : rows[polygon] + len(ears)] = start + ears
-        is_kept[rows[polygon] + len(ears) : rows[polygon] + counts[polygon]] = False  # corners in a line give fewer
+        outline = vertices[corners[start : start + sizes[polygon]]]
+        own = ears(outline, np.array([len(outline)]))[: counts[polygon]]
+        triangles[rows[polygon] : rows[polygon] + len(own)] = start + own
+        is_kept[rows[polygon] + len(own) : rows[polygon] + counts[polygon]] = False  # corners in a line give fewer
     return triangles[is_kept], polygons[is_kept]
 
 
-def _ears(outline: np.ndarray, normal: np.ndarray) -> np.ndarray:
+def ears(points: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """The triangles of one polygon, wound as its outline is. The outline, then each hole, stops at one of `ends`."""
+    points = points - points[0]
+    normal = np.cross(points[: ends[0] - 1], points[1 : ends[0]]).sum(axis=0)
     axis = int(np.abs(normal).argmax())
-    flat = np.ascontiguousarray((outline - outline[0])[:, [(axis + 1) % 3, (axis + 2) % 3]], np.float64)
-    ears = mapbox_earcut.triangulate_float64(flat, np.array([len(flat)], np.uint32)).reshape(-1, 3).astype(np.int64)
-    along = flat[ears[:, 1]] - flat[ears[:, 0]]
-    across = flat[ears[:, 2]] - flat[ears[:, 0]]
+    flat = np.ascontiguousarray(points[:, [(axis + 1) % 3, (axis + 2) % 3]], np.float64)
+    triangles = mapbox_earcut.triangulate_float64(flat, ends.astype(np.uint32)).reshape(-1, 3).astype(np.int64)
+    along = flat[triangles[:, 1]] - flat[triangles[:, 0]]
+    across = flat[triangles[:, 2]] - flat[triangles[:, 0]]
     area = (along[:, 0] * across[:, 1] - along[:, 1] * across[:, 0]).sum()
-    return ears if area * normal[axis] > 0 else ears[:, ::-1]
+    return triangles if area * normal[axis] > 0 else triangles[:, ::-1]

@@ -10,9 +10,10 @@ import numpy as np
 
 from capsie_hub.mesh.assets import Assets
 from capsie_hub.mesh.drawing.texture import CLAMP, REPEAT
-from capsie_hub.mesh.formats.text import as_name, plain_text
-from capsie_hub.mesh.parts import GREY, eight_bit
+from capsie_hub.mesh.formats.common.text import as_name, plain_text
+from capsie_hub.mesh.parts import eight_bit
 from capsie_hub.mesh.pictures import Texture
+from capsie_hub.mesh.triangle_mesh import GREY
 
 NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 # An option of a map, ahead of the file's name: some take one word, and the others up to three numbers.

@@ -9,19 +9,22 @@ CREASE_DEGREES = 40
 MAX_NEIGHBOURS = 256  # the work is quadratic in the faces around a vertex
 
 
-def smooth(vertices: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Split vertices along creases. Returns each new vertex's old index, the new faces, and the normals."""
-    cells = np.rint((vertices + 1) * 2**18).astype(np.int64)  # the vertices lie in the unit sphere
+def corner_normals(vertices: np.ndarray, faces: np.ndarray) -> np.ndarray:
+    """(F, 3, 3), for vertices in the unit sphere."""
+    cells = np.rint((vertices + 1) * 2**18).astype(np.int64)
     _, welded = np.unique(cells @ [1 << 40, 1 << 20, 1], return_inverse=True)
     places = welded[faces].ravel()
     starts = np.concatenate([[0], np.cumsum(np.bincount(places))])
-    corners = vertices[faces].astype(np.float64)
-    weighted = np.cross(corners[:, 1] - corners[:, 0], corners[:, 2] - corners[:, 0])
+    origins = vertices[faces[:, 0]].astype(np.float64)
+    weighted = np.cross(vertices[faces[:, 1]] - origins, vertices[faces[:, 2]] - origins)
     areas = np.linalg.norm(weighted, axis=1)
-    normals = _corner_normals(
-        weighted / np.maximum(areas, 1e-30)[:, None], areas, np.argsort(places, kind="stable"), starts
-    )
+    units = weighted / np.maximum(areas, 1e-30)[:, None]
+    return _corner_normals(units, areas, np.argsort(places, kind="stable"), starts).reshape(-1, 3, 3)
 
+
+def smooth(vertices: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Split vertices along creases. Returns each new vertex's old index, the new faces, and the normals."""
+    normals = corner_normals(vertices, faces).reshape(-1, 3)
     directions = np.rint((normals + 1) * 31).astype(np.int64) @ [1 << 12, 1 << 6, 1]
     keys = faces.ravel().astype(np.int64) << 18 | directions
     _, first, new_faces = np.unique(keys, return_index=True, return_inverse=True)

@@ -8,6 +8,8 @@ import numpy as np
 
 from capsie_hub.errors import CapsIEError
 
+WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+
 
 class Rows(NamedTuple):
     """Lines of numbers, of any lengths."""
@@ -15,6 +17,9 @@ class Rows(NamedTuple):
     values: np.ndarray
     starts: np.ndarray  # of each line, in `values`
     lengths: np.ndarray
+
+    def take(self, lines: slice) -> "Rows":
+        return Rows(self.values, self.starts[lines], self.lengths[lines])
 
     def columns(self, first: int, count: int, default: float = np.nan) -> np.ndarray:
         """(lines, count), with `default` where a line is too short."""
@@ -28,12 +33,9 @@ class Rows(NamedTuple):
 def plain_text(content: bytes) -> bytes:
     """The text with ASCII's bytes for ASCII's characters, no byte order mark, and every line ending in a newline."""
     if b"\0" in content[:4] or content.startswith((b"\xff\xfe", b"\xfe\xff")):
-        content = str(charset_normalizer.from_bytes(content, cp_isolation=_WIDE_ENCODINGS).best() or "").encode()
+        content = str(charset_normalizer.from_bytes(content, cp_isolation=WIDE_ENCODINGS).best() or "").encode()
     content = content.removeprefix(b"\xef\xbb\xbf").rstrip(b"\0\x1a")
     return content.replace(b"\r\n", b"\n").replace(b"\r", b"\n") + b"\n"
-
-
-_WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 
 
 def as_name(name: bytes) -> str:
@@ -56,7 +58,7 @@ def read_rows(text: bytes, dtype: type = np.float64) -> Rows:
     lengths = np.diff(ends, prepend=0)
     values = read_numbers(text, dtype) if len(words) else np.zeros(0, dtype)
     if len(values) != len(words):
-        raise _not_numbers(text)
+        raise not_numbers(text)
     return Rows(values, (ends - lengths)[lengths > 0], lengths[lengths > 0])
 
 
@@ -66,10 +68,10 @@ def read_numbers(text: bytes, dtype: type = np.float64) -> np.ndarray:
             warnings.simplefilter("error", DeprecationWarning)  # older NumPy only warns, and stops reading
             return np.fromstring(text, dtype, sep=" ")
     except (ValueError, DeprecationWarning):
-        raise _not_numbers(text) from None
+        raise not_numbers(text) from None
 
 
-def _not_numbers(text: bytes) -> CapsIEError:
+def not_numbers(text: bytes) -> CapsIEError:
     if b"," in text:
         return CapsIEError("its numbers hold commas. Export it with decimal points.")
     return CapsIEError("it has other text where numbers belong. Export it again.")

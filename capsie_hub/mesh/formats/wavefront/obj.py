@@ -9,11 +9,12 @@ import numpy as np
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh.assets import Assets
-from capsie_hub.mesh.formats.mtl import Library, Material
-from capsie_hub.mesh.formats.polygons import triangulate
-from capsie_hub.mesh.formats.text import Rows, as_name, plain_text, read_rows, word_starts
+from capsie_hub.mesh.formats.common.polygons import triangulate
+from capsie_hub.mesh.formats.common.text import Rows, as_name, plain_text, read_rows, word_starts
+from capsie_hub.mesh.formats.wavefront.mtl import Library, Material
 from capsie_hub.mesh.limits import check_faces
-from capsie_hub.mesh.parts import GREY, Part, check_indices, truncated, unit_range
+from capsie_hub.mesh.parts import Part, groups, truncated, unit_range
+from capsie_hub.mesh.triangle_mesh import GREY
 
 
 @dataclass
@@ -48,7 +49,6 @@ def read_obj(content: bytes, assets: Assets) -> list[Part]:
     uv = read_rows(bytes(statements.uv)).columns(0, 2, default=0.0)
     states = np.array(statements.states).reshape(-1, 3)
     corners, sizes = _corners(bytes(statements.faces), states)
-    check_indices(corners[:, 0], len(vertices))
     triangles, polygons = triangulate(vertices, corners[:, 0], sizes)
     if len(uv) and corners[:, 1].max() >= len(uv):
         assets.warn("some faces name texture coordinates that it does not have, so a plain colour stands in")
@@ -56,12 +56,10 @@ def read_obj(content: bytes, assets: Assets) -> list[Part]:
 
     library = Library(statements.libraries, assets)
     names = list(statements.materials)
-    groups = 2 * states[polygons, 2] + has_uv
-    order = np.argsort(groups, kind="stable")
     parts = []
-    for members in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1) if len(order) else ():
-        material = library.material(names[groups[members[0]] // 2], is_alone=len(names) == 1)
-        own_uv = uv if has_uv[members[0]] else None
+    for key, members in groups(2 * states[polygons, 2] + has_uv):
+        material = library.material(names[key // 2], is_alone=len(names) == 1)
+        own_uv = uv if key % 2 else None
         parts.append(_part(corners[triangles[members].ravel()], vertices, colours, own_uv, material))
     return parts[::-1]  # of two coincident faces the first is drawn, and a later material is the one painted on top
 

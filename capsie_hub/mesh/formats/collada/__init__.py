@@ -1,0 +1,1 @@
+"""COLLADA 1.4 and 1.5 (.dae)."""

@@ -1,0 +1,99 @@
+"""The primitives of a COLLADA mesh."""
+
+from dataclasses import replace
+from typing import NamedTuple
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from capsie_hub.errors import CapsIEError
+from capsie_hub.mesh.formats.collada.document import Document, numbers
+from capsie_hub.mesh.formats.collada.materials import Material
+from capsie_hub.mesh.formats.common.polygons import ears, fan, ranks, strip, triangulate
+from capsie_hub.mesh.limits import check_faces
+from capsie_hub.mesh.parts import Part, check_indices, from_corners, unit_range
+from capsie_hub.mesh.triangle_mesh import GREY
+
+PRIMITIVES = ("triangles", "polylist", "polygons", "tristrips", "trifans")
+
+
+class _Input(NamedTuple):
+    semantic: str | None
+    offset: int
+    set: str | None
+    source: str | None
+
+
+def primitives(geometry: Element) -> list[Element]:
+    return [each for each in geometry.findall("mesh/*") if each.tag in PRIMITIVES]
+
+
+def read_primitive(document: Document, primitive: Element, material: Material | None) -> Part:
+    inputs = _inputs(document, primitive)
+    width = 1 + max(each.offset for each in inputs)
+    position = next(each for each in inputs if each.semantic == "POSITION")
+    vertices = document.source(position.source)[:, :3]
+    corners = _triangles(primitive, width, vertices, position.offset)  # (F, 3, width)
+
+    def at_corners(chosen: _Input) -> np.ndarray:
+        table = document.source(chosen.source)
+        check_indices(corners[..., chosen.offset], len(table), "colours or texture coordinates")
+        return table[corners[..., chosen.offset]]
+
+    colours = GREY if material is None else material.colour
+    for each in [each for each in inputs if each.semantic == "COLOR"][:1]:
+        painted = unit_range(at_corners(each)[..., :3])
+        if material is None or (painted < 1).any():  # exporters write white for vertices that were never painted
+            colours = painted
+    faces = corners[..., position.offset]
+    if material is None:
+        return from_corners(vertices, faces, colours)
+    uv_sets = [each for each in inputs if each.semantic == "TEXCOORD"]
+    uv = None
+    if material.texture is not None and uv_sets:
+        uv_set = next((each for each in uv_sets if each.set == material.uv_set), uv_sets[0])
+        uv = at_corners(uv_set)[..., :2] * material.scale + material.offset
+    elif material.texture is not None:
+        document.assets.warn("a textured part has no texture coordinates, so a plain colour stands in")
+    return replace(from_corners(vertices, faces, colours, uv, material.texture), opacity=material.opacity)
+
+
+def _inputs(document: Document, primitive: Element) -> list[_Input]:
+    """VERTEX stands for the inputs of a vertices element, which share its index."""
+    inputs = []
+    for shared in primitive.iterfind("input"):
+        is_vertex = shared.get("semantic") == "VERTEX"
+        for each in document.get(shared.get("source"), "vertices").iterfind("input") if is_vertex else [shared]:
+            inputs.append(
+                _Input(each.get("semantic"), int(shared.get("offset", 0)), each.get("set"), each.get("source"))
+            )
+    return inputs
+
+
+def _triangles(primitive: Element, width: int, vertices: np.ndarray, column: int) -> np.ndarray:
+    """The indices of all inputs at each corner. Those in `column` are into `vertices`."""
+
+    def rows(elements: list[Element]) -> tuple[np.ndarray, np.ndarray]:
+        lists = [numbers(each, np.int64) for each in elements]
+        sizes = np.array([len(each) // width for each in lists], np.int64)
+        return np.concatenate([np.zeros(0, np.int64), *lists]).reshape(-1, width), sizes
+
+    corners, sizes = rows(primitive.findall("p"))
+    if primitive.tag == "triangles":
+        check_faces(len(corners) // 3)
+        return corners.reshape(-1, 3, width)
+    if primitive.tag in ("tristrips", "trifans"):
+        counts = np.maximum(sizes - 2, 0)
+        check_faces(int(counts.sum()))
+        pattern = strip if primitive.tag == "tristrips" else fan
+        return corners[np.repeat(np.cumsum(sizes) - sizes, counts)[:, None] + pattern(ranks(counts))]
+    if primitive.tag == "polylist":
+        sizes = numbers(primitive.find("vcount"), np.int64)
+        if sizes.sum() != len(corners):
+            raise CapsIEError("the sizes of its polygons do not add up to their corners. Export it again.")
+    pieces = [corners[triangulate(vertices, corners[:, column], sizes)[0]]]
+    for holed in primitive.iterfind("ph"):
+        corners, sizes = rows(list(holed))
+        check_indices(corners[:, column], len(vertices))
+        pieces.append(corners[ears(vertices[corners[:, column]], np.cumsum(sizes))])
+    return np.concatenate(pieces)

@@ -1,0 +1,94 @@
+"""The visual scene of a DAE file."""
+
+from functools import partial
+from xml.etree.ElementTree import Element
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from capsie_hub.errors import CapsIEError
+from capsie_hub.mesh.assets import Assets
+from capsie_hub.mesh.formats.collada.document import Document, numbers
+from capsie_hub.mesh.formats.collada.geometry import primitives, read_primitive
+from capsie_hub.mesh.formats.collada.materials import read_material
+from capsie_hub.mesh.formats.common.assembly import placements
+from capsie_hub.mesh.limits import check_faces
+from capsie_hub.mesh.parts import Part
+
+INSTANCES = ("instance_geometry", "instance_controller")
+
+
+def read_dae(content: bytes, assets: Assets) -> list[Part]:
+    document = Document(content, assets)
+    assets.up_axis = {"X_UP": "x", "Z_UP": "z"}.get(document.root.findtext("asset/up_axis", "").strip())
+    chosen = document.root.find("scene/instance_visual_scene")
+    scene = document.root.find(".//visual_scene") if chosen is None else document.get(chosen.get("url"), "visual_scene")
+    if scene is None:  # a library of meshes
+        scene = Element("visual_scene")
+        scene.extend([Element("instance_geometry", url=each.get("id", "")) for each in document.root.iter("geometry")])
+
+    parts = []
+    count = 0
+    for instance, matrices in placements(scene, partial(_children, document), partial(_face_count, document)).items():
+        geometry, bind_shape = _geometry(document, instance)
+        bindings = {each.get("symbol"): each for each in instance.iter("instance_material")}
+        only = next(iter(bindings.values())) if len(bindings) == 1 else None  # it applies whatever its symbol
+        for primitive in primitives(geometry):
+            binding = bindings.get(primitive.get("material"), only)
+            part = read_primitive(document, primitive, None if binding is None else read_material(document, binding))
+            count += len(part.faces) * len(matrices)
+            check_faces(count)
+            parts.append(part.placed(matrices @ bind_shape))
+    return parts
+
+
+def _children(document: Document, node: Element) -> list[tuple[Element, np.ndarray]]:
+    children = [child for child in node if child.tag in ("node", *INSTANCES)]
+    children += [document.get(child.get("url"), "node") for child in node.iterfind("instance_node")]
+    return [(child, _matrix(child)) for child in children]
+
+
+def _face_count(document: Document, node: Element) -> int:
+    """As the file declares it. A polygon counts as one here, and its triangles are counted once it is read."""
+    if node.tag not in INSTANCES:
+        return 0
+    return sum(max(int(each.get("count", 1)), 0) for each in primitives(_geometry(document, node)[0]))
+
+
+def _geometry(document: Document, instance: Element) -> tuple[Element, np.ndarray]:
+    """The geometry behind any controllers, and the matrix that they apply to it."""
+    matrix = np.eye(4)
+    tags = ("geometry",) if instance.tag == "instance_geometry" else ("controller",)
+    element = document.get(instance.get("url"), *tags)
+    for _ in range(8):
+        if element.tag == "geometry":
+            if element.find("mesh") is None:
+                document.assets.warn("its splines and boundary representations (brep) are left out")
+            return element, matrix
+        controller = next(each for each in element if each.tag in ("skin", "morph"))
+        document.assets.warn(f"its {controller.tag} controller is not applied, so the mesh is in its bind pose")
+        if (bind_shape := controller.find("bind_shape_matrix")) is not None:
+            matrix = matrix @ numbers(bind_shape).reshape(4, 4)
+        element = document.get(controller.get("source"), "geometry", "controller")
+    raise CapsIEError("one of its controllers contains itself. Export it again.")
+
+
+def _matrix(node: Element) -> np.ndarray:
+    matrix = np.eye(4)
+    for step in node:
+        own = np.eye(4)
+        match step.tag:
+            case "matrix":
+                own = numbers(step).reshape(4, 4)
+            case "translate":
+                own[:3, 3] = numbers(step)
+            case "scale":
+                own[:3, :3] = np.diag(numbers(step))
+            case "rotate":
+                axis, degrees = np.split(numbers(step), [3])
+                turn = degrees * axis / max(float(np.linalg.norm(axis)), 1e-30)
+                own[:3, :3] = Rotation.from_rotvec(turn, degrees=True).as_matrix()
+            case "lookat" | "skew" if any(each.tag in (*INSTANCES, "instance_node") for each in node.iter()):
+                raise CapsIEError(f"it places a mesh by <{step.tag}>, which is not read. Export it with matrices.")
+        matrix = matrix @ own
+    return matrix

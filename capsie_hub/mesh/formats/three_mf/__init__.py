@@ -1,0 +1,1 @@
+"""The 3D Manufacturing Format, with its extensions for materials and for production."""

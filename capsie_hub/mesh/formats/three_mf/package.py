@@ -1,0 +1,156 @@
+"""The build of a 3MF file: its objects, placed and coloured."""
+
+import io
+import re
+import zipfile
+from collections.abc import Iterator
+from dataclasses import replace
+from urllib.parse import unquote
+
+import numpy as np
+
+from capsie_hub.errors import CapsIEError
+from capsie_hub.mesh.assets import Assets
+from capsie_hub.mesh.drawing.texture import CLAMP, MIRROR, REPEAT
+from capsie_hub.mesh.formats.common.archive import ZIP_ERRORS, read_member
+from capsie_hub.mesh.formats.common.assembly import placements
+from capsie_hub.mesh.formats.three_mf.model import Model, Object, Resource
+from capsie_hub.mesh.limits import check_bytes, check_faces, check_members
+from capsie_hub.mesh.parts import Part, check_indices, from_corners, groups, truncated
+from capsie_hub.mesh.pictures import Picture, Texture
+
+WRAPS = {"wrap": REPEAT, "mirror": MIRROR, "clamp": CLAMP, "none": CLAMP}
+BUILD = -1
+
+Key = tuple[str, int]  # a model part, and an object in it or BUILD
+
+
+def read_3mf(content: bytes, assets: Assets) -> list[Part]:
+    check_members(io.BytesIO(content))
+    try:
+        archive = zipfile.ZipFile(io.BytesIO(content))
+    except ZIP_ERRORS as error:
+        if content.startswith(b"PK\x03\x04"[: len(content)]):
+            raise truncated() from error
+        raise CapsIEError("it is not a readable 3MF file, which is a zip file. Export it again.") from error
+    package = _Package(archive, assets)
+    places = placements((package.root(), BUILD), package.children, package.face_count)
+    return [part.placed(matrices) for key, matrices in places.items() for part in package.parts(key)]
+
+
+class _Package:
+    def __init__(self, archive: zipfile.ZipFile, assets: Assets) -> None:
+        self.archive = archive
+        self.assets = assets
+        self.members = {_normal(member.filename): member for member in archive.infolist()}
+        self.models: dict[str, Model] = {}
+        self.tables: dict[tuple[str, int], np.ndarray] = {}
+        self.pictures: dict[str, Picture | None] = {}
+        self.bytes_read = 0
+        self.faces_read = 0
+
+    def root(self) -> str:
+        for relationship in re.findall(rb"<Relationship\s[^>]*>", self._read("_rels/.rels") or b""):
+            if re.search(rb"/3dmodel[\"']", relationship):
+                return _normal(re.findall(rb"Target\s*=\s*[\"'](.*?)[\"']", relationship)[0].decode())
+        return "3d/3dmodel.model"
+
+    def children(self, key: Key) -> list[tuple[Key, np.ndarray]]:
+        links = self._model(key[0]).build if key[1] == BUILD else self._object(key).components
+        return [((_normal(link.path or key[0]), link.object), link.matrix) for link in links]
+
+    def face_count(self, key: Key) -> int:
+        return 0 if key[1] == BUILD else len(self._object(key).triangles) // 7
+
+    def parts(self, key: Key) -> Iterator[Part]:
+        own = self._object(key)
+        vertices = np.array(own.coordinates).reshape(-1, 3)
+        triangles = np.array(own.triangles).reshape(-1, 7)
+        for group, members in groups(triangles[:, 3]):
+            yield from self._painted(key[0], vertices, triangles[members, :3], group, triangles[members, 4:])
+
+    def _painted(
+        self, path: str, vertices: np.ndarray, faces: np.ndarray, group: int, indices: np.ndarray
+    ) -> Iterator[Part]:
+        """`indices` gives each corner's member of the group."""
+        resources = self._model(path).resources
+        resource = resources.get(group)
+        if resource is not None and resource.kind == "multiproperties":
+            self.assets.warn("of its layered materials (multiproperties) only the top layer is drawn")
+            check_indices(indices, len(resource.members), "colours")
+            indices = self._table(path, group)[indices, 0]
+            group = int(resource.attributes["pids"].split()[-1])
+            resource = resources.get(group)
+        if resource is None:
+            if group >= 0:
+                self.assets.warn(f"its material {group} is a composite or is not defined, so grey stands in")
+            yield from_corners(vertices, faces)
+            return
+        check_indices(indices, len(resource.members), "colours")
+        values = self._table(path, group)[indices]
+        if resource.kind == "texture2dgroup":
+            texture = self._texture(resources[int(resource.attributes["texid"])])
+            yield from_corners(vertices, faces, uv=values, texture=texture)
+            return
+        # Only a base material can be seen through. The alpha of a colour blends it with the layers below.
+        alphas = values[:, 0, 3] if resource.kind == "basematerials" else np.full(len(faces), 255)
+        for alpha, members in groups(alphas):
+            yield replace(from_corners(vertices, faces[members], values[members, :, :3] / 255), opacity=alpha / 255)
+
+    def _table(self, path: str, group: int) -> np.ndarray:
+        """A row for each member of a group: its UV, its RGBA, or its index in the top layer."""
+        if (path, group) not in self.tables:
+            resource = self._model(path).resources[group]
+            if resource.kind == "texture2dgroup":
+                table = np.array([member.split() for member in resource.members], np.float32)
+            elif resource.kind == "multiproperties":
+                layers = len(resource.attributes["pids"].split())
+                table = np.array(
+                    [(member.split() + ["0"] * layers)[layers - 1 : layers] for member in resource.members], int
+                )
+            else:
+                table = np.array(
+                    [list(bytes.fromhex(f"{member.strip()[1:]}ff"[:8])) for member in resource.members], np.uint8
+                )
+            self.tables[path, group] = table
+        return self.tables[path, group]
+
+    def _texture(self, resource: Resource) -> Texture | None:
+        name = resource.attributes["path"]
+        if name not in self.pictures:
+            content = self._read(_normal(name))
+            if content is None:
+                self.assets.warn(f"{name} is missing, so a plain colour stands in")
+            self.pictures[name] = None if content is None else self.assets.checked(Picture(name, content))
+        if (picture := self.pictures[name]) is None:
+            return None
+        along_u, along_v = (WRAPS[resource.attributes.get(f"tilestyle{axis}", "wrap")] for axis in "uv")
+        return Texture(picture, (along_u, along_v), resource.attributes.get("filter") == "nearest", cutoff=0.0)
+
+    def _object(self, key: Key) -> Object:
+        if (found := self._model(key[0]).objects.get(key[1])) is None:
+            raise CapsIEError(f"it names the object {key[1]}, which it does not have. Export it again.")
+        return found
+
+    def _model(self, path: str) -> Model:
+        if path not in self.models:
+            if (content := self._read(path)) is None:
+                raise CapsIEError(f"it lacks the model {path}. Export it again.")
+            self.faces_read += content.count(b"v1=")
+            check_faces(self.faces_read)
+            self.models[path] = Model(content)
+            for problem in sorted(self.models[path].problems):
+                self.assets.warn(problem)
+        return self.models[path]
+
+    def _read(self, path: str) -> bytes | None:
+        if (member := self.members.get(path)) is None:
+            return None
+        self.bytes_read += member.file_size
+        check_bytes("it, once unpacked,", self.bytes_read)
+        return read_member(self.archive, member.filename)
+
+
+def _normal(path: str) -> str:
+    """Part names are URIs, and ignore case."""
+    return unquote(path).replace("\\", "/").lstrip("/").lower()

@@ -1,0 +1,198 @@
+"""STEP, 3MF and DAE."""
+
+import io
+import math
+import zipfile
+
+import numpy as np
+import pytest
+
+from capsie_hub.mesh import limits, load_mesh
+from capsie_hub.mesh.formats import step
+from mesh_samples import (
+    CORNERS,
+    NOTHING,
+    ORANGE,
+    QUADRANTS,
+    RED,
+    SAMPLES,
+    U_SHAPE,
+    UV,
+    area,
+    assert_shows,
+    grid,
+    lines,
+    load,
+    normals,
+    png,
+    refusal,
+    write,
+)
+
+NAMESPACES = (
+    'xmlns="http://schemas.microsoft.com/3dmanufacturing/core/2015/02" '
+    'xmlns:m="http://schemas.microsoft.com/3dmanufacturing/material/2015/02" '
+    'xmlns:p="http://schemas.microsoft.com/3dmanufacturing/production/2015/06" '
+    'xmlns:b="http://schemas.microsoft.com/3dmanufacturing/beamlattice/2017/02"'
+)
+
+
+def model(resources, build='<item objectid="1"/>', required="p"):
+    start = f'<model unit="inch" requiredextensions="{required}" {NAMESPACES}>'
+    return f"{start}<resources>{resources}</resources><build>{build}</build></model>"
+
+
+def square(own="", first="", second=""):
+    vertices = "".join(f'<vertex x="{x}" y="{y}" z="{z}"/>' for x, y, z in CORNERS)
+    triangles = f'<triangle v1="0" v2="1" v3="2" {first}/><triangle v1="0" v2="2" v3="3" {second}/>'
+    return (
+        f'<object id="1" {own}><mesh><vertices>{vertices}</vertices><triangles>{triangles}</triangles></mesh></object>'
+    )
+
+
+def package(root, members=None):
+    relationship = '<Relationship Target="/3D/My%20Part.model" Type="http://schemas.microsoft.com/2013/01/3dmodel"/>'
+    with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in {"_rels/.rels": relationship, "3D/my part.model": root, **(members or {})}.items():
+            archive.writestr(name, content)
+    return file.getvalue()
+
+
+def source(name, rows, params):
+    array = f'<float_array id="{name}-array">{lines(rows)}</float_array>'
+    names = "".join(f'<param name="{param}"/>' for param in params)
+    accessor = f'<accessor source="#{name}-array" stride="{len(params)}">{names}</accessor>'
+    return f'<source id="{name}">{array}<technique_common>{accessor}</technique_common></source>'
+
+
+VERTEX = '<input semantic="VERTEX" source="#vertices" offset="0"/>'
+QUAD = f'<polylist count="1" material="m">{VERTEX}<vcount>4</vcount><p>0 1 2 3</p></polylist>'
+BINDING = (
+    '<instance_material symbol="m" target="#paint"><bind_vertex_input semantic="UV" input_set="1"/></instance_material>'
+)
+INSTANCE = f'<instance_geometry url="#shape"><bind_material>{BINDING}</bind_material></instance_geometry>'
+
+
+def dae(primitive=QUAD, points=CORNERS, *, sources="", shader="", parameters="", node=INSTANCE, libraries=""):
+    return f"""<?xml version="1.0"?><COLLADA xmlns="http://www.collada.org/2005/11/COLLADASchema">
+    <asset><unit meter="0.01"/><up_axis>Z_UP</up_axis></asset>{libraries}
+    <library_effects><effect id="effect"><profile_COMMON>{parameters}
+      <technique><lambert>{shader}</lambert></technique></profile_COMMON></effect></library_effects>
+    <library_materials><material id="paint"><instance_effect url="#effect"/></material></library_materials>
+    <library_geometries><geometry id="shape"><mesh>{source("points", points, "XYZ")}{sources}
+      <vertices id="vertices"><input semantic="POSITION" source="#points"/></vertices>{primitive}
+    </mesh></geometry></library_geometries>
+    <library_visual_scenes><visual_scene id="scene"><node>{node}</node></visual_scene></library_visual_scenes>
+    <scene><instance_visual_scene url="#scene"/></scene></COLLADA>"""
+
+
+def test_step_keeps_its_frame_units_assembly_and_colours():
+    pytest.importorskip("cascadio")
+    pins = load(SAMPLES / "two-pins-mm.step")
+    np.testing.assert_allclose(pins.bounds, [(-5, -5, 0), (35, 5, 20)], atol=0.02)
+    assert np.linalg.norm(normals(pins), axis=1).sum() == pytest.approx(2 * 250 * math.pi, rel=0.005)
+    assert_shows(pins, [ORANGE, NOTHING, NOTHING, ORANGE], 4, 1)
+    np.testing.assert_allclose(load(SAMPLES / "pin-inch.stp").bounds, [(-1, -1, 0), (1, 1, 4)], atol=0.004)
+
+
+def test_step_refusals(tmp_path, monkeypatch):
+    content = (SAMPLES / "pin-inch.stp").read_bytes()
+    assert "truncated" in refusal(tmp_path / "a.step", content[:-100])
+    assert "not a readable STEP" in refusal(tmp_path / "a.step", "hello")
+    with monkeypatch.context() as patch:
+        patch.setattr(step.importlib.util, "find_spec", lambda name: None)
+        assert "step extra" in refusal(tmp_path / "a.step", content)
+    pytest.importorskip("cascadio")
+    assert "no faces" in refusal(tmp_path / "a.step", "ISO-10303-21;\nnothing\nEND-ISO-10303-21;")
+    monkeypatch.setattr(step, "CONVERTER", "import os; os._exit(3)")
+    assert "Open CASCADE failed on it (status 3)" in refusal(tmp_path / "a.step", content)
+
+
+def test_3mf_places_components_from_other_parts(tmp_path):
+    link = '<component objectid="1" p:path="/3D/Objects/a.model" transform="{}"/>'
+    links = link.format("1 0 0 0 1 0 0 0 1 0 0 0") + link.format("0 2 0 -1 0 0 0 0 1 10 0 0")
+    unbuilt = f'{square()}<object id="2"><components>{links}</components></object>'
+    root = model(unbuilt, '<item objectid="2" transform="2 0 0 0 1 0 0 0 1 0 0 5"/>')
+    mesh = load(tmp_path / "a.3mf", package(root, {"3D/Objects/a.model": model(square(), "")}))
+    np.testing.assert_array_equal(mesh.bounds, [(-2, -2, 5), (22, 2, 5)])
+    assert area(mesh) == 8 + 16
+
+
+def test_3mf_colours_and_textures(tmp_path):
+    bases = '<basematerials id="5"><base displaycolor="#0000FF"/><base displaycolor="#FF8000FF"/></basematerials>'
+    colours = '<m:colorgroup id="6"><m:color color="#FF0000"/></m:colorgroup>'
+    mesh = load(tmp_path / "a.3mf", package(model(bases + colours + square('pid="5" pindex="1"', 'pid="6" p1="0"'))))
+    np.testing.assert_array_equal(grid(mesh)[[0, 3]], [ORANGE, RED])
+    uv = "".join(f'<m:tex2coord u="{u}" v="{v}"/>' for u, v in UV)
+    texture = f'<m:texture2d id="7" path="/3D/q.png"/><m:texture2dgroup id="8" texid="7">{uv}</m:texture2dgroup>'
+    root = model(texture + square("", 'pid="8" p1="0" p2="1" p3="2"', 'pid="8" p1="0" p2="2" p3="3"'))
+    assert_shows(load(tmp_path / "a.3mf", package(root, {"3D/q.png": png()})), QUADRANTS)
+
+
+def test_3mf_refusals(tmp_path, monkeypatch):
+    path = tmp_path / "a.3mf"
+    assert "truncated" in refusal(path, package(model(square()))[:-30])
+    assert "truncated" in refusal(path, package(model(square())[:-30]))
+    assert "beamlattice" in refusal(path, package(model(square(), required="b")))
+    nested = '<object id="{}"><components><component objectid="{}"/><component objectid="{}"/></components></object>'
+    doubled = square() + "".join(nested.format(level + 1, level, level) for level in range(1, 41))
+    assert f"{2**41:,} faces" in refusal(path, package(model(doubled, '<item objectid="41"/>')))
+    assert "contains itself" in refusal(path, package(model(nested.format(1, 1, 1))))
+    monkeypatch.setattr(limits, "MAX_FILE_BYTES", 2000)
+    assert "limit is 2,000" in refusal(path, package(model(square()) + " " * 2000))
+
+
+@pytest.mark.parametrize(
+    ("kind", "body", "points", "expected"),
+    [
+        ("triangles", "<p>0 1 2 0 2 3</p>", CORNERS, 4),
+        ("tristrips", "<p>0 1 3 2</p>", CORNERS, 4),
+        ("trifans", "<p>0 1 2 3</p>", CORNERS, 4),
+        ("polylist", "<vcount>8</vcount><p>0 1 2 3 4 5 6 7</p>", U_SHAPE, 7),
+        ("polygons", "<p>0 1 2 3 4 5 6 7</p>", U_SHAPE, 7),
+        ("polygons", "<ph><p>0 1 2 3</p><h>4 5 6 7</h></ph>", [*CORNERS, *np.divide(CORNERS, 2)], 3),
+    ],
+)
+def test_dae_primitives(tmp_path, kind, body, points, expected):
+    mesh = load(tmp_path / "a.dae", dae(f'<{kind} count="1">{VERTEX}{body}</{kind}>', points))
+    assert area(mesh) == expected == normals(mesh)[:, 2].sum()
+
+
+def test_dae_nodes_keep_the_files_frame_and_units(tmp_path):
+    library = f'<library_nodes><node id="wide"><scale>2 1 1</scale>{INSTANCE}</node></library_nodes>'
+    moves = "<matrix>1 0 0 10 0 1 0 0 0 0 1 0 0 0 0 1</matrix><rotate>0 0 1 90</rotate><translate>1 0 3</translate>"
+    mesh = load(tmp_path / "a.dae", dae(node=f'{moves}<instance_node url="#wide"/>', libraries=library))
+    np.testing.assert_allclose(mesh.bounds, [(9, -1, 3), (11, 3, 3)])
+
+
+def test_dae_colours_and_textures(tmp_path):
+    path = tmp_path / "a.dae"
+    assert_shows(load(path, dae(shader="<diffuse><color>1 0.5 0 1</color></diffuse>")), ORANGE)
+    glass = "<diffuse><color>1 0 0 1</color></diffuse><transparent><color>0 0 0 0.4</color></transparent>"
+    assert_shows(load(path, dae(shader=glass)), (102, 0, 0))
+    painted = QUAD.replace("<vcount>", '<input semantic="COLOR" source="#colours" offset="0"/><vcount>')
+    assert_shows(load(path, dae(painted, sources=source("colours", [(1, 0.5, 0)] * 4, "RGB"))), ORANGE)
+
+    write(tmp_path / "maps/my q.png", png())
+    inputs = "".join(f'<input semantic="TEXCOORD" source="#uv{each}" offset="1" set="{each}"/>' for each in (0, 1))
+    content = dae(
+        QUAD.replace("<vcount>", f"{inputs}<vcount>").replace("0 1 2 3", "0 3 1 2 2 1 3 0"),
+        sources=source("uv0", UV, "ST") + source("uv1", UV[::-1], "ST"),
+        shader='<diffuse><texture texture="sampler" texcoord="UV"/></diffuse>',
+        parameters='<newparam sid="surface"><surface><init_from>q</init_from></surface></newparam>'
+        '<newparam sid="sampler"><sampler2D><source>surface</source></sampler2D></newparam>',
+        libraries='<library_images><image id="q"><init_from>file:///C:/maps/my%20q.png</init_from></image></library_images>',
+    )
+    assert_shows(load(path, content), QUADRANTS)
+
+
+def test_dae_warnings_and_refusals(tmp_path):
+    path = tmp_path / "a.dae"
+    skin = '<controller id="c"><skin source="#shape"/></controller>'
+    with pytest.warns(UserWarning, match="bind pose"):
+        assert area(load_mesh(write(path, dae(node='<instance_controller url="#c"/>', libraries=skin)))) == 4
+    assert "truncated" in refusal(path, dae()[:-40])
+    assert "another file" in refusal(path, dae(node='<instance_node url="other.dae#a"/>'))
+    level = '<node id="n{0}"><instance_node url="#n{1}"/><instance_node url="#n{1}"/></node>'
+    doubled = "".join(level.format(each, each + 1) for each in range(40)) + f'<node id="n40">{INSTANCE}</node>'
+    assert "limit is 5,000,000" in refusal(path, dae(node='<instance_node url="#n0"/>', libraries=doubled))

@@ -1,0 +1,34 @@
+"""From a file's frame to the unit sphere, in which meshes are drawn."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from capsie_hub.mesh import TriangleMesh
+from capsie_hub.mesh.drawing.normals import smooth
+from capsie_hub.mesh.mesh import Mesh
+
+RADIUS = 0.999
+
+
+def fit(mesh: TriangleMesh, orientation: np.ndarray, extents: Sequence[float] | None = None) -> Mesh:
+    """The mesh turned by `orientation`, stretched to `extents`, centred, and scaled to the unit sphere."""
+    vertices = mesh.vertices @ orientation.T
+    low = vertices.min(axis=0)
+    size = vertices.max(axis=0) - low
+    vertices -= low + size / 2
+    if extents is not None:
+        vertices *= np.divide(extents, size, out=np.ones(3), where=size > 1e-6 * size.max())
+    vertices *= RADIUS / max(np.linalg.norm(vertices, axis=1).max(), 1e-300)
+    kept, faces, normals = smooth(vertices, mesh.faces[:, ::-1] if np.linalg.det(orientation) < 0 else mesh.faces)
+    return Mesh(
+        vertices[kept].astype(np.float32),
+        faces,
+        normals,
+        mesh.colours[kept],
+        mesh.paint.uv[kept],
+        mesh.paint.textures,
+        mesh.paint.face_textures,
+        mesh.paint.opacity,
+        is_wound=True,
+    )
