@@ -1,7 +1,6 @@
 """Reading meshes: formats, colours, textures, axes, and what is refused."""
 
 import io
-import json
 import os
 import shutil
 import zipfile
@@ -22,6 +21,7 @@ from capsie_train.render.meshes.cache import read_mesh
 from capsie_train.render.meshes.entry import ORIENTATIONS, Credit
 from capsie_train.render.meshes.naming import variant_group
 from capsie_train.render.meshes.sources import collect
+from test_mesh_cad import dae
 
 RED, GREEN, BLUE, WHITE = (255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 255)
 CORNERS = [(-1, -1, 0), (1, -1, 0), (1, 1, 0), (-1, 1, 0)]
@@ -115,6 +115,14 @@ def test_the_up_axis_becomes_z_without_mirroring(tmp_path, up):
     assert trimesh.Trimesh(mesh.vertices, mesh.faces).volume > 0
 
 
+def test_a_dae_file_stands_as_it_says_and_leaves_its_name_to_an_older_format(tmp_path):
+    (tmp_path / "part.dae").write_text(dae())  # a square in the plane z = 0, with Z up
+    (tmp_path / "part.obj").write_text(WEDGE)
+    entries = collect([tmp_path], image_size=32, up="y").entries
+    assert [(entry.identifier, entry.path.suffix) for entry in entries] == [("part", ".obj"), ("part+2", ".dae")]
+    assert not read_mesh(entries[1], 32).vertices[:, 2].any()
+
+
 def test_curves_are_smooth_and_creases_sharp_whatever_the_winding(tmp_path):
     can = trimesh.creation.cylinder(1, 2, sections=24)
     can.faces = np.where(np.arange(len(can.faces))[:, None] % 2, can.faces, can.faces[:, ::-1])
@@ -155,7 +163,7 @@ def test_training_views_show_the_front_of_faces_that_lie_back_to_back(tmp_path):
 
 def test_a_16_bit_texture_is_scaled(tmp_path):
     Image.fromarray(np.full((4, 4), 0x4000, np.uint16)).save(tmp_path / "paper.png")
-    assert (load(poster(tmp_path)).textures[..., :3] == 0x40).all()
+    assert (load(poster(tmp_path)).textures[:, 1:, :3] == 0x40).all()
 
 
 def test_material_vertex_and_face_colours(tmp_path):

@@ -116,6 +116,18 @@ def test_unreadable_meshes_are_skipped_and_counted(meshes, out, capsys, caplog):
     assert all(text in caplog.text for text in ("broken.glb: it is", "broken.sh3f: it is", "gone.mtl is missing"))
 
 
+def test_3d_files_of_other_formats_are_counted_and_named(meshes, out, capsys, caplog):
+    (meshes / "cad").mkdir()
+    for name in ("arm.FBX", "leg.fbx", "lid.igs", "notes.txt"):
+        (meshes / "cad" / name).write_text("hello")
+    render(meshes, out)
+    assert "skipped 0 unreadable and 3 of other formats" in capsys.readouterr().out
+    assert "(2 .fbx, 1 .igs): arm.FBX, leg.fbx, lid.igs." in caplog.text
+    assert "lid.igs" in refusal(capsys, meshes / "cad", out)
+    with pytest.raises(ValueError, match=r"lid\.igs"):
+        open_views([meshes / "cad"], "all", image_size=32)
+
+
 def test_settings_are_never_mixed(meshes, out, capsys):
     render(meshes, out, "--views", "3")
     before = contents(out)

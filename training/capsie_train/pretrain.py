@@ -27,6 +27,7 @@ from capsie_train.run.loop import run_loop
 from capsie_train.run.results import finish, validate
 from capsie_train.run.state import STATE_NAME, write_state
 from capsie_train.run.trainer import Trainer
+from capsie_train.views.splits import MESH_READING
 from capsie_train.views.view_set import Split, ViewSet
 
 STOPPED_STATUS = 75  # EX_TEMPFAIL: the state is saved, and the same command goes on
@@ -143,6 +144,7 @@ def _identify_inputs(options: RunOptions, views: ViewSet) -> dict[str, Any]:
     return {
         "data": list(options.data),
         "data_fingerprint": views.fingerprint,
+        "mesh_reading": MESH_READING,
         "objects": len(views),
         "init": options.init,
         "init_fingerprint": sorted(find_model(options.init).checksums.values()) if options.init else None,

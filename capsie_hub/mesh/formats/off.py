@@ -27,7 +27,7 @@ def read_off(content: bytes, assets: Assets) -> list[Part]:
     vertex_count = int(header[3])
     face_count = int(header[4])
     check_faces(face_count)
-    rows = read_rows(text[header.end() :])
+    rows = read_rows(text[header.end() :].rstrip(b"-+.e \n") + b"\n")  # a cut may leave half a number
     if len(rows.lengths) < vertex_count + face_count:
         raise truncated()
     points = rows.take(slice(vertex_count))

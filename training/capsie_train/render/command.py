@@ -14,7 +14,7 @@ from capsie_hub.store.files import atomic_path
 from capsie_train.render import output
 from capsie_train.render.live import Settings
 from capsie_train.render.meshes.entry import Up
-from capsie_train.render.meshes.sources import collect
+from capsie_train.render.meshes.sources import collect, warn_if_up_is_unused
 from capsie_train.render.workers import parallel_map
 
 SHEET = "contact_sheet.png"
@@ -39,7 +39,8 @@ def render(
     """Draw meshes into a data set with known rotations, in 3DIEBench's layout. Run it again to resume.
 
     Args:
-        meshes: Mesh files (OBJ, GLB, glTF, STL, PLY, OFF), Sweet Home 3D libraries, folders of either, or "builtin".
+        meshes: Mesh files (OBJ, GLB, glTF, STL, PLY, OFF, 3MF, DAE, STEP), Sweet Home 3D libraries, folders of
+            either, or "builtin".
         out: The folder to fill.
         views: Views of each object.
         size: Width and height in pixels.
@@ -57,6 +58,7 @@ def render(
     with parallel_map(workers) as mapper:
         sources = [meshes] if isinstance(meshes, str | Path) else meshes
         collection = collect(sources, image_size=size, up=up, mapper=mapper)
+        warn_if_up_is_unused(sources, up)
         for problem in collection.problems:
             logger.warning("%s", problem)
         with output.locked(out):
@@ -68,7 +70,10 @@ def render(
                 pass
             sizes = output.write_splits(out, objects)
             _write_sheet(out, [entry.name for entry in collection.entries], views)
-    print(f"Rendered {len(pending)} objects, {done} were already there, skipped {len(collection.skipped)} unreadable.")
+    skipped = f"skipped {len(collection.skipped)} unreadable"
+    if collection.other_formats:
+        skipped += f" and {len(collection.other_formats)} of other formats"
+    print(f"Rendered {len(pending)} objects, {done} were already there, {skipped}.")
     print(f"{out} has {sizes['train']} train and {sizes['val']} val objects of {views} views. Look at {out / SHEET}")
 
 

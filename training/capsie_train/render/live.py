@@ -142,7 +142,7 @@ def open_meshes(
     collection = collect([source], image_size=image_size, up=up)
     if collection.problems:
         logger.warning(
-            "Meshes that lack a texture: %d. The first is %s", len(collection.problems), collection.problems[0]
+            "Meshes drawn with a warning: %d. The first is %s", len(collection.problems), collection.problems[0]
         )
     if collection.skipped:
         logger.warning("Unreadable meshes skipped in %s: %d.", source, len(collection.skipped))

@@ -1,6 +1,8 @@
 """The folder that `capsie-train render` fills: 3DIEBench's layout, and a record of what made it."""
 
+import io
 import json
+import logging
 import re
 import secrets
 import shutil
@@ -20,13 +22,17 @@ from capsie_train.render.live import LOOK_VERSION, Settings, fixed_views
 from capsie_train.render.meshes.entry import Entry, Up
 from capsie_train.render.meshes.sources import Collection
 from capsie_train.views.latents import latents_from_rotations
-from capsie_train.views.splits import RENDER_RECORD, SPLIT_FILES
+from capsie_train.views.splits import MESH_READING, RENDER_RECORD, SPLIT_FILES
 
 FORMAT_VERSION = 1
 PARTIAL = ".partial-"
 VIEWS_AT_ONCE = 50
+VIEWS_COMPARED = 6
+VISIBLE_CHANGE = 24  # of 255, in a pixel
 
-Objects = dict[str, dict[str, Any]]  # by name: the mesh's digest, its split and its credit
+Objects = dict[str, dict[str, Any]]  # by name: the mesh's digest and how it was read, its split and its credit
+
+logger = logging.getLogger(__name__)
 
 
 def check_folder(out: Path, settings: Settings, up: Up, *, overwrite: bool) -> tuple[Objects, bool]:
@@ -80,6 +86,7 @@ def begin(out: Path, collection: Collection, settings: Settings, up: Up, *, over
     objects: Objects = {
         entry.name: {
             "digest": digest,
+            "reading": MESH_READING,
             "split": "val" if entry.is_val else "train",
             "credit": asdict(entry.credit) if entry.credit else None,
         }
@@ -91,6 +98,19 @@ def begin(out: Path, collection: Collection, settings: Settings, up: Up, *, over
         for name, details in earlier.items()
         if not same_settings or objects.get(name, details)["digest"] != details["digest"]
     }
+    # A digest from an earlier way of reading meshes says nothing about the file, so the pictures are compared.
+    doubtful = {name for name in stale if same_settings and earlier[name].get("reading", 1) < MESH_READING}
+    stale -= {
+        entry.name for entry in collection.entries if entry.name in doubtful and _looks_the_same(entry, out, settings)
+    }
+    if not overwrite and (kept := sorted(stale & doubtful)):
+        logger.warning(
+            "%d of the objects in %s would now be drawn differently, such as %s: an earlier version misread their "
+            "meshes, or the meshes have changed. Their pictures are kept; draw them again with --overwrite.",
+            *(len(kept), out, kept[0]),
+        )
+        stale -= doubtful
+        objects |= {name: earlier[name] for name in kept}
     if stale and not overwrite:
         raise CapsIEError(
             f"{len(stale)} of the meshes changed since they were rendered into {out}, such as {min(stale)}. "
@@ -110,6 +130,23 @@ def begin(out: Path, collection: Collection, settings: Settings, up: Up, *, over
     return objects
 
 
+def _looks_the_same(entry: Entry, out: Path, settings: Settings) -> bool:
+    """An unfinished object passes, since it is drawn again in any case."""
+    if not is_complete(out / entry.name, settings.views):
+        return True
+    for number, image in enumerate(fixed_views(entry, settings, range(min(settings.views, VIEWS_COMPARED))).images):
+        stored = (out / entry.name / f"image_{number}.jpg").read_bytes()
+        before, now = (np.asarray(Image.open(io.BytesIO(jpeg)), int) for jpeg in (stored, _jpeg(image)))
+        if before.shape != now.shape or (np.abs(before - now) > VISIBLE_CHANGE).any(axis=2).mean() > 0.001:
+            return False
+    return True
+
+
+def _jpeg(image: np.ndarray) -> bytes:
+    Image.fromarray(image).save(file := io.BytesIO(), "jpeg", quality=95, subsampling=0)
+    return file.getvalue()
+
+
 def is_complete(folder: Path, views: int) -> bool:
     present = {file.name for file in folder.iterdir()} if folder.is_dir() else set()
     return all({f"image_{view}.jpg", f"latent_{view}.npy"} <= present for view in range(views))
@@ -127,7 +164,7 @@ def write_object(entry: Entry, *, out: Path, settings: Settings) -> None:
             if latents is None:  # the random scene has no floor hue and no one light
                 latents = np.pad(latents_from_rotations(views.rotations), ((0, 0), (0, 4)), constant_values=np.nan)
             for number, image, latent in zip(numbers, views.images, latents, strict=True):
-                Image.fromarray(image).save(partial / f"image_{number}.jpg", quality=95, subsampling=0)
+                (partial / f"image_{number}.jpg").write_bytes(_jpeg(image))
                 np.save(partial / f"latent_{number}.npy", latent)
         folder.parent.mkdir(exist_ok=True)
         if folder.exists():  # someone has deleted some of its files

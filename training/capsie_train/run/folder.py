@@ -1,5 +1,6 @@
 """The folder of a run: claiming it, and deciding whether what it holds may be resumed."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,12 +11,15 @@ from filelock import FileLock, Timeout
 from capsie_hub import CapsIEError, list_models
 from capsie_hub.store.files import remove_old_partials
 from capsie_train.recipe import Recipe
+from capsie_train.run import earlier_meshes
 from capsie_train.run.logs import CURVES_NAME, LOG_NAME
 from capsie_train.run.state import STATE_NAME, read_state
 
 RECIPE_NAME = "recipe.json"
 SCORES_NAME = "scores.json"
 LOCK_NAME = ".capsie-run"
+
+logger = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -46,6 +50,10 @@ def resumable_state(folder: Path, recipe: Recipe, inputs: dict[str, Any]) -> dic
     fingerprints = {"--data": "data_fingerprint", "--init": "init_fingerprint"}
     if inputs["init"] in list_models() and inputs["init"] == state["inputs"]["init"]:
         del fingerprints["--init"]  # an upgrade may replace a bundled model, and the state holds all the weights
+    is_read_anew = earlier_meshes.explains_difference(state["inputs"], inputs)
+    if is_read_anew:
+        del fingerprints["--data"]
+        differences += earlier_meshes.signs_of_change(folder, state["inputs"], inputs)
     for flag, key in fingerprints.items():
         if state["inputs"][key] != inputs[key]:
             differences.append(f"{flag} has other content (it was {state['inputs'][flag[2:]]})")
@@ -54,4 +62,6 @@ def resumable_state(folder: Path, recipe: Recipe, inputs: dict[str, Any]) -> dic
             f"{folder} holds another run: {'; '.join(differences)}. Repeat its settings to resume it, or choose "
             "another --out (and continue from its model with --init)."
         )
+    if is_read_anew:
+        logger.warning("%s", earlier_meshes.note(state["inputs"], inputs))
     return state

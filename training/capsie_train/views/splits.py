@@ -10,6 +10,7 @@ HELD_OUT_SHARE = 0.2
 # In 3DIEBench's layout these record the split. A render writes its record first and the split files last.
 SPLIT_FILES = ("train_images.npy", "train_labels.npy", "val_images.npy", "val_labels.npy")
 RENDER_RECORD = "render.json"
+MESH_READING = 2  # goes up whenever the same file would give another mesh; runs, renders and the cache record it
 
 
 def held_out(groups: Sequence[str]) -> np.ndarray:

@@ -13,8 +13,9 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh.mesh import Mesh
 from capsie_hub.store.files import atomic_path, cache_folder
 from capsie_train.render.meshes.entry import Entry
+from capsie_train.views.splits import MESH_READING
 
-FOLDER = "meshes-v2"  # a new version gets a new folder, so releases never read each other's files
+FOLDER = f"meshes-v{MESH_READING}"  # releases that read meshes differently never read each other's files
 MISSING = "missing"
 
 

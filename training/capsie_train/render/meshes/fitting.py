@@ -30,5 +30,10 @@ def fit(mesh: TriangleMesh, orientation: np.ndarray, extents: Sequence[float] | 
         mesh.paint.textures,
         mesh.paint.face_textures,
         mesh.paint.opacity,
-        is_wound=True,
+        is_wound=_has_several_looks(mesh),
     )
+
+
+def _has_several_looks(mesh: TriangleMesh) -> bool:
+    """Otherwise it cannot matter which of two faces is drawn, and the mesh keeps the digest that stored runs hold."""
+    return mesh.paint.textures is not None or bool(np.ptp(mesh.colours, axis=0).any() or np.ptp(mesh.paint.opacity))

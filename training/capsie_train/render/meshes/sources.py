@@ -5,14 +5,14 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 from tqdm import tqdm
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.mesh.formats.table import READERS
+from capsie_hub.mesh.formats.table import OTHER_SUFFIXES, READERS
 from capsie_train.render.meshes import cache
 from capsie_train.render.meshes.entry import ORIENTATIONS, Entry, Loaded, Up
 from capsie_train.render.meshes.mesh_files import mesh_file
@@ -23,6 +23,8 @@ from capsie_train.views.splits import held_out
 BUILTIN = "builtin"
 BUILTIN_SEEDS, BUILTIN_TRAIN_SEEDS = 25, 20
 LIBRARY_SUFFIX = ".sh3f"
+LATER_SUFFIXES = (".3mf", ".dae", ".step", ".stp")  # named last, so that part.stl keeps its name in stored renders
+NAMED_FILES = 10  # in a message
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +34,8 @@ class Collection:
     entries: list[Entry]  # sorted by name, with `is_val` set
     digests: list[str]
     skipped: list[str]  # a message for each unreadable mesh
-    problems: list[str]  # and for each that lacks a texture or its materials
+    problems: list[str]  # and for each that is not drawn wholly as its file says
+    other_formats: list[Path] = field(default_factory=list)  # 3D files that are not read
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,12 +53,26 @@ def is_mesh_source(path: str | Path) -> bool:
     """Whether this is the word "builtin", a mesh file, or a folder with meshes and without a data set's own files."""
     if str(path) == BUILTIN:
         return True
+    has_other_format = False
     for file in _files(Path(path)):
         if file.name in ("views.csv", "latent_0.npy"):  # also saves walking through millions of images
             return False
         if file.suffix.lower() in (*READERS, LIBRARY_SUFFIX):
             return True
-    return False
+        has_other_format |= file.suffix.lower() in OTHER_SUFFIXES  # so that the refusal names them
+    return has_other_format
+
+
+def geometry_files(path: Path) -> list[Path]:
+    """The meshes, libraries, materials and buffers of a mesh source."""
+    suffixes = (*READERS, LIBRARY_SUFFIX, ".mtl", ".bin")
+    return [file for file in _files(path) if file.suffix.lower() in suffixes] if is_mesh_source(path) else []
+
+
+def warn_if_up_is_unused(sources: Sequence[str | Path], up: Up) -> None:
+    files = (file for source in sources for file in geometry_files(Path(source).expanduser()))
+    if up != "y" and not any(file.suffix.lower() in READERS for file in files):
+        logger.warning("--up %s has no effect: it applies to mesh files, and the data has none.", up)
 
 
 def collect(sources: Sequence[str | Path], *, image_size: int, up: Up, mapper: Mapper = map) -> Collection:
@@ -63,7 +80,10 @@ def collect(sources: Sequence[str | Path], *, image_size: int, up: Up, mapper: M
     if up not in ORIENTATIONS:
         raise CapsIEError(f"up is {up!r}. Choose from: {', '.join(ORIENTATIONS)}.")
     skipped: list[str] = []
-    entries = [entry for source in sources for entry in _find(source, up, skipped)]
+    other_formats: list[Path] = []
+    entries = [entry for source in sources for entry in _find(source, up, skipped, other_formats)]
+    if other_formats and not entries and not skipped:
+        raise CapsIEError(f"No mesh could be read. {_about_other_formats(other_formats)}")
     entries = list({entry.key: entry for entry in entries}.values())  # a file named twice is one object
     known = {index: found for index, entry in enumerate(entries) if (found := cache.look_up(entry, image_size))}
     missing = [index for index in range(len(entries)) if index not in known]
@@ -83,18 +103,28 @@ def collect(sources: Sequence[str | Path], *, image_size: int, up: Up, mapper: M
         raise CapsIEError(f"No mesh could be read ({len(skipped)} skipped). The first is {skipped[0]}")
     for message in skipped:
         logger.warning("Skipped %s", message)
+    if other_formats:
+        logger.warning("%s", _about_other_formats(other_formats))
     readable.sort(key=lambda pair: pair[0].name)
-    return Collection(_split([entry for entry, _ in readable]), [digest for _, digest in readable], skipped, problems)
+    digests = [digest for _, digest in readable]
+    return Collection(_split([entry for entry, _ in readable]), digests, skipped, problems, other_formats)
 
 
-def _find(source: str | Path, up: Up, skipped: list[str]) -> list[Entry]:
+def _about_other_formats(files: list[Path]) -> str:
+    counts = Counter(file.suffix.lower() for file in files)
+    kinds = ", ".join(f"{count} {suffix}" for suffix, count in counts.most_common())
+    names = ", ".join(file.name for file in files[:NAMED_FILES]) + (", ..." if len(files) > NAMED_FILES else "")
+    return f"Skipped {len(files)} of other 3D formats ({kinds}): {names}. Convert them to one of: {', '.join(READERS)}."
+
+
+def _find(source: str | Path, up: Up, skipped: list[str], other_formats: list[Path]) -> list[Entry]:
     if str(source) == BUILTIN:
         return _builtin()
     path = Path(source)
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist. Give a mesh file, a folder of them, or the word {BUILTIN}.")
     entries: list[Entry] = []
-    before = len(skipped)
+    before = len(skipped) + len(other_formats)
     for file in _files(path):
         if file.suffix.lower() in READERS:
             entries.append(mesh_file(file, path if path.is_dir() else path.parent, up))
@@ -103,9 +133,11 @@ def _find(source: str | Path, up: Up, skipped: list[str]) -> list[Entry]:
                 entries += read_library(file)
             except (CapsIEError, OSError) as error:
                 skipped.append(f"{file}: {error}")
-    if not entries and len(skipped) == before:
+        elif file.suffix.lower() in OTHER_SUFFIXES:
+            other_formats.append(file)
+    if not entries and len(skipped) + len(other_formats) == before:
         raise CapsIEError(f"{path} holds no meshes. These are read: {', '.join((*READERS, LIBRARY_SUFFIX))}.")
-    return entries
+    return sorted(entries, key=lambda entry: entry.origin.lower().endswith(LATER_SUFFIXES))
 
 
 def _files(path: Path) -> Iterator[Path]:
