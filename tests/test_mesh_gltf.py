@@ -116,6 +116,8 @@ def test_the_alpha_cutoff_and_emission(gltf, tmp_path):
     assert_shows(load(gltf.save(tmp_path)), [NOTHING, RED], 2, 1)
     gltf.material(base, emissiveFactor=[0, 0, 1], emissiveTexture=gltf.texture(png([[RED, BLUE]])))
     assert_shows(load(gltf.save(tmp_path)), [RED, MAGENTA], 2, 1)
+    gltf.material(factor=(1, 1, 1, 0.4), alphaMode="MASK")
+    assert "no faces" in refusal(gltf.save(tmp_path))
 
 
 def test_a_skin_follows_its_joints_and_not_its_node(gltf, tmp_path):

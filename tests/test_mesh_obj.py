@@ -84,6 +84,7 @@ def test_random_polygons_keep_their_area_and_their_side(tmp_path):
         lambda text: text.replace("\n", "\r\n"),
         lambda text: text.replace("\n", "\r"),
         lambda text: text.strip(),
+        lambda text: text.replace(" 1 ", " 1,0 "),
         lambda text: text.encode("utf-16"),
         lambda text: text.encode("utf-16-be"),
         lambda text: text.replace("paint", "peinture dorée").encode("latin-1"),
@@ -125,6 +126,11 @@ def test_several_libraries(tmp_path, names):
 def test_where_textures_are_found(tmp_path, statement, place):
     write(tmp_path / place, png())
     assert_shows(load(poster(tmp_path / "mesh", f"map_Kd {statement}")), QUADRANTS)
+
+
+def test_an_absolute_path_is_followed(tmp_path):
+    picture = write(tmp_path / "elsewhere/q.png", png())
+    assert_shows(load(poster(tmp_path / "mesh", f"map_Kd {picture}")), QUADRANTS)
 
 
 def test_map_options_and_opacity_maps(tmp_path):
@@ -181,7 +187,7 @@ def test_what_is_not_drawn_is_named(tmp_path, material, extra, warning):
         (SQUARE + "v 1 0", "truncated"),
         (SQUARE + "f 0 1 2\n", "vertices that it does not have"),
         (SQUARE + "f -5 1 2\n", "vertices that it does not have"),
-        ("v 0,5 0 0\n" + SQUARE + "f 1 2 3\n", "decimal points"),
+        ("v 0,5,0 0 0\n" + SQUARE + "f 1 2 3\n", "where numbers belong"),
     ],
 )
 def test_refusals(tmp_path, text, cause):

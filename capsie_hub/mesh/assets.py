@@ -1,6 +1,7 @@
 """The other files that a mesh names: materials, buffers and textures."""
 
 import posixpath
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +15,7 @@ from capsie_hub.mesh.pictures import PICTURE_ERRORS, Picture
 ReadAsset = Callable[[str], bytes | None]  # the file at a path relative to the mesh, if there is one
 
 # Where exporters and data sets keep textures that they name without a folder. The last is Gazebo's.
-TEXTURE_FOLDERS = ("textures", "texture", "images", "maps", "../textures", "../images", "../materials/textures")
+TEXTURE_FOLDERS = ("textures", "texture", "images", "maps", "materials", "..", "../textures", "../materials/textures")
 
 
 class Assets:
@@ -62,7 +63,7 @@ class Assets:
 
 
 def _places(name: str, folder: str, elsewhere: tuple[str, ...]) -> Iterator[str]:
-    """The path as it is written, then ever shorter ends of it, since it often comes from another machine."""
+    """The path, then ever shorter ends of it, since it often comes from another machine."""
     name = name.strip().strip('"').replace("\\", "/")
     for spelling in (name, unquote(name)):
         steps = [step for step in spelling.split("/") if step][-16:]
@@ -72,6 +73,7 @@ def _places(name: str, folder: str, elsewhere: tuple[str, ...]) -> Iterator[str]
         for other in elsewhere:
             yield posixpath.join(folder, other, *steps[-1:])
             yield posixpath.join(other, *steps[-1:])
+        yield re.sub(r"^file://(/(?=\w:))?", "", spelling)  # an absolute path comes last, so a moved folder wins
 
 
 class Folder:

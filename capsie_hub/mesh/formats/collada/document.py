@@ -62,5 +62,4 @@ class Document:
 
 
 def numbers(element: Element | None, dtype: type = np.float64) -> np.ndarray:
-    text = "" if element is None else (element.text or "").strip()
-    return read_numbers(text.encode(), dtype) if text else np.zeros(0, dtype)
+    return read_numbers(b"" if element is None else (element.text or "").encode(), dtype)

@@ -52,9 +52,13 @@ def read_material(document: Document, binding: Element) -> Material | None:
         opacity,
         _texture(document, effect, reference.get("texture")),
         sets.get(reference.get("texcoord")),
-        tuple(float(reference.findtext(f".//repeat{axis}") or 1) for axis in "UV"),
-        tuple(float(reference.findtext(f".//offset{axis}") or 0) for axis in "UV"),
+        tuple(_number(reference, f".//repeat{axis}", 1.0) for axis in "UV"),
+        tuple(_number(reference, f".//offset{axis}", 0.0) for axis in "UV"),
     )
+
+
+def _number(parent: Element, path: str, default: float) -> float:
+    return float(next(iter(numbers(parent.find(path))), default))
 
 
 def _parameter(effect: Element, name: str | None) -> Element | None:
@@ -75,7 +79,7 @@ def _opacity(effect: Element, shader: Element) -> float:
     if transparent is None or colour is None:
         return 1.0
     mode = transparent.get("opaque", "A_ONE")
-    factor = float(shader.findtext("transparency/float") or 1)
+    factor = _number(shader, "transparency/float", 1.0)
     value = factor * float(colour[:3] @ LUMINANCE if mode.startswith("RGB") else colour[3])
     # Older exporters have the scale the wrong way round, and nobody means a material to be invisible.
     opacity = value if mode.endswith("ONE") else 1 - value

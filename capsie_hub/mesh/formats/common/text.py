@@ -1,6 +1,5 @@
 """Numbers from the lines of a text file, without a Python object for each."""
 
-import warnings
 from typing import NamedTuple
 
 import charset_normalizer
@@ -53,25 +52,22 @@ def word_starts(text: bytes) -> np.ndarray:
 
 def read_rows(text: bytes, dtype: type = np.float64) -> Rows:
     """Each line of `text` must end in a newline. Blank lines are left out."""
-    words = word_starts(text)
-    ends = np.searchsorted(words, np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n")))
+    ends = np.searchsorted(word_starts(text), np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n")))
     lengths = np.diff(ends, prepend=0)
-    values = read_numbers(text, dtype) if len(words) else np.zeros(0, dtype)
-    if len(values) != len(words):
-        raise not_numbers(text)
-    return Rows(values, (ends - lengths)[lengths > 0], lengths[lengths > 0])
+    return Rows(read_numbers(text, dtype), (ends - lengths)[lengths > 0], lengths[lengths > 0])
 
 
 def read_numbers(text: bytes, dtype: type = np.float64) -> np.ndarray:
+    """Some exporters follow their machine's locale, and write decimal commas."""
+    count = len(word_starts(text))
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", DeprecationWarning)  # older NumPy only warns, and stops reading
-            return np.fromstring(text, dtype, sep=" ")
-    except (ValueError, DeprecationWarning):
-        raise not_numbers(text) from None
+        values = np.fromstring(text.replace(b",", b"."), dtype, sep=" ") if count else np.zeros(0, dtype)
+    except ValueError:
+        raise not_numbers() from None
+    if len(values) != count:  # older NumPy stops at the first other word
+        raise not_numbers()
+    return values
 
 
-def not_numbers(text: bytes) -> CapsIEError:
-    if b"," in text:
-        return CapsIEError("its numbers hold commas. Export it with decimal points.")
+def not_numbers() -> CapsIEError:
     return CapsIEError("it has other text where numbers belong. Export it again.")

@@ -36,6 +36,7 @@ class Material:
     colour: np.ndarray  # multiplies the texture and the vertex colours
     opacity: float
     mapping: Mapping | None
+    is_cut_away: bool  # its alpha lies wholly below its cutoff
 
 
 def displayed(linear: np.ndarray) -> np.ndarray:
@@ -66,7 +67,7 @@ class Materials:
         if extension(material, "KHR_materials_transmission").get("transmissionFactor", 0) > 0:
             self.document.assets.warn("KHR_materials_transmission is ignored, so its glass is opaque")
         colour, mapping = self._with_emission(material, tuple(factor[:3]), base)
-        return Material(displayed(colour), opacity, mapping)
+        return Material(displayed(colour), opacity, mapping, is_cut_away=(cutoff or 0) > 1)
 
     def _with_emission(
         self, material: Json, factor: tuple[float, ...], base: Mapping | None

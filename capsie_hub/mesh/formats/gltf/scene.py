@@ -133,6 +133,8 @@ def _part(primitive: Primitive, materials: Materials, weights: list[float]) -> P
     if "material" not in primitive.json:
         return Part(vertices, primitive.faces, GREY if painted is None else painted)
     material = materials.get(primitive.json["material"])
+    if material.is_cut_away:
+        return Part(vertices, primitive.faces[:0])
     colours = material.colour if painted is None else material.colour * painted
     part = Part(vertices, primitive.faces, colours, material.opacity, is_tinted=True)
     if material.mapping is None:

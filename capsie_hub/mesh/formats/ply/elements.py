@@ -73,15 +73,15 @@ def read_elements(content: bytes, header: Header) -> None:
     body = memoryview(content)[header.size :]
     stray = None
     if header.is_text:
-        stray = re.search(rb"(?i)[^-+.\d\sinfae]|(?<!\S)(?!nan|inf)[infae]", body)
+        stray = re.search(rb"(?i)[^-+.,\d\sinfae]|(?<!\S)(?!nan|inf)[infae]", body)
         text = bytes(body[: stray.start()] if stray else body).rstrip(b"-+.eE")
-        body = read_numbers(text).data.cast("B") if text.strip() else memoryview(b"")
+        body = read_numbers(text).view(np.uint8).data
     start = 0
     try:
         for element in header.elements.values():
             start = _read_element(body, start, element)
     except (struct.error, IndexError) as error:
-        raise (not_numbers(stray[0]) if stray and stray[0] != b"\0" else truncated()) from error
+        raise (not_numbers() if stray and stray[0] != b"\0" else truncated()) from error
 
 
 def _read_element(body: memoryview, start: int, element: Element) -> int:

@@ -60,7 +60,9 @@ class _Package:
         return [((_normal(link.path or key[0]), link.object), link.matrix) for link in links]
 
     def face_count(self, key: Key) -> int:
-        return 0 if key[1] == BUILD else len(self._object(key).triangles) // 7
+        """Slicers give the type "other" to shapes that only mark a region."""
+        is_drawn = key[1] != BUILD and self._object(key).attributes.get("type") != "other"
+        return len(self._object(key).triangles) // 7 if is_drawn else 0
 
     def parts(self, key: Key) -> Iterator[Part]:
         own = self._object(key)
