@@ -95,12 +95,13 @@ def _join(parts: list[Part], assets: Assets, texture_size: int) -> TriangleMesh:
         )
         offset += len(used)
     vertices, faces, colours, uv, face_textures, opacity = map(np.concatenate, zip(*pieces, strict=True))
+    del parts, pieces, part, used  # a mesh at the limit has hundreds of megabytes in each
     if not np.isfinite(vertices).all():
         raise CapsIEError("some of its vertices are not finite numbers. Export it again.")
     if not _has_area(vertices, faces):
         raise CapsIEError("none of its faces has any area. Export it as a triangle mesh.")
     stacked = np.stack(list(textures.values())) if textures else None
-    paint = Paint(np.nan_to_num(uv, posinf=0, neginf=0), stacked, face_textures, opacity)
+    paint = Paint(np.nan_to_num(uv, copy=False, posinf=0, neginf=0), stacked, face_textures, opacity)
     return TriangleMesh(vertices, faces, colours, paint=paint)
 
 

@@ -80,7 +80,7 @@ def used_vertices(faces: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray
         return used, inverse.reshape(faces.shape)
     is_used = np.zeros(count, bool)
     is_used[faces] = True
-    return np.flatnonzero(is_used), (np.cumsum(is_used) - 1)[faces]
+    return np.flatnonzero(is_used), (np.cumsum(is_used, dtype=np.int32) - 1)[faces]
 
 
 def groups(keys: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:

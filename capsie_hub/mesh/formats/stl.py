@@ -32,7 +32,7 @@ def read_stl(content: bytes, assets: Assets) -> list[Part]:
     if held < count:
         raise truncated()
     facets = np.frombuffer(content, FACET, count, HEADER)
-    faces = np.arange(3 * count).reshape(-1, 3)
+    faces = np.arange(3 * count, dtype=np.int32).reshape(-1, 3)
     return [Part(facets["corners"].reshape(-1, 3), faces, _colours(content[: HEADER - 4], facets["attribute"]))]
 
 
