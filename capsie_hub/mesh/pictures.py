@@ -28,7 +28,8 @@ class Picture:
         if image.mode.startswith("I"):
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         if max(image.size) > LARGE and image.mode in ("RGB", "L"):  # spares several copies of hundreds of megabytes
-            image = image.reduce(tuple(max(length // max(side, LARGE // 2), 1) for length in image.size))
+            least = max(side, LARGE // 2)
+            image = image.reduce((max(image.width // least, 1), max(image.height // least, 1)))
         return image.convert("RGBA")
 
 

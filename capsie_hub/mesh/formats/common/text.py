@@ -61,7 +61,7 @@ def read_numbers(text: bytes, dtype: type = np.float64) -> np.ndarray:
     """Some exporters follow their machine's locale, and write decimal commas."""
     count = len(word_starts(text))
     try:
-        values = np.fromstring(text.replace(b",", b"."), dtype, sep=" ") if count else np.zeros(0, dtype)
+        values: np.ndarray = np.fromstring(text.replace(b",", b"."), dtype, sep=" ") if count else np.zeros(0, dtype)
     except ValueError:
         raise not_numbers() from None
     if len(values) != count:  # older NumPy stops at the first other word

@@ -108,7 +108,7 @@ class Materials:
         sampler = self.document.get("samplers", texture["sampler"]) if "sampler" in texture else {}
         wraps = WRAPS.get(sampler.get("wrapS", 0), REPEAT), WRAPS.get(sampler.get("wrapT", 0), REPEAT)
         transform = extension(reference, "KHR_texture_transform")
-        uv_set = transform.get("texCoord", reference.get("texCoord", 0))
+        uv_set = (reference | transform).get("texCoord", 0)
         return Mapping(Texture(picture, wraps, sampler.get("magFilter") == NEAREST), uv_set, transform)
 
     def _picture(self, index: int) -> Picture | None:

@@ -13,8 +13,13 @@ from capsie_hub.mesh.pictures import Texture
 from capsie_hub.mesh.triangle_mesh import GREY
 
 CORNER_NAMES = ("vertex_indices", "vertex_index", "vertex_ids", "vertices")
-COLOUR_NAMES = ("red green blue", "r g b", "diffuse_red diffuse_green diffuse_blue", "diffuse_r diffuse_g diffuse_b")
-COLOUR_NAMES += ("ambient_red ambient_green ambient_blue",)
+COLOUR_NAMES = (
+    "red green blue",
+    "r g b",
+    "diffuse_red diffuse_green diffuse_blue",
+    "diffuse_r diffuse_g diffuse_b",
+    "ambient_red ambient_green ambient_blue",
+)
 UV_NAMES = ("s t", "u v", "texture_u texture_v", "texture_s texture_t")
 
 
