@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from tqdm import tqdm
 
 from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.store.backbones import pretrained_encoder_weights
@@ -21,6 +22,7 @@ from capsie_train.methods import create_method
 from capsie_train.methods.batches import StepBatches
 from capsie_train.recipe import Recipe
 from capsie_train.recipes import first_stage
+from capsie_train.run.feature_cache import CachedBatches
 from capsie_train.run.folder import RECIPE_NAME, claim, resumable_state
 from capsie_train.run.logs import RunLog
 from capsie_train.run.loop import run_loop
@@ -41,6 +43,8 @@ class RunOptions:
     """The run's folder. The trained model lands in its model/."""
     data: tuple[str, ...] = ("builtin",)
     """Any of: a 3DIEBench folder, a pack, a folder with views.csv, meshes, or builtin."""
+    backgrounds: Path | None = None
+    """A folder of varied photographs, which the cluttered scene uses as backgrounds and as print on the objects."""
     init: str | None = None
     """Continue from this model (zoo name, folder or Hub id), whose config replaces the recipe's."""
     device: str = "auto"
@@ -48,6 +52,8 @@ class RunOptions:
     """Loader processes for each rank. By default none on a CPU, and up to 12 beside a GPU."""
     compile: bool = False
     """Run the encoder through torch.compile."""
+    cache_gigabytes: float = 40.0
+    """The most disk space for a frozen encoder's features. Those that do not fit are computed again at each use."""
     save_minutes: float = 5.0
     evaluate_every: int | None = None
     """Steps between held-out scores: 0 for none; by default a tenth of the run, and at least 200."""
@@ -89,7 +95,7 @@ def _run(recipe: Recipe, options: RunOptions, world: World) -> RunEnding:
             validates = world.is_first and options.evaluate_objects > 0
             monitor = _create_monitor(recipe, options, views) if validates else None
 
-        batches = StepBatches(views, recipe, world.share(recipe.objects_per_step))
+        batches = StepBatches(views, recipe, world.share(recipe.objects_per_step), method.grid)
         trainer = Trainer(method, world, batches.steps, compiled=options.compile)
         earlier_seconds = 0.0 if state is None else _resume(trainer, state, inputs)
         del state, initial  # each holds a second copy of the weights
@@ -137,6 +143,7 @@ def _open_split(recipe: Recipe, options: RunOptions, split: Split) -> ViewSet:
         scene=recipe.scene,
         classes=recipe.classes,
         rotation_range=recipe.rotation_range,
+        backgrounds=options.backgrounds,
     )
 
 
@@ -201,15 +208,24 @@ def _train(
         if monitor is not None:
             validate(monitor, trainer.method.models[0], log, trainer.step, final=False)
 
+    source = _with_feature_cache(batches, trainer, options) if trainer.recipe.freezes_encoder else batches
     return run_loop(
         trainer,
-        batches.load(trainer.step, workers=_workers(options, trainer.world), device=trainer.world.device),
+        source.load(trainer.step, workers=_workers(options, trainer.world), device=trainer.world.device),
         log,
         save=save,
         save_seconds=60 * options.save_minutes,
         evaluate=evaluate,
         evaluate_every=max(200, trainer.steps // 10) if options.evaluate_every is None else options.evaluate_every,
     )
+
+
+def _with_feature_cache(batches: StepBatches, trainer: Trainer, options: RunOptions) -> CachedBatches:
+    cached = CachedBatches(batches, trainer.method, options.cache_gigabytes)
+    if trainer.world.is_first and cached.bytes:
+        cached.check_space()
+        tqdm.write(f"The encoder's features take up to {cached.bytes / 1e9:.1f} GB in {cached.reader.folder}")
+    return cached
 
 
 def _workers(options: RunOptions, world: World) -> int:

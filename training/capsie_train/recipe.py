@@ -12,6 +12,7 @@ from capsie_hub.errors import CapsIEError
 from capsie_train.views.view_set import Scene
 
 PLATEAU_FALL = 0.3
+ALL_PARTS = "all"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +55,16 @@ class Objective:
     """Over the third quarter of the run, spread moves linearly to this."""
     final_sharpening: float | None = None
     """Likewise for sharpening."""
+    mask: float = 0.0
+    """Weight of the cross entropy between the predicted and the rendered mask."""
+    position: float = 0.0
+    """Weight of the distance between each part's predicted and true position."""
+    normal: float = 0.0
+    """Weight of the distance between each part's predicted and true surface normal."""
+    correspondence: float = 0.0
+    """Weight of InfoNCE between the descriptors of parts that show one surface point in two views."""
+    correspondence_temperature: float = 0.07
+    """Temperature of that InfoNCE loss."""
 
     def at(self, progress: float) -> "Objective":
         """With the spread and the sharpening that hold once this fraction of the run lies behind."""
@@ -83,7 +94,10 @@ class Recipe:
     routing_noise: float = 0.0
     """Self-routing's route weights start with this standard deviation. At 0 all activations start uniform."""
     frozen: tuple[str, ...] = ()
-    """Parts of the encoder that keep their starting weights, such as conv1 bn1 layer1."""
+    """Parts of the encoder that keep their starting weights, such as conv1 layer1 or pos_embed blocks.0.
+    With `all`, the encoder's features are computed once and cached on disk."""
+    int8_encoder: bool = False
+    """On x86 CPUs, compute a wholly frozen transformer's features in 8-bit integers, which is faster."""
     classes: tuple[str, ...] = ()
     """Train and score on these classes of the data only."""
     scene: Scene = "3diebench"
@@ -93,6 +107,8 @@ class Recipe:
     objects_per_step: int = 1024
     """Over all ranks together."""
     views_per_object: int = 2
+    renders_per_object: int | None = None
+    """Draw each mesh's views only this many times, and then repeat them. By default every step draws new ones."""
     same_rotation: bool = False
     """An object's views differ in everything but the rotation. Needs meshes, not stored images."""
     mirror: bool = False
@@ -101,6 +117,8 @@ class Recipe:
     """In an epoch every object is seen once."""
     steps: int | None = None
     """Takes the place of epochs."""
+    optimizer: Literal["adam", "muon"] = "adam"
+    """muon orthogonalises the updates of the head's weight matrices, and leaves the other weights to Adam."""
     learning_rate: float = 1e-3
     encoder_rate: float = 1.0
     """The encoder learns at this multiple of the learning rate."""
@@ -115,7 +133,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         views = 1 if self.method == "supervised-class" else 2
-        least = {"objects_per_step": 2, "views_per_object": views, "epochs": 1, "steps": 1}
+        least = {"objects_per_step": 2, "views_per_object": views, "epochs": 1, "steps": 1, "renders_per_object": 1}
         for name, value in _leaves(self.to_dict() | {"model": {}}):
             if isinstance(value, int | float) and not least.get(name, 0) <= value < math.inf:
                 raise CapsIEError(f"{name} is {value}; it must be at least {least.get(name, 0)}.")
@@ -127,10 +145,16 @@ class Recipe:
             raise CapsIEError("routing_noise is set, but the model has no self-routing. Set it to 0.")
         if self.mirror and self.model.frame != "camera":
             raise CapsIEError("mirror is set, but a mirrored object has no frame of its own. Use the camera frame.")
+        if self.int8_encoder and not self.freezes_encoder:
+            raise CapsIEError("int8_encoder is set, but the encoder trains. Pass --frozen all, or --no-int8-encoder.")
         if self.seed >= 2**63:
             raise CapsIEError(f"seed is {self.seed}; choose one below 2**63.")
         if len(set(self.extra_capsules)) < len(self.extra_capsules):
             raise CapsIEError(f"extra_capsules is {self.extra_capsules}; name each number once.")
+
+    @property
+    def freezes_encoder(self) -> bool:
+        return ALL_PARTS in self.frozen
 
     def total_steps(self, objects: int) -> int:
         return self.steps or math.ceil(self.epochs * objects / self.objects_per_step)

@@ -13,7 +13,7 @@ from capsie_train.data.pack.archive import is_archive
 from capsie_train.data.readers import READERS, find_reader
 from capsie_train.data.readers.table import TABLE_NAME
 from capsie_train.views.combine import Joined, subset
-from capsie_train.views.view_set import Scene, Split, ViewSet
+from capsie_train.views.view_set import PROCEDURAL, Scene, Split, ViewSet
 
 __all__ = ["EmptySplit", "open_views", "subset"]
 
@@ -31,10 +31,12 @@ def open_views(
     scene: Scene = "3diebench",
     classes: Sequence[str] = (),
     rotation_range: float = 90,
+    backgrounds: Path | None = None,
 ) -> ViewSet:
     """One split of the sources, joined in order, and cut to any `classes` named.
 
-    `resize` applies to stored images, and `scene` and `rotation_range` to meshes.
+    `resize` applies to stored images, and `scene` and `rotation_range` to meshes. `backgrounds` is the folder
+    of photographs for the cluttered scene.
     """
     sources = [sources] if isinstance(sources, str | os.PathLike) else sources
     if not sources:
@@ -44,7 +46,9 @@ def open_views(
             raise CapsIEError(f"{name} is {value!r}. Choose from: {', '.join(get_args(kind))}.")
     if image_size < 1:
         raise CapsIEError(f"image_size is {image_size}. Give 1 or more.")
-    parts = [_open(source, split, image_size, resize, scene, rotation_range) for source in sources]
+    if backgrounds is not None and scene != "cluttered":
+        raise CapsIEError("Only the cluttered scene uses --backgrounds. Pass --scene cluttered, or leave it out.")
+    parts = [_open(source, split, image_size, resize, scene, rotation_range, backgrounds) for source in sources]
     views = parts[0] if len(parts) == 1 else Joined(parts)
     if unknown := [name for name in classes if name not in views.classes]:
         raise CapsIEError(f"The data has no class {unknown[0]!r}. Its classes: {', '.join(views.classes) or 'none'}.")
@@ -59,10 +63,16 @@ def open_views(
 
 
 def _open(
-    source: str | Path, split: Split, image_size: int, resize: Resize, scene: Scene, rotation_range: float
+    source: str | Path,
+    split: Split,
+    image_size: int,
+    resize: Resize,
+    scene: Scene,
+    rotation_range: float,
+    backgrounds: Path | None,
 ) -> ViewSet:
     path = Path(source).expanduser()
-    is_builtin = str(source) == "builtin"
+    is_builtin = str(source) in PROCEDURAL
     if not is_builtin:
         if not path.exists():
             raise FileNotFoundError(f"There is no data at {source}. Check the path, or use 'builtin'.")
@@ -81,8 +91,10 @@ def _open(
     from capsie_train.render.live import is_mesh_source, open_meshes  # numba and trimesh are slow to import
 
     if is_builtin or is_mesh_source(path):
-        meshes = "builtin" if is_builtin else path
-        return open_meshes(meshes, split, image_size=image_size, scene=scene, rotation_range=rotation_range)
+        meshes = str(source) if is_builtin else path
+        return open_meshes(
+            meshes, split, image_size=image_size, scene=scene, rotation_range=rotation_range, backgrounds=backgrounds
+        )
     inside = [child for child in sorted(path.glob("*/"))[:20] if child.is_dir() and find_reader(child)]
     hint = f"Did you mean {inside[0]}?" if inside else f"For photographs, add a {TABLE_NAME}."
     signs = ", ".join(f"no {reader.sign}" for reader in READERS.values())

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch.distributed as dist
+from torch import nn
 
 from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.store.files import atomic_path, cache_folder, explained_write
@@ -23,10 +24,14 @@ ALWAYS_IN_KEY = """encoder image_size resize mean std projector projector_width 
 
 
 def model_key(model: CapsIE) -> str:
+    return fingerprint_of(identifying_fields(model.config, ALWAYS_IN_KEY), weights_key(model))
+
+
+def weights_key(network: nn.Module) -> str:
     digest = hashlib.sha256()
-    for name, tensor in model.state_dict().items():
+    for name, tensor in network.state_dict().items():
         digest.update(name.encode() + tensor.float().cpu().numpy().tobytes())
-    return fingerprint_of(identifying_fields(model.config, ALWAYS_IN_KEY), digest.hexdigest())
+    return digest.hexdigest()
 
 
 def cached_features(

@@ -15,11 +15,13 @@ from capsie_train.methods.baselines.supervised import SupervisedClass, Supervise
 from capsie_train.methods.baselines.vicreg import VICReg
 from capsie_train.methods.capsie import CapsIEMethod
 from capsie_train.methods.capsie_contrastive import ContrastiveCapsIE
-from capsie_train.recipe import Recipe
+from capsie_train.methods.geometric import GeometricMethod
+from capsie_train.recipe import ALL_PARTS, Recipe
 
 METHODS: dict[str, type[Method]] = {
     "capsie": CapsIEMethod,
     "capsie-contrastive": ContrastiveCapsIE,
+    "geometric": GeometricMethod,
     "vicreg": VICReg,
     "simclr": SimCLR,
     "simclr-augself": AugSelf,
@@ -44,9 +46,17 @@ def create_method(recipe: Recipe, classes: int) -> Method:
         model.encoder = encoder
         if recipe.routing_noise:
             nn.init.normal_(model.projector.routing.route_weight, std=recipe.routing_noise)
-    parts = dict(encoder.named_children())
     for name in recipe.frozen:
-        if name not in parts:
-            raise CapsIEError(f"frozen names {name!r}, but the encoder's parts are {', '.join(parts)}.")
-        parts[name].requires_grad_(False)
+        _freeze(encoder, name)
     return METHODS[recipe.method](models, recipe, classes)
+
+
+def _freeze(encoder: nn.Module, part: str) -> None:
+    """A part is a layer or a parameter by its dotted name, such as layer1, blocks.0 or pos_embed."""
+    parameters = dict(encoder.named_parameters())
+    if part != ALL_PARTS and part not in parameters and part not in dict(encoder.named_modules()):
+        known = ", ".join(dict.fromkeys(name.split(".")[0] for name in parameters))
+        raise CapsIEError(f"frozen names {part!r}, but the encoder's parts are {known}. Name those, or {ALL_PARTS}.")
+    for name, parameter in parameters.items():
+        if part == ALL_PARTS or f"{name}.".startswith(f"{part}."):
+            parameter.requires_grad_(False)

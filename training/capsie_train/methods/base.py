@@ -31,6 +31,7 @@ class Method(nn.Module, ABC):
     predictors: tuple[str, ...] = ("hypernetwork", "wigner")
     transformations: tuple[str, ...] = ("rotation",)
     takes_extra_capsules = True
+    reads_embedding = True  # otherwise the encoder's blocks after those that the projector reads are not run
 
     def __init__(self, models: Sequence[CapsIE], recipe: Recipe, classes: int) -> None:
         super().__init__()
@@ -53,6 +54,23 @@ class Method(nn.Module, ABC):
     def default_objective(cls) -> Objective:
         return Objective(**cls.loss_settings)
 
+    @property
+    def grid(self) -> tuple[int, int] | None:
+        """The rows and columns of cells in which the method wants the renderer's geometry, if it does."""
+        return None
+
+    def train(self, mode: bool = True) -> "Method":
+        """A wholly frozen encoder stays in eval mode, so that its features of a view never change."""
+        super().train(mode)
+        if self.recipe.freezes_encoder:
+            self.models[0].encoder.eval()
+        return self
+
+    def project(self, model: CapsIE, features: Features, batch: Batch) -> tuple[tuple[Tensor, Tensor], Terms]:
+        """The head's outputs, and any terms on what lies inside the head."""
+        penalty = routing_penalty(model.projector)
+        return model.head(features), {} if penalty is None else {"routing": (ROUTING_PENALTY_WEIGHT, penalty)}
+
     @abstractmethod
     def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
         """`outputs` are (objects, views, ...) over the global batch, in fp32. `batch` is this rank's part.
@@ -64,19 +82,20 @@ class Method(nn.Module, ABC):
         first = self.models[0]
         dtype = compute_dtype(first.device, self.recipe.precision)
         with autocast(first.device, dtype):
-            features = self.features(first, first.normalize(batch.images.flatten(0, 1)))
-            projections = [model.head(features) for model in self.models]
+            if batch.maps is None or batch.embedding is None:
+                features = self.features(first, first.normalize(batch.images.flatten(0, 1)), embed=self.reads_embedding)
+            else:
+                features = Features(batch.maps.flatten(0, 1).permute(0, 3, 1, 2), batch.embedding.flatten(0, 1))
+            projections = [self.project(model, features, batch) for model in self.models]
 
         def whole(local: Tensor | None) -> Tensor | None:
             return None if local is None else batch.gather(at_least_float32(local).unflatten(0, batch.images.shape[:2]))
 
-        embedding = whole(features.embedding)
+        embedding = whole(features.embedding if self.reads_embedding else None)
         terms: Terms = {}
-        for model, projected in zip(self.models, projections, strict=True):
+        for model, (projected, inner_terms) in zip(self.models, projections, strict=True):
             suffix = "" if model is first else f"-{model.config.capsules}"
             outputs = Encoding._make([embedding, *map(whole, projected)])
-            terms |= {name + suffix: term for name, term in self.terms(model, outputs, batch).items()}
-            if (penalty := routing_penalty(model.projector)) is not None:
-                terms["routing" + suffix] = (ROUTING_PENALTY_WEIGHT, penalty)
+            terms |= {name + suffix: term for name, term in (self.terms(model, outputs, batch) | inner_terms).items()}
         loss = torch.stack([weight * value for weight, value in terms.values()]).sum() / len(self.models)
         return loss, {"loss": loss.detach()} | {name: value.detach() for name, (_, value) in terms.items()}

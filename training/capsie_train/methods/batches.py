@@ -1,6 +1,6 @@
 """Training batches. Each depends only on the seed and its step, so a run resumes exactly, on any number of ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -11,13 +11,15 @@ from torch import Tensor
 from capsie_train.data.loading import read_ahead
 from capsie_train.distributed import gather
 from capsie_train.recipe import Recipe
-from capsie_train.views.view_set import Views, ViewSet
+from capsie_train.views.view_set import NORMAL, POSITION, Views, ViewSet
+
+Sample = dict[str, Tensor]  # some views of one object, by the names of Batch's fields; each has a row for each view
 
 
 class Batch(NamedTuple):
     """One rank's objects of one step."""
 
-    images: Tensor  # (objects, views, S, S, 3) uint8
+    images: Tensor  # (objects, views, S, S, 3) uint8; S is 0 where `maps` takes their place
     rotations: Tensor  # (objects, views, 4) xyzw, object to camera
     latents: Tensor  # (objects, views, 7 or 10), with no columns unless every view has them
     labels: Tensor  # (objects,)
@@ -26,6 +28,9 @@ class Batch(NamedTuple):
     progress: float  # the fraction of the run that lies behind
     in_studio: Tensor | None = None  # (objects,) bool: seen in the 3DIEBench scene. None counts as one scene for all
     objects: Tensor | None = None  # (objects,): their numbers in the data
+    geometry: Tensor | None = None  # (objects, views, cells, 10): `Views.geometry`, averaged over each cell
+    maps: Tensor | None = None  # (objects, views, height, width, channels): a frozen encoder's features
+    embedding: Tensor | None = None  # (objects, views, D), with those
 
     def to(self, device: torch.device) -> "Batch":
         return Batch._make(v.to(device, non_blocking=True) if isinstance(v, Tensor) else v for v in self)
@@ -39,45 +44,99 @@ class Batch(NamedTuple):
         return gathered[self.start : self.start + len(self.images)]
 
 
-class StepBatches:
-    """Walks through one shuffle of the objects after another, so that no step is short."""
+class Slot(NamedTuple):
+    """One object's place in a step."""
 
-    def __init__(self, views: ViewSet, recipe: Recipe, slots: range) -> None:
-        self.views, self.recipe, self.slots = views, recipe, slots
+    index: int  # type: ignore[assignment]  # the object's, in the data
+    render: int | None  # which of its `renders_per_object` this is; None for views that are not seen again
+    rng: np.random.Generator
+
+
+class StepBatches:
+    """Walks through one shuffle of the objects after another, so that no step is short.
+
+    With `grid`, the rows and columns of a projector's cells, batches hold the renderer's geometry.
+    """
+
+    def __init__(self, views: ViewSet, recipe: Recipe, slots: range, grid: tuple[int, int] | None = None) -> None:
+        self.views = views
+        self.recipe = recipe
+        self.slots = slots
+        self.grid = grid
         self.steps = recipe.total_steps(len(views))
 
     def __getitem__(self, step: int) -> Batch:
-        recipe, objects, samples, in_studio = self.recipe, [], [], []
-        for slot in self.slots:
-            epoch, place = divmod(step * recipe.objects_per_step + slot, len(self.views))
-            objects.append(int(_shuffle(recipe.seed, epoch, len(self.views))[place]))
-            rng = np.random.default_rng([recipe.seed, 1, step, slot])
-            sample = self.views.sample(objects[-1], recipe.views_per_object, rng, same_rotation=recipe.same_rotation)
-            in_studio.append(sample.latents is not None)
-            samples.append(mirrored(sample) if recipe.mirror and rng.random() < 0.5 else sample)
-        rotations = np.stack([sample.rotations for sample in samples])
-        latents = [rotations[0, :, :0] if sample.latents is None else sample.latents for sample in samples]
-        shared_columns = min(values.shape[1] for values in latents)
-        return Batch(
-            images=torch.from_numpy(np.stack([sample.images for sample in samples])),
-            rotations=torch.from_numpy(rotations),
-            latents=torch.from_numpy(np.stack([values[:, :shared_columns] for values in latents])),
-            labels=torch.from_numpy(self.views.labels[objects]),
-            start=self.slots.start,
-            total=recipe.objects_per_step,
-            progress=step / self.steps,
-            in_studio=torch.tensor(in_studio),
-            objects=torch.tensor(objects),
-        )
+        return self.join([self.sample(slot) for slot in self.plan(step)], step)
 
     def load(self, first_step: int, *, workers: int, device: torch.device) -> Iterator[Batch]:
         loader = read_ahead(self.__getitem__, range(first_step, self.steps), workers=workers, pin=device.type == "cuda")
         return (batch.to(device) for batch in loader)
 
+    def plan(self, step: int) -> Iterator[Slot]:
+        recipe = self.recipe
+        for slot in self.slots:
+            epoch, place = divmod(step * recipe.objects_per_step + slot, len(self.views))
+            index = int(_shuffle(recipe.seed, epoch, len(self.views))[place])
+            if recipe.renders_per_object and self.views.draws_afresh(index):
+                render = epoch % recipe.renders_per_object
+                yield Slot(index, render, np.random.default_rng([recipe.seed, 2, index, render]))
+            else:
+                yield Slot(index, None, np.random.default_rng([recipe.seed, 1, step, slot]))
+
+    def sample(self, slot: Slot) -> Sample:
+        recipe = self.recipe
+        views = self.views.sample(slot.index, recipe.views_per_object, slot.rng, same_rotation=recipe.same_rotation)
+        return self.as_sample(views, mirror=self.is_mirrored(slot))
+
+    def is_mirrored(self, slot: Slot) -> bool:
+        return self.recipe.mirror and slot.rng.random() < 0.5
+
+    def as_sample(self, views: Views, *, mirror: bool) -> Sample:
+        in_studio = np.full(len(views.images), views.latents is not None)
+        views = mirrored(views) if mirror else views
+        latents = views.rotations[:, :0] if views.latents is None else views.latents
+        arrays = {"images": views.images, "rotations": views.rotations, "latents": latents, "in_studio": in_studio}
+        sample = {name: torch.from_numpy(values.copy()) for name, values in arrays.items()}
+        if self.grid and views.geometry is not None:
+            cells = torch.nn.functional.adaptive_avg_pool2d(torch.from_numpy(views.geometry).movedim(3, 1), self.grid)
+            sample["geometry"] = cells.flatten(2).mT.half()
+        return sample
+
+    def join(self, samples: Sequence[Sample], step: int) -> Batch:
+        def stacked(name: str) -> Tensor | None:
+            """Stored images have no geometry. Zeros, which mark no object at all, stand in and teach nothing."""
+            like = next((sample[name] for sample in samples if name in sample), None)
+            return (
+                like
+                if like is None
+                else torch.stack([s.get(name, like.new_zeros(()).expand_as(like)) for s in samples])
+            )
+
+        objects = [slot.index for slot in self.plan(step)]
+        shared_columns = min(sample["latents"].shape[1] for sample in samples)
+        return Batch(
+            images=torch.stack([sample["images"] for sample in samples]),
+            rotations=torch.stack([sample["rotations"] for sample in samples]),
+            latents=torch.stack([sample["latents"][:, :shared_columns] for sample in samples]),
+            labels=torch.from_numpy(self.views.labels[objects]),
+            start=self.slots.start,
+            total=self.recipe.objects_per_step,
+            progress=step / self.steps,
+            in_studio=torch.stack([sample["in_studio"][0] for sample in samples]),
+            objects=torch.tensor(objects),
+            geometry=stacked("geometry"),
+            maps=stacked("maps"),
+            embedding=stacked("embedding"),
+        )
+
 
 def mirrored(views: Views) -> Views:
     """The views of the object's mirror image: with M = diag(-1, 1, 1), R becomes M R M. No latents describe them."""
-    return Views(views.images[:, :, ::-1], views.rotations * np.array([1, -1, -1, 1], dtype=np.float32))
+    geometry = None
+    if views.geometry is not None:
+        geometry = views.geometry[:, :, ::-1].copy()
+        geometry[..., [POSITION.start, NORMAL.start]] *= -1
+    return Views(views.images[:, :, ::-1], views.rotations * np.array([1, -1, -1, 1], dtype=np.float32), None, geometry)
 
 
 @lru_cache(maxsize=2)

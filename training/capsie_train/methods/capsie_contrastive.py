@@ -22,7 +22,50 @@ from capsie_train.recipe import Recipe
 RIVAL_STEPS = 7  # 1,372 rotations, 26 degrees apart
 
 
-class ContrastiveCapsIE(Method):
+class AllPairsMethod(Method):
+    """The terms that make poses predictable, over every pair of an object's views."""
+
+    def __init__(self, models: Sequence[CapsIE], recipe: Recipe, classes: int) -> None:
+        super().__init__(models, recipe, classes)
+        self.rivals = nn.Buffer(WignerPredictor().matrices(even_rotations(RIVAL_STEPS)), persistent=False)
+
+    def scenes(self, batch: Batch) -> Tensor:
+        """For each object of the global batch, a number for the scene that it is seen in."""
+        if batch.in_studio is None:
+            return batch.rotations.new_zeros(batch.total)
+        return batch.gather(batch.in_studio.to(batch.rotations.dtype))
+
+    def pose_terms(self, model: CapsIE, poses: Tensor, batch: Batch) -> Terms:
+        assert model.predictor is not None
+        weights = self.objective
+        rotations = batch.gather(batch.rotations)
+        objects, views = rotations.shape[:2]
+        source, target = losses.ordered_pairs(views, model.device)
+        turns = relative(rotations[:, source], rotations[:, target], model.config.frame).flatten(0, 1)
+        # index_select, since the backward pass of plain indexing adds in a different order from run to run.
+        sources = poses.index_select(1, source).flatten(0, 1)
+        matches = (torch.arange(objects, device=model.device).unsqueeze(1) * views + target).flatten()
+        predicted = model.predictor(sources, turns)
+        every = poses.flatten(0, 1)
+        own = (matches // views).unsqueeze(1) == torch.arange(len(every), device=model.device) // views
+        log_weights = torch.where(own, 1.0, weights.other_objects).log()
+        contrast = losses.info_nce(predicted, every, matches, weights.temperature, log_weights)
+        terms = {"equivariance": (weights.equivariance, contrast)}
+        if weights.rotation and isinstance(model.predictor, WignerPredictor):
+            # A pair and its reverse have the same loss.
+            source, target = torch.triu_indices(views, views, 1, device=model.device)
+            first, second = (poses.index_select(1, side).flatten(0, 1).flatten(2) for side in (source, target))
+            true = model.predictor.matrices(
+                relative(rotations[:, source], rotations[:, target], "camera").flatten(0, 1)
+            )
+            # Against even rivals alone, guessing that the turn is small earns most of the reward.
+            rivals = torch.cat([self.rivals, true])
+            value = losses.rotation_contrast(first, second, true, rivals, weights.rotation_temperature)
+            terms["rotation"] = (weights.rotation, value)
+        return terms
+
+
+class ContrastiveCapsIE(AllPairsMethod):
     loss_settings = {
         **ACTIVATION_SETTINGS,
         "invariance": 0.3,
@@ -46,23 +89,25 @@ class ContrastiveCapsIE(Method):
 
     def __init__(self, models: Sequence[CapsIE], recipe: Recipe, classes: int) -> None:
         super().__init__(models, recipe, classes)
-        self.rivals = nn.Buffer(WignerPredictor().matrices(even_rotations(RIVAL_STEPS)), persistent=False)
         remembered = recipe.objective.embedding_memory * recipe.objects_per_step
         self.memory = Memory(remembered, recipe.views_per_object, models[0].embedding_size) if remembered else None
 
     def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
-        rotations = batch.gather(batch.rotations)
-        paper_terms = activation_terms(outputs.activations, self.objective, batch.progress)
-        identity_terms = self._identity_terms(model, outputs, batch)
-        return paper_terms | identity_terms | self._pose_terms(model, outputs.poses, rotations)
+        weights = self.objective
+        every = outputs.poses.flatten(0, 1)
+        return {
+            **activation_terms(outputs.activations, weights, batch.progress),
+            **self._identity_terms(model, outputs, batch),
+            **self.pose_terms(model, outputs.poses, batch),
+            "variance": (weights.variance, losses.variance_hinge(every)),
+            "covariance": (weights.covariance, losses.covariance_penalty(every)),
+        }
 
     def _identity_terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
         """Uniform activations are a stable point of the paper's two terms. These drive them away from it."""
         weights = self.objective.at(batch.progress)
         deviations = losses.deviations(outputs.activations)
-        scenes = deviations.new_zeros(len(deviations))
-        if batch.in_studio is not None:
-            scenes = batch.gather(batch.in_studio.to(scenes.dtype))
+        scenes = self.scenes(batch).to(deviations.dtype)
         sharpened = losses.log_sharpened(outputs.activations, weights.sharpening).exp()
         terms = {
             "identity": (weights.identity, losses.identity_contrast(deviations, scenes, weights.temperature)),
@@ -76,36 +121,4 @@ class ContrastiveCapsIE(Method):
                 earlier = self.memory(outputs.embedding, scenes, batch.gather(batch.objects))
             value = losses.identity_contrast(outputs.embedding, scenes, weights.embedding_temperature, earlier)
             terms["embedding_identity"] = (weights.embedding_identity * len(self.models), value)
-        return terms
-
-    def _pose_terms(self, model: CapsIE, poses: Tensor, rotations: Tensor) -> Terms:
-        assert model.predictor is not None
-        weights = self.objective
-        objects, views = rotations.shape[:2]
-        source, target = losses.ordered_pairs(views, model.device)
-        turns = relative(rotations[:, source], rotations[:, target], model.config.frame).flatten(0, 1)
-        # index_select, since the backward pass of plain indexing adds in a different order from run to run.
-        sources = poses.index_select(1, source).flatten(0, 1)
-        matches = (torch.arange(objects, device=model.device).unsqueeze(1) * views + target).flatten()
-        predicted = model.predictor(sources, turns)
-        every = poses.flatten(0, 1)
-        own = (matches // views).unsqueeze(1) == torch.arange(len(every), device=model.device) // views
-        log_weights = torch.where(own, 1.0, weights.other_objects).log()
-        contrast = losses.info_nce(predicted, every, matches, weights.temperature, log_weights)
-        terms = {
-            "equivariance": (weights.equivariance, contrast),
-            "variance": (weights.variance, losses.variance_hinge(every)),
-            "covariance": (weights.covariance, losses.covariance_penalty(every)),
-        }
-        if weights.rotation and isinstance(model.predictor, WignerPredictor):
-            # A pair and its reverse have the same loss.
-            source, target = torch.triu_indices(views, views, 1, device=model.device)
-            first, second = (poses.index_select(1, side).flatten(0, 1).flatten(2) for side in (source, target))
-            true = model.predictor.matrices(
-                relative(rotations[:, source], rotations[:, target], "camera").flatten(0, 1)
-            )
-            # Against even rivals alone, guessing that the turn is small earns most of the reward.
-            rivals = torch.cat([self.rivals, true])
-            value = losses.rotation_contrast(first, second, true, rivals, weights.rotation_temperature)
-            terms["rotation"] = (weights.rotation, value)
         return terms

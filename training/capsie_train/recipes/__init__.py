@@ -5,6 +5,7 @@ from dataclasses import replace
 from capsie_hub.config import PAPER_MODEL, ModelConfig
 from capsie_hub.errors import CapsIEError
 from capsie_train.methods.capsie_contrastive import ContrastiveCapsIE
+from capsie_train.methods.geometric import GeometricMethod
 from capsie_train.recipe import Recipe
 from capsie_train.recipes.baselines import BASELINES, PAPER
 
@@ -71,6 +72,32 @@ ZOO_LONG = replace(
     seed=1,
 )
 
+DINO = Recipe(
+    method="geometric",
+    model=ModelConfig(
+        encoder="vit_small_patch14_dinov2",
+        blocks=(3, 6, 9),
+        image_size=112,
+        projector="geometric",
+        projector_width=192,
+        neck_layers=2,
+        capsules=128,
+    ),
+    objective=GeometricMethod.default_objective(),
+    encoder_weights="lvd142m",
+    frozen=("all",),
+    int8_encoder=True,
+    scene="cluttered",
+    objects_per_step=16,
+    views_per_object=6,
+    renders_per_object=8,
+    epochs=24,
+    learning_rate=2e-3,
+    schedule="plateau",
+    warmup=0.02,
+    precision="full",
+)
+
 RECIPES = {
     "quick": replace(
         FAST,
@@ -85,6 +112,7 @@ RECIPES = {
     ),
     "zoo": ZOO,
     "zoo-long": ZOO_LONG,
+    "dino": DINO,
     **{f"paper-{count}": replace(PAPER, model=replace(PAPER_MODEL, capsules=count)) for count in (16, 32, 64)},
     **BASELINES,
 }

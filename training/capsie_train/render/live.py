@@ -3,19 +3,22 @@
 import hashlib
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
 
 from capsie_hub.errors import CapsIEError
+from capsie_hub.mesh.mesh import Mesh
 from capsie_train.render import random_scene, studio_scene
+from capsie_train.render.cluttered import scene as cluttered
+from capsie_train.render.cluttered.photographs import PhotographPool
 from capsie_train.render.meshes.cache import read_mesh
 from capsie_train.render.meshes.entry import Entry, Up
 from capsie_train.render.meshes.sources import Collection, collect, is_mesh_source
 from capsie_train.views.fingerprints import identifying_fields
-from capsie_train.views.view_set import EULER_ANGLES, UNLABELLED, Scene, Split, Views, ViewSet
+from capsie_train.views.view_set import EULER_ANGLES, SHAPES, UNLABELLED, Scene, Split, Views, ViewSet
 
 __all__ = ["MeshViews", "is_mesh_source", "open_meshes"]
 
@@ -23,6 +26,8 @@ __all__ = ["MeshViews", "is_mesh_source", "open_meshes"]
 LOOK_VERSION = 1  # goes up whenever the same settings would give other pictures
 STUDIO_SHARE = 1 / 2  # of the samples of the mixed scene
 ALL_ROUND_SHARE = 1 / 4  # of the samples of the random scene; the views of the others lie near each other
+CLUTTERED_STUDIO_SHARE = 1 / 5  # of the samples of the cluttered scene, which are drawn in the 3DIEBench scene
+PRINT_SHARE, SHAPES_PRINT_SHARE = 0.25, 0.75  # of the meshes in the cluttered scene, and of the plain shapes there
 SIZES = range(8, 2049)
 
 logger = logging.getLogger(__name__)
@@ -47,7 +52,7 @@ class Settings:
             raise CapsIEError(f"views is {self.views}. Ask for at least one.")
         if self.seed < 0:
             raise CapsIEError(f"seed is {self.seed}. Choose 0 or more.")
-        if self.translation and self.scene == "random":
+        if self.translation and self.scene in ("random", "cluttered"):
             raise CapsIEError("Only the 3diebench scene has a translation. Choose that scene, or leave it out.")
 
     def identity(self) -> dict[str, Any]:
@@ -58,11 +63,35 @@ class Settings:
         return f"Settings({', '.join(f'{name}={value!r}' for name, value in self.identity().items())})"
 
 
-def fixed_views(entry: Entry, settings: Settings, views: Sequence[int], rotation_range: float = 90) -> Views:
-    """Each view has its own seed, so it depends neither on the other views nor on the other objects."""
+@dataclass(frozen=True)
+class Clutter:
+    """What the cluttered scene puts on and around an object."""
+
+    neighbours: Sequence[Entry]
+    photographs: PhotographPool
+
+    def subject(self, entry: Entry, mesh: Mesh, size: int, rng: np.random.Generator) -> cluttered.Subject:
+        picks = (self.neighbours[index] for index in rng.integers(len(self.neighbours), size=cluttered.NEIGHBOURS))
+        others = [read_mesh(other, size) for other in picks if other.name != entry.name]
+        print_share = SHAPES_PRINT_SHARE if _is_plain_shape(entry) else PRINT_SHARE
+        return cluttered.random_subject(mesh, others, self.photographs, print_share, rng)
+
+
+def _is_plain_shape(entry: Entry) -> bool:
+    return entry.origin.startswith(f"{SHAPES} ")
+
+
+def fixed_views(
+    entry: Entry, settings: Settings, views: Sequence[int], rotation_range: float = 90, clutter: Clutter | None = None
+) -> Views:
+    """Each view has its own seed, so it does not depend on the other views. Only clutter shows other objects."""
     mesh = read_mesh(entry, settings.size)
     name = int.from_bytes(hashlib.sha256(entry.name.encode()).digest()[:8], "big")
     rngs = [np.random.default_rng([settings.seed, name, 1 + view]) for view in views]
+    if clutter is not None:
+        among = clutter.subject(entry, mesh, settings.size, np.random.default_rng([settings.seed, name, 0]))
+        rotations = [cluttered.random_rotations(among, 1, rng)[0] for rng in rngs]
+        return replace(cluttered.views(among, rotations, settings.size, rngs), geometry=None)
     if settings.scene == "random":
         subject = random_scene.random_subject(np.random.default_rng([settings.seed, name, 0]))
         rotations = [random_scene.any_rotation(subject, rng) for rng in rngs]
@@ -79,7 +108,14 @@ def fixed_views(entry: Entry, settings: Settings, views: Sequence[int], rotation
 class MeshViews(ViewSet):
     """`entries[i].credit` names the creator, library and licence of a Sweet Home 3D object."""
 
-    def __init__(self, collection: Collection, split: Split, settings: Settings, rotation_range: float = 90) -> None:
+    def __init__(
+        self,
+        collection: Collection,
+        split: Split,
+        settings: Settings,
+        rotation_range: float = 90,
+        backgrounds: Path | None = None,
+    ) -> None:
         if split not in get_args(Split):
             raise CapsIEError(f"split is {split!r}. Choose from: {', '.join(get_args(Split))}.")
         chosen = [i for i, entry in enumerate(collection.entries) if split == "all" or entry.is_val == (split == "val")]
@@ -92,17 +128,30 @@ class MeshViews(ViewSet):
         self.view_counts = np.full(len(chosen), settings.views, dtype=np.int64)
         content = (LOOK_VERSION, settings, self.names, [collection.digests[index] for index in chosen])
         narrowed = () if rotation_range == 90 else (float(rotation_range),)  # saved runs predate the range
-        self.fingerprint = hashlib.sha256(repr(content + narrowed).encode()).hexdigest()
+        self.clutter = None
+        if settings.scene == "cluttered":
+            self.clutter = Clutter(self.entries, PhotographPool(backgrounds, split))
+        pictured = () if self.clutter is None else (self.clutter.photographs.fingerprint,)
+        self.fingerprint = hashlib.sha256(repr(content + narrowed + pictured).encode()).hexdigest()
 
     def read(self, index: int, views: Sequence[int] | None = None) -> Views:
         available = range(self.settings.views)
         chosen = available if views is None else [available[view] for view in views]
-        return fixed_views(self.entries[index], self.settings, chosen, self.rotation_range)
+        return fixed_views(self.entries[index], self.settings, chosen, self.rotation_range, self.clutter)
+
+    def draws_afresh(self, index: int) -> bool:
+        return True
 
     def sample(self, index: int, count: int, rng: np.random.Generator, *, same_rotation: bool = False) -> Views:
         """Fresh views, all in one scene. With `same_rotation` they differ in everything but the rotation."""
         size, scene = self.settings.size, self.settings.scene
         mesh = read_mesh(self.entries[index], size)
+        if self.clutter is not None and (
+            rng.random() >= CLUTTERED_STUDIO_SHARE or _is_plain_shape(self.entries[index])
+        ):
+            among = self.clutter.subject(self.entries[index], mesh, size, rng)
+            drawn = cluttered.random_rotations(among, count, rng)
+            return cluttered.views(among, [drawn[0]] * count if same_rotation else drawn, size, [rng] * count)
         if scene == "random" or (scene == "mixed" and rng.random() >= STUDIO_SHARE):
             subject = random_scene.random_subject(rng)
             if rng.random() < ALL_ROUND_SHARE:
@@ -114,7 +163,7 @@ class MeshViews(ViewSet):
         latents = np.stack([studio_scene.random_latent(rng, rotation_range=self.rotation_range) for _ in range(count)])
         if same_rotation:
             latents[:, EULER_ANGLES] = latents[0, EULER_ANGLES]
-        return studio_scene.views(mesh, latents, size)
+        return studio_scene.views(mesh, latents, size, geometry=self.clutter is not None)
 
 
 def open_meshes(
@@ -127,12 +176,13 @@ def open_meshes(
     seed: int = 0,
     up: Up = "y",
     rotation_range: float = 90,
+    backgrounds: Path | None = None,
 ) -> MeshViews:
     """Open a mesh file, a folder of them, or "builtin".
 
     `read` gives the `views` fixed views that `capsie-train render` would write, and `sample` draws fresh ones.
     The mixed scene samples from both scenes, and reads as "3diebench". In the 3diebench scene each Euler angle lies
-    within `rotation_range` degrees of zero.
+    within `rotation_range` degrees of zero. The cluttered scene takes its photographs from the folder `backgrounds`.
     """
     if not 0 < rotation_range <= 90:
         raise CapsIEError(f"rotation_range is {rotation_range}. Give degrees above 0, and at most 90.")
@@ -146,4 +196,4 @@ def open_meshes(
         )
     if collection.skipped:
         logger.warning("Unreadable meshes skipped in %s: %d.", source, len(collection.skipped))
-    return MeshViews(collection, split, settings, rotation_range)
+    return MeshViews(collection, split, settings, rotation_range, backgrounds)

@@ -35,12 +35,12 @@ def random_subject(rng: np.random.Generator) -> Subject:
     stretch = np.exp(rng.uniform(-0.2, 0.2, 3))
     rest = Rotation.from_quat(rng.standard_normal(4)) if rng.random() < 0.1 else Rotation.identity()
     margin = rng.uniform(0, 0.25) if rng.random() < 0.35 else None
-    return Subject(stretch / stretch.max(), _random_finish(rng), rest, rng.uniform(0.65, 1.2), margin)
+    return Subject(stretch / stretch.max(), random_finish(rng), rest, rng.uniform(0.65, 1.2), margin)
 
 
 def any_rotation(subject: Subject, rng: np.random.Generator) -> Rotation:
     """Object to camera: from any azimuth, mostly from above, with some roll."""
-    return _camera(_random_angles(rng)) * subject.rest
+    return world_to_camera(_random_angles(rng)) * subject.rest
 
 
 def nearby_rotations(subject: Subject, count: int, rng: np.random.Generator) -> Rotation:
@@ -49,9 +49,9 @@ def nearby_rotations(subject: Subject, count: int, rng: np.random.Generator) -> 
     roll = 40 if rng.random() < 0.25 else 10
     angles = base + rng.uniform(-1, 1, (count, 3)) * (55, 30, roll)
     angles[:, 1] = angles[:, 1].clip(-30, 90)
-    steps = (_camera(angles) * _camera(base).inv()).as_rotvec()
+    steps = (world_to_camera(angles) * world_to_camera(base).inv()).as_rotvec()
     steps *= REACH / np.maximum(np.linalg.norm(steps, axis=1, keepdims=True), REACH)
-    return Rotation.from_rotvec(steps) * _camera(base) * subject.rest
+    return Rotation.from_rotvec(steps) * world_to_camera(base) * subject.rest
 
 
 def views(
@@ -80,7 +80,7 @@ def _picture(mesh: Mesh, subject: Subject, rotation: Rotation, size: int, rng: n
         focal=focal,
         background=random_background(rng, size),
         floor=Floor(vector(up), float(position @ up) + lowest, is_lit=False, shadow=shadow),
-        lights=_random_lights(rng, to_camera, position),
+        lights=random_lights(rng, to_camera, position),
         finish=subject.finish,
     )
     return to_bytes(_photographed(draw(mesh, shot).image, rng))
@@ -100,14 +100,14 @@ def _random_angles(rng: np.random.Generator) -> np.ndarray:
     return np.array([rng.uniform(0, 360), rng.triangular(-15, 20, 85), rng.normal(0, 5)])
 
 
-def _camera(angles: np.ndarray) -> Rotation:
-    """World to camera. The 3DIEBench camera has an elevation of 45 degrees."""
+def world_to_camera(angles: np.ndarray) -> Rotation:
+    """From azimuth, elevation and roll in degrees. The 3DIEBench camera has an elevation of 45 degrees."""
     azimuth, elevation, roll = np.radians(angles).T[..., None]
     turn = Rotation.from_rotvec(elevation * (1, 0, 0) - (math.pi / 4, 0, 0))
     return Rotation.from_rotvec(roll * (0, 0, 1)) * turn * WORLD_TO_CAMERA * Rotation.from_rotvec(azimuth * (0, 0, 1))
 
 
-def _random_finish(rng: np.random.Generator) -> Finish:
+def random_finish(rng: np.random.Generator) -> Finish:
     kind, grey = rng.random(), np.full((3, 3), 1 / 3)
     mixing, lift = np.eye(3), np.zeros(3)
     if kind < 0.3:  # other hues
@@ -128,7 +128,7 @@ def _random_finish(rng: np.random.Generator) -> Finish:
     )
 
 
-def _random_lights(rng: np.random.Generator, to_camera: np.ndarray, position: np.ndarray) -> Lights:
+def random_lights(rng: np.random.Generator, to_camera: np.ndarray, position: np.ndarray) -> Lights:
     towards_spot = to_camera @ direction(rng.uniform(0, 1.1), rng.uniform(0, 2 * math.pi))
     towards_sun = direction(math.pi - rng.uniform(0, 1.2), rng.uniform(0, 2 * math.pi))  # on the camera's side
     ambient, sun, spot = rng.uniform((0.06, 0.25, 0.1), (0.4, 0.85, 1.0))[:, None] * np.exp(rng.normal(0, 0.08, (3, 3)))

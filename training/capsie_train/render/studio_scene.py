@@ -10,6 +10,7 @@ from capsie_hub.mesh.drawing.draw import Shot, direction, draw, to_bytes
 from capsie_hub.mesh.drawing.shading import Floor, Lights
 from capsie_hub.mesh.drawing.vectors import vector
 from capsie_hub.mesh.mesh import Mesh
+from capsie_train.render.geometry import surface_geometry
 from capsie_train.views.latents import WORLD_TO_CAMERA, rotations_from_latents
 from capsie_train.views.view_set import EULER_ANGLES, FLOOR_HUE, LIGHT_HUE, LIGHT_PHI, LIGHT_THETA, TRANSLATION, Views
 
@@ -34,18 +35,23 @@ def random_latent(rng: np.random.Generator, *, translation: bool = False, rotati
     return latent.astype(np.float32)
 
 
-def views(mesh: Mesh, latents: np.ndarray, size: int) -> Views:
+def views(mesh: Mesh, latents: np.ndarray, size: int, *, geometry: bool = False) -> Views:
     """The pictures that (V, 7) or (V, 10) latents describe."""
     rotations = rotations_from_latents(latents)
-    matrices = Rotation.from_quat(rotations).as_matrix()
-    images = [_picture(mesh, latent, matrix, size) for latent, matrix in zip(latents, matrices, strict=True)]
-    return Views(np.stack(images), rotations, latents)
+    images, surfaces = [], []
+    for latent, matrix in zip(latents, Rotation.from_quat(rotations).as_matrix(), strict=True):
+        shot = _shot(latent, matrix, size)
+        drawn = draw(mesh, shot)
+        images.append(to_bytes(drawn.image))
+        if geometry:
+            surfaces.append(surface_geometry(mesh, shot, drawn))
+    return Views(np.stack(images), rotations, latents, np.stack(surfaces) if geometry else None)
 
 
-def _picture(mesh: Mesh, latent: np.ndarray, rotation: np.ndarray, size: int) -> np.ndarray:
+def _shot(latent: np.ndarray, rotation: np.ndarray, size: int) -> Shot:
     towards_spot = _TO_CAMERA @ direction(latent[LIGHT_THETA], latent[LIGHT_PHI])
     moves = len(latent) > 7
-    shot = Shot(
+    return Shot(
         rotation=rotation,
         scale=np.full(3, MOVING_RADIUS if moves else RADIUS),
         position=_ORIGIN + _TO_CAMERA @ latent[TRANSLATION] if moves else _ORIGIN,
@@ -62,4 +68,3 @@ def _picture(mesh: Mesh, latent: np.ndarray, rotation: np.ndarray, size: int) ->
             cone=(math.cos(SPOT_CONE), math.cos(0.7 * SPOT_CONE)),
         ),
     )
-    return to_bytes(draw(mesh, shot).image)

@@ -14,6 +14,7 @@ from capsie_hub.precision import compute_dtype
 from capsie_train.distributed import GlobalBatchNorm, World
 from capsie_train.methods import Method
 from capsie_train.methods.batches import Batch
+from capsie_train.run.muon import MuonAndAdam
 from capsie_train.run.state import STORED_MODELS
 
 
@@ -55,12 +56,7 @@ class Trainer:
             if parameter.requires_grad:
                 groups[self.recipe.encoder_rate if parameter in in_encoder else 1.0].append(parameter)
         self.rate_multiples = list(groups)
-        self.optimizer = torch.optim.Adam(
-            [{"params": parameters} for parameters in groups.values()],
-            lr=self.recipe.learning_rate,
-            weight_decay=self.recipe.weight_decay,
-            fused=True,
-        )
+        self.optimizer = _create_optimizer(method, [{"params": parameters} for parameters in groups.values()])
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=self.dtype == torch.float16)
 
     def train_step(self, batch: Batch) -> dict[str, Tensor]:
@@ -97,6 +93,14 @@ class Trainer:
         self.optimizer.load_state_dict(state["optimizer"])
         if state["scaler"]:  # empty if saved on hardware that needed no loss scaling
             self.scaler.load_state_dict(state["scaler"])
+
+
+def _create_optimizer(method: Method, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+    recipe = method.recipe
+    if recipe.optimizer == "adam":
+        return torch.optim.Adam(groups, lr=recipe.learning_rate, weight_decay=recipe.weight_decay, fused=True)
+    layers = [layer for model in method.models for layer in model.projector.modules() if isinstance(layer, nn.Linear)]
+    return MuonAndAdam(groups, [layer.weight for layer in layers], recipe.learning_rate, recipe.weight_decay)
 
 
 def _renamed(weights: dict[str, Tensor], old: str, new: str) -> dict[str, Tensor]:

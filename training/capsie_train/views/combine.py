@@ -31,6 +31,9 @@ class Subset(ViewSet):
             return super().sample(index, count, rng)
         return self._whole.sample(int(self._indices[index]), count, rng, same_rotation=same_rotation)
 
+    def draws_afresh(self, index: int) -> bool:
+        return not self._capped and self._whole.draws_afresh(int(self._indices[index]))
+
 
 class Joined(ViewSet):
     """Several sources in a row. Classes of the same name are one class."""
@@ -55,6 +58,10 @@ class Joined(ViewSet):
     def sample(self, index: int, count: int, rng: np.random.Generator, *, same_rotation: bool = False) -> Views:
         part, inner = self._locate(index)
         return part.sample(inner, count, rng, same_rotation=same_rotation)
+
+    def draws_afresh(self, index: int) -> bool:
+        part, inner = self._locate(index)
+        return part.draws_afresh(inner)
 
     def _locate(self, index: int) -> tuple[ViewSet, int]:
         index = range(len(self))[index]

@@ -10,12 +10,20 @@ import numpy as np
 from capsie_hub.errors import CapsIEError
 
 Split = Literal["train", "val", "all"]
-Scene = Literal["3diebench", "random", "mixed"]  # where meshes are drawn
+Scene = Literal["3diebench", "random", "mixed", "cluttered"]  # where meshes are drawn
 
+PROCEDURAL = BUILTIN, SHAPES = ("builtin", "builtin-shapes")  # the words that name sources of generated meshes
 UNLABELLED = "unlabelled"  # the class folder of objects that have no class
 
 # Columns of a 3DIEBench latent.
 EULER_ANGLES, FLOOR_HUE, LIGHT_THETA, LIGHT_PHI, LIGHT_HUE, TRANSLATION = slice(0, 3), 3, 4, 5, 6, slice(7, 10)
+
+# Channels of a view's geometry, all 0 off the object. Positions and normals have the camera's axes.
+MASK = 0
+POSITION = slice(1, 4)  # from the object's centre, in half widths of the picture
+NORMAL = slice(4, 7)
+POINT = slice(7, 10)  # in the object's own frame, in its radii: the same in every view
+GEOMETRY_CHANNELS = 10
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,7 @@ class Views:
     images: np.ndarray  # (V, S, S, 3) uint8
     rotations: np.ndarray  # (V, 4) float32 xyzw, object to camera, with OpenCV's axes: x right, y down, z forward
     latents: np.ndarray | None = None  # (V, 7 or 10) float32, where the scene is 3DIEBench's
+    geometry: np.ndarray | None = None  # (V, S, S, 10) float32, in training samples of the cluttered scene
 
 
 class ViewSet(ABC):
@@ -53,5 +62,11 @@ class ViewSet(ABC):
                 "Views that share one rotation have to be drawn afresh, and this data is stored images. "
                 "Train on a folder of meshes, or on 'builtin'."
             )
-        available = int(self.view_counts[index])
-        return self.read(index, np.resize(rng.permutation(available), count).tolist())
+        return self.read(index, self.pick_views(index, count, rng))
+
+    def pick_views(self, index: int, count: int, rng: np.random.Generator) -> list[int]:
+        return np.resize(rng.permutation(int(self.view_counts[index])), count).tolist()
+
+    def draws_afresh(self, index: int) -> bool:
+        """Whether `sample` renders new views of the object. Otherwise it reads those that `pick_views` chooses."""
+        return False

@@ -58,6 +58,9 @@ class Sketch:
     def metal(self) -> Colour:
         return colorsys.hsv_to_rgb(self.between(0, 1), self.between(0, 0.1), self.between(0.25, 0.85))
 
+    def add(self, solid: solids.Solid, colour: Colour) -> None:
+        self._parts.append((solid, colour))
+
     def box(self, x: Span, y: Span, z: Span, colour: Colour) -> None:
         low, high = np.array([_ends(x), _ends(y), _ends(z)]).T
         vertices, faces, normals = solids.cube()

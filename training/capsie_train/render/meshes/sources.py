@@ -19,9 +19,10 @@ from capsie_train.render.meshes.mesh_files import mesh_file
 from capsie_train.render.meshes.sweet_home import read_library
 from capsie_train.render.workers import Mapper
 from capsie_train.views.splits import held_out
+from capsie_train.views.view_set import BUILTIN, PROCEDURAL, SHAPES
 
-BUILTIN = "builtin"
 BUILTIN_SEEDS, BUILTIN_TRAIN_SEEDS = 25, 20
+SHAPES_SEEDS, SHAPES_TRAIN_SEEDS = 250, 200
 LIBRARY_SUFFIX = ".sh3f"
 LATER_SUFFIXES = (".3mf", ".dae", ".step", ".stp")  # named last, so that part.stl keeps its name in stored renders
 NAMED_FILES = 10  # in a message
@@ -44,14 +45,14 @@ class Procedural(Entry):
     seed: int
 
     def load(self, texture_side: int) -> Loaded:
-        from capsie_train.render.builtin import build
+        from capsie_train.render.builtin import build, shapes
 
-        return Loaded(build(self.class_name, self.seed))
+        return Loaded((shapes.build_shape if self.class_name in shapes.SHAPES else build)(self.class_name, self.seed))
 
 
 def is_mesh_source(path: str | Path) -> bool:
     """Whether this is the word "builtin", a mesh file, or a folder with meshes and without a data set's own files."""
-    if str(path) == BUILTIN:
+    if str(path) in PROCEDURAL:
         return True
     has_other_format = False
     for file in _files(Path(path)):
@@ -118,8 +119,8 @@ def _about_other_formats(files: list[Path]) -> str:
 
 
 def _find(source: str | Path, up: Up, skipped: list[str], other_formats: list[Path]) -> list[Entry]:
-    if str(source) == BUILTIN:
-        return _builtin()
+    if str(source) in PROCEDURAL:
+        return _procedural(str(source))
     path = Path(source)
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist. Give a mesh file, a folder of them, or the word {BUILTIN}.")
@@ -154,23 +155,27 @@ def _files(path: Path) -> Iterator[Path]:
         yield from (Path(folder, name) for name in sorted(names) if not name.startswith("."))
 
 
-def _builtin() -> list[Entry]:
+def _procedural(source: str) -> list[Entry]:
     from capsie_train.render import builtin
+    from capsie_train.render.builtin import shapes
 
+    classes = sorted(shapes.SHAPES) if source == SHAPES else builtin.CLASSES
+    seeds = SHAPES_SEEDS if source == SHAPES else BUILTIN_SEEDS
+    train_seeds = SHAPES_TRAIN_SEEDS if source == SHAPES else BUILTIN_TRAIN_SEEDS
     code = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(Path(builtin.__file__).parent.glob("*.py"))))
     return [
         Procedural(
             label=name,
-            identifier=f"{BUILTIN}-{seed:02}",
+            identifier=f"{source}-{seed:02}",
             group=f"{name} {seed}",
-            origin=f"{BUILTIN} {name} {seed}",
+            origin=f"{source} {name} {seed}",
             key=f"{code.hexdigest()} {name} {seed}",
-            is_val=seed >= BUILTIN_TRAIN_SEEDS,
+            is_val=seed >= train_seeds,
             class_name=name,
             seed=seed,
         )
-        for name in builtin.CLASSES
-        for seed in range(BUILTIN_SEEDS)
+        for name in classes
+        for seed in range(seeds)
     ]
 
 

@@ -1,0 +1,75 @@
+"""The objective of the geometric projector: the fast objective's pose terms, and the renderer's word on each part.
+
+Data without geometry, such as photographs or 3DIEBench, trains it from the rotations alone.
+"""
+
+from torch import Tensor
+
+from capsie_hub import CapsIE, Encoding
+from capsie_hub.layers.encoders.backbones import Features
+from capsie_hub.layers.geometric import Parts
+from capsie_hub.precision import no_autocast
+from capsie_train.methods import losses, part_losses
+from capsie_train.methods.base import Terms
+from capsie_train.methods.batches import Batch
+from capsie_train.methods.capsie_contrastive import AllPairsMethod
+from capsie_train.views.view_set import GEOMETRY_CHANNELS, MASK, NORMAL, POINT, POSITION
+
+
+class GeometricMethod(AllPairsMethod):
+    loss_settings = {
+        "equivariance": 0.5,
+        "temperature": 0.1,
+        "other_objects": 0.2,
+        "rotation": 0.5,
+        "rotation_temperature": 0.05,
+        "identity": 0.3,
+        "mask": 3.0,
+        "position": 6.0,
+        "normal": 2.0,
+        "correspondence": 1.0,
+        "correspondence_temperature": 0.07,
+    }
+    projectors = ("geometric",)
+    predictors = ("wigner",)
+    takes_extra_capsules = False
+    reads_embedding = False
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return self.models[0].projector.grid
+
+    def project(self, model: CapsIE, features: Features, batch: Batch) -> tuple[tuple[Tensor, Tensor], Terms]:
+        parts = model.projector.parts(features.maps)
+        with no_autocast(model.device):
+            terms = self._part_terms(parts, batch) if self.recipe.scene == "cluttered" else {}
+        return model.projector.route(parts), terms
+
+    def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
+        weights = self.objective
+        deviations = losses.deviations(outputs.activations)
+        identity = losses.identity_contrast(deviations, self.scenes(batch), weights.temperature)
+        return {"identity": (weights.identity, identity), **self.pose_terms(model, outputs.poses, batch)}
+
+    def _part_terms(self, parts: Parts, batch: Batch) -> Terms:
+        weights = self.objective
+        parts = Parts._make(values.unflatten(0, batch.rotations.shape[:2]) for values in parts)
+        geometry = batch.geometry
+        if geometry is None:  # every rank must give the same terms, also one that has only stored images this step
+            geometry = parts.foreground.new_zeros(*parts.foreground.shape, GEOMETRY_CHANNELS)
+        geometry = geometry.to(parts.foreground.dtype)
+        mask = geometry[..., MASK]
+        truth = geometry / mask.clamp_min(1e-3).unsqueeze(3)  # the mean over the part of the cell that is object
+        errors = {
+            "mask": (weights.mask, part_losses.mask_error(parts.foreground, mask)),
+            "position": (weights.position, part_losses.position_error(parts.positions - truth[..., POSITION], mask)),
+            "normal": (weights.normal, part_losses.vector_error(parts.normals - truth[..., NORMAL], mask)),
+            "correspondence": (
+                weights.correspondence,
+                part_losses.correspondence_error(
+                    parts.descriptors, truth[..., POINT], mask, weights.correspondence_temperature
+                ),
+            ),
+        }
+        is_known = mask.flatten(1).any(1)
+        return {name: (weight, batch.gather(error * is_known).mean()) for name, (weight, error) in errors.items()}

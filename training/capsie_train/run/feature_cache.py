@@ -1,0 +1,158 @@
+"""Batches for a frozen encoder, whose features of each view are computed once and kept on disk.
+
+A file holds one render of a mesh, or all the stored views of an object. Files appear whole, and any rank makes those
+that it does not find, so a run can stop at any moment and ranks need not share a disk. Features are rounded to int8
+whether they are stored or not, so what the cache holds never changes what a run learns.
+"""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from capsie_hub import CapsIE, CapsIEError
+from capsie_hub.precision import autocast, compute_dtype
+from capsie_hub.store.files import atomic_path, cache_folder
+from capsie_train.data.loading import read_ahead
+from capsie_train.evaluation.cache import weights_key
+from capsie_train.methods import Method
+from capsie_train.methods.batches import Batch, Sample, Slot, StepBatches
+from capsie_train.run.int8 import runs_int8, with_int8_encoder
+from capsie_train.views.fingerprints import fingerprint_of
+from capsie_train.views.view_set import GEOMETRY_CHANNELS
+
+CACHE_VERSION = 1  # part of the key, so other versions' files are never read
+IMAGES_AT_ONCE = 64
+
+
+class Fetched(NamedTuple):
+    sample: Sample  # with features if it was cached, and otherwise with images
+    path: Path | None  # where it belongs, if it is new and is to be kept
+    rows: list[int] | slice  # the views that the step uses
+
+
+class CacheReader:
+    """The part that loader processes run: it reads a file or else the images, and needs no model."""
+
+    def __init__(self, batches: StepBatches, folder: Path, files: set[tuple[int, int]]) -> None:
+        self.batches = batches
+        self.folder = folder
+        self.files = files  # the object and the render of those within the cache's bound
+
+    def __call__(self, step: int) -> list[Fetched]:
+        return [self.fetch(slot) for slot in self.batches.plan(step)]
+
+    def fetch(self, slot: Slot) -> Fetched:
+        batches = self.batches
+        render = slot.render or 0
+        if (slot.index, render) not in self.files or (batches.recipe.same_rotation and slot.render is None):
+            return Fetched(batches.sample(slot), None, slice(None))
+        rows: list[int] | slice = slice(None)
+        mirror = False
+        if slot.render is None:
+            rows = batches.views.pick_views(slot.index, batches.recipe.views_per_object, slot.rng)
+            mirror = batches.is_mirrored(slot)
+        path = self.folder / str(slot.index) / f"{render}{'-mirrored' if mirror else ''}.safetensors"
+        with suppress(OSError, SafetensorError):
+            return Fetched(load_file(path), None, rows)
+        if slot.render is None:
+            return Fetched(batches.as_sample(batches.views.read(slot.index), mirror=mirror), path, rows)
+        return Fetched(batches.sample(slot), path, rows)
+
+
+class CachedBatches:
+    def __init__(self, batches: StepBatches, method: Method, gigabytes: float) -> None:
+        self.batches = batches
+        self.method = method
+        self.steps = batches.steps
+        self.in_int8 = method.recipe.int8_encoder and runs_int8(self.model.device)
+        files, self.bytes = self._within(gigabytes * 1e9)
+        self.reader = CacheReader(batches, cache_folder() / "training-features" / self._key(), files)
+
+    @property
+    def model(self) -> CapsIE:
+        return self.method.models[0]
+
+    @cached_property
+    def encoding_model(self) -> CapsIE:
+        return with_int8_encoder(self.model) if self.in_int8 else self.model
+
+    def check_space(self) -> None:
+        folder = self.reader.folder
+        folder.mkdir(parents=True, exist_ok=True)
+        needed = self.bytes - sum(file.stat().st_size for file in folder.glob("*/[0-9]*"))
+        if needed > (free := shutil.disk_usage(folder).free):
+            raise CapsIEError(
+                f"The encoder's features need {needed / 1e9:.1f} GB in {folder.parent}, which has {free / 1e9:.1f} GB "
+                "free. Point CAPSIE_CACHE at a larger disk, or lower --cache-gigabytes."
+            )
+
+    def load(self, first_step: int, *, workers: int, device: torch.device) -> Iterator[Batch]:
+        steps = range(first_step, self.steps)
+        for step, fetched in zip(steps, read_ahead(self.reader, steps, workers=workers), strict=True):
+            samples = [self.with_features(one) for one in fetched]
+            batch = self.batches.join(samples, step).to(device)
+            assert batch.maps is not None
+            scales = torch.stack([sample["scales"] for sample in samples]).to(device)
+            yield batch._replace(maps=batch.maps.float().mul_(scales))
+
+    def with_features(self, fetched: Fetched) -> Sample:
+        sample, path, rows = fetched
+        if "maps" not in sample:
+            sample = sample | self._encode(sample["images"]) | {"images": sample["images"][:, :0, :0]}
+        if path is not None:
+            with atomic_path(path) as partial:
+                save_file({name: values.contiguous() for name, values in sample.items()}, partial)
+        return {name: values[rows] for name, values in sample.items()}
+
+    @torch.no_grad()
+    def _encode(self, images: torch.Tensor) -> Sample:
+        model = self.encoding_model
+        with autocast(model.device, compute_dtype(model.device, self.method.recipe.precision)):
+            parts = [
+                self.method.features(model, model.normalize(part), embed=self.method.reads_embedding)
+                for part in images.split(IMAGES_AT_ONCE)
+            ]
+        maps = torch.cat([part.maps for part in parts]).float().permute(0, 2, 3, 1)
+        scales = maps.abs().amax((1, 2), keepdim=True).clamp_min(1e-12) / 127  # for each view and channel
+        return {
+            "maps": (maps / scales).round().to("cpu", torch.int8),
+            "scales": scales.cpu(),
+            "embedding": torch.cat([part.embedding for part in parts]).float().cpu(),
+        }
+
+    def _within(self, bound: float) -> tuple[set[tuple[int, int]], int]:
+        """The files that fit in `bound` bytes, earlier renders first, and their size."""
+        views, recipe, grid = self.batches.views, self.batches.recipe, self.batches.grid
+        view_bytes = self.model.map_shape.numel() + 4 * (self.model.map_shape[0] + self.model.embedding_size + 16)
+        view_bytes += 2 * GEOMETRY_CHANNELS * grid[0] * grid[1] if grid else 0
+        files = set()
+        total = 0
+        for render in range(recipe.renders_per_object or 1):
+            for index in range(len(views)):
+                if views.draws_afresh(index):
+                    count = recipe.views_per_object if recipe.renders_per_object else 0
+                else:
+                    count = 0 if render else int(views.view_counts[index]) * (1 + recipe.mirror)
+                if count and total + (size := count * view_bytes + 1024) <= bound:
+                    files.add((index, render))
+                    total += size
+        return files, total
+
+    def _key(self) -> str:
+        """What decides the files' contents. Runs that differ in their heads, losses or length share them."""
+        recipe, config = self.batches.recipe, self.model.config
+        return fingerprint_of(
+            CACHE_VERSION,
+            weights_key(self.model.encoder),
+            [config.encoder, config.blocks, config.mean, config.std, self.method.reads_embedding],
+            [self.batches.views.fingerprint, self.batches.grid],
+            [recipe.seed, recipe.views_per_object, recipe.same_rotation, recipe.mirror],
+            [str(compute_dtype(self.model.device, recipe.precision)), self.in_int8],
+        )
