@@ -1,12 +1,16 @@
 """Running a model over a user's images without touching its state."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from capsie_hub.errors import CapsIEError
+from capsie_hub.images.batches import ImageBatch, Images, OnError, image_batches
+from capsie_hub.images.cropping import DETAIL, crop_to_objects
 from capsie_hub.precision import Precision, autocast, compute_dtype
 
 if TYPE_CHECKING:
@@ -23,6 +27,27 @@ def in_eval_mode(module: Module) -> Module:
     twin.training = False
     twin._modules = {name: child if child is None else in_eval_mode(child) for name, child in module._modules.items()}
     return twin
+
+
+def model_batches(
+    model: "CapsIE", images: Images, *, batch_size: int = 64, crop: bool = False, on_error: OnError | None = None
+) -> Iterator[ImageBatch]:
+    """The images at the model's size: whole, or each cropped to its object."""
+    size = model.config.image_size
+    if crop:
+        require_masks(model, "cannot crop. Crop the pictures yourself, or use")
+    batches = image_batches(
+        images, DETAIL * size if crop else size, model.config.resize, batch_size=batch_size, on_error=on_error
+    )
+    if not crop:
+        return batches
+    masks_of = functools.partial(model.masks, batch_size=batch_size)
+    return (batch._replace(pixels=crop_to_objects(batch.pixels, size, masks_of)) for batch in batches)
+
+
+def require_masks(model: "CapsIE", otherwise: str) -> None:
+    if model.config.projector != "geometric":
+        raise CapsIEError(f"This model does not find the object in a picture, so it {otherwise} capsie-dino.")
 
 
 @torch.no_grad()

@@ -11,18 +11,21 @@ from torch import Tensor, nn
 
 from capsie_hub.config import MAX_PARAMETERS, ModelConfig
 from capsie_hub.errors import CapsIEError
-from capsie_hub.images import Images, image_batches
-from capsie_hub.inference import in_eval_mode, run_batches
+from capsie_hub.images import Images
+from capsie_hub.images.transform import Transform
+from capsie_hub.inference import in_eval_mode, model_batches, require_masks, run_batches
 from capsie_hub.layers.encoders.backbones import Features, create_encoder, encoder_features, trial_features
 from capsie_hub.layers.predictors import comparable, create_hue_predictor, create_predictor
 from capsie_hub.layers.projectors import PROJECTORS
 from capsie_hub.precision import Precision, resolve_device
-from capsie_hub.rotation_search import RotationModes, search_rotations
+from capsie_hub.provenance import note_origin
+from capsie_hub.rotation_search import search_rotations
 from capsie_hub.rotations import RotationLike, as_quaternions
 from capsie_hub.store.card import default_card
 from capsie_hub.store.checkpoint import first_non_finite, load_model
 from capsie_hub.store.registry import find_model
 from capsie_hub.store.storage import reduce_precision, write_folder
+from capsie_hub.uncertainty import RelativeRotations, Seen, expected_errors, look_at
 
 PREDICT_BATCH = 4096
 
@@ -40,6 +43,7 @@ class CapsIE(nn.Module):
 
     `images` is a path, a folder, a PIL image, an array, a tensor, or a sequence or iterator of those. The calls that
     take them resize, normalise and batch, run in eval mode without gradients, and return float32 tensors on the CPU.
+    With `crop=True`, a model that has `masks` first finds the object in each picture, and then looks at it alone.
     """
 
     def __init__(self, config: ModelConfig) -> None:
@@ -104,6 +108,11 @@ class CapsIE(nn.Module):
     def device(self) -> torch.device:
         return self.pixel_mean.device
 
+    @property
+    def transform(self) -> Transform:
+        """For a torch Dataset: turns one image into its part of the batch that `forward` takes."""
+        return Transform(self.config.image_size, self.config.resize, self.config.mean, self.config.std)
+
     def normalize(self, pixels: Tensor) -> Tensor:
         """uint8 (N, S, S, 3) to what `forward` takes: (N, 3, S, S), on the model's device and in its dtype."""
         if not isinstance(pixels, Tensor) or pixels.dtype != torch.uint8 or pixels.shape[3:] != (3,):
@@ -131,26 +140,50 @@ class CapsIE(nn.Module):
         """The projector's part of `forward`: the invariant and the equivariant output. A baseline may lack either."""
         return self.projector(*features)
 
-    def encode(self, images: Images, *, batch_size: int = 64, precision: Precision = "full") -> Encoding:
+    def encode(
+        self, images: Images, *, batch_size: int = 64, precision: Precision = "full", crop: bool = False
+    ) -> Encoding:
         """Embedding, activations and poses from one pass. precision="fast" uses bf16 or fp16 where hardware has it."""
-        outputs = run_batches(self, self._pixels(images, batch_size), lambda model, batch: model(batch), precision)
-        return Encoding._make(outputs)
+        outputs = run_batches(
+            self, self._pixels(images, batch_size, crop), lambda model, batch: model(batch), precision
+        )
+        encoding = Encoding._make(outputs)
+        note_origin(encoding.embedding, self)
+        return encoding
 
-    def embed(self, images: Images, *, batch_size: int = 64, precision: Precision = "full") -> Tensor:
+    def embed(
+        self, images: Images, *, batch_size: int = 64, precision: Precision = "full", crop: bool = False
+    ) -> Tensor:
         """(N, embedding_size): the encoder's own pooled representation."""
-        return self._output(lambda model, batch: model.features(batch).embedding, images, batch_size, precision)
+        return self._output(lambda model, batch: model.features(batch).embedding, images, batch_size, precision, crop)
 
-    def activations(self, images: Images, *, batch_size: int = 64, precision: Precision = "full") -> Tensor:
+    def activations(
+        self, images: Images, *, batch_size: int = 64, precision: Precision = "full", crop: bool = False
+    ) -> Tensor:
         """(N, C): what the object is, however it is turned. Rows sum to 1."""
         if not self.config.has_capsules:
             raise CapsIEError("This model has no capsules, so it has no activations. Call embed instead.")
-        return self._output(lambda model, batch: model._projected(batch)[0], images, batch_size, precision)
+        return self._output(lambda model, batch: model._projected(batch)[0], images, batch_size, precision, crop)
 
-    def poses(self, images: Images, *, batch_size: int = 64, precision: Precision = "full") -> Tensor:
+    def poses(
+        self, images: Images, *, batch_size: int = 64, precision: Precision = "full", crop: bool = False
+    ) -> Tensor:
         """(N, C, 4, 4): how the object is turned, as learned codes, which are not rotation matrices."""
         if not self.config.has_capsules and self.config.predictor == "none":
             raise CapsIEError("This model has no equivariant output, so it has no poses. Call embed instead.")
-        return self._output(lambda model, batch: model._projected(batch)[1], images, batch_size, precision)
+        return self._output(lambda model, batch: model._projected(batch)[1], images, batch_size, precision, crop)
+
+    def masks(
+        self, images: Images, *, batch_size: int = 64, precision: Precision = "full", crop: bool = False
+    ) -> Tensor:
+        """(N, h, w) in 0..1: where the object is in the model's square input, which with `crop` is the crop."""
+        require_masks(self, "has no masks. Use")
+
+        def foreground(model: CapsIE, batch: Tensor) -> Tensor:
+            parts = model.projector.parts(model.features(batch, embed=False).maps)
+            return parts.foreground.sigmoid().unflatten(1, model.projector.grid)
+
+        return self._output(foreground, images, batch_size, precision, crop)
 
     @torch.no_grad()
     def predict(self, poses: Tensor, rotation: RotationLike) -> Tensor:
@@ -178,36 +211,47 @@ class CapsIE(nn.Module):
         return torch.cat([predictor(part.to(like), turns.to(like)).to("cpu", torch.float32) for part, turns in chunks])
 
     @overload
-    def relative_rotation(self, a: Images, b: Images) -> Tensor: ...
+    def relative_rotation(self, a: Images, b: Images, *, crop: bool = False) -> Tensor: ...
     @overload
-    def relative_rotation(self, a: Images, b: Images, *, modes: int) -> RotationModes: ...
+    def relative_rotation(self, a: Images, b: Images, *, modes: int, crop: bool = False) -> RelativeRotations: ...
 
-    def relative_rotation(self, a: Images, b: Images, *, modes: int | None = None) -> Tensor | RotationModes:
+    def relative_rotation(
+        self, a: Images, b: Images, *, modes: int | None = None, crop: bool = False
+    ) -> Tensor | RelativeRotations:
         """(N, 4) xyzw: the rotation in `config.frame` that takes view a to view b. Either side may be one image.
 
-        A symmetric object has several answers: `modes=k` returns the best k as (N, k, 4), with their (N, k) scores.
+        A symmetric object has several answers: `modes=k` returns the best k as (N, k, 4), with their (N, k) scores
+        and the best one's `uncertainty`, which is its expected error in degrees.
         """
         predictor = self._rotation_predictor()
-        first, second = (comparable(predictor, self.poses(images)) for images in (a, b))
-        if len(first) != len(second) and 1 not in (len(first), len(second)):
-            raise CapsIEError(f"a holds {len(first)} images and b {len(second)}. Pass equally many, or one of either.")
-        first, second = torch.broadcast_tensors(first, second)
-        found = search_rotations(
-            predictor, first.to(self.device), second.to(self.device), modes=1 if modes is None else modes
-        )
-        return found.rotations[:, 0].cpu() if modes is None else RotationModes(*(values.cpu() for values in found))
+        first, second = (look_at(self, self._pixels(images, 64, crop)) for images in (a, b))
+        counts = (len(first.poses), len(second.poses))
+        if counts[0] != counts[1] and 1 not in counts:
+            raise CapsIEError(f"a holds {counts[0]} images and b {counts[1]}. Pass equally many, or one of either.")
+        first, second = (Seen._make(side) for side in zip(*map(torch.broadcast_tensors, first, second), strict=True))
+        poses = (comparable(predictor, seen.poses).to(self.device) for seen in (first, second))
+        found = search_rotations(predictor, *poses, modes=1 if modes is None else modes)
+        if modes is None:
+            return found.rotations[:, 0].cpu()
+        result = RelativeRotations(*(values.cpu() for values in found))
+        result.uncertainty = expected_errors(self.config, first, second, result)
+        return result
 
-    def _pixels(self, images: Images, batch_size: int) -> Iterator[Tensor]:
-        batches = image_batches(images, self.config.image_size, self.config.resize, batch_size=batch_size)
-        return (batch.pixels for batch in batches)
+    def _pixels(self, images: Images, batch_size: int, crop: bool) -> Iterator[Tensor]:
+        return (batch.pixels for batch in model_batches(self, images, batch_size=batch_size, crop=crop))
 
     def _projected(self, batch: Tensor) -> tuple[Tensor, Tensor]:
         return self.head(self.features(batch, embed=False))
 
     def _output(
-        self, output: Callable[["CapsIE", Tensor], Tensor], images: Images, batch_size: int, precision: Precision
+        self,
+        output: Callable[["CapsIE", Tensor], Tensor],
+        images: Images,
+        batch_size: int,
+        precision: Precision,
+        crop: bool,
     ) -> Tensor:
-        pixels = self._pixels(images, batch_size)
+        pixels = self._pixels(images, batch_size, crop)
         return cast(Tensor, run_batches(self, pixels, lambda model, batch: [output(model, batch)], precision)[0])
 
     def _rotation_predictor(self) -> nn.Module:

@@ -11,7 +11,6 @@ from torch.nn.functional import normalize
 
 from capsie_hub import CapsIE, CapsIEError, Encoding, Gallery
 from capsie_hub.gallery.vector_blocks import BLOCK_ROWS
-from capsie_hub.provenance import note_origin
 from capsie_hub.rotations import angle_between, as_quaternions
 from capsie_train.benchmarks.gallery import benchmark_gallery
 from tiny import random_images, tiny_model
@@ -85,9 +84,7 @@ def test_single_additions_copy_each_row_only_a_few_times(model, monkeypatch):
 
 def test_another_models_encoding_is_refused_and_a_rounded_copys_is_not(model, tmp_path):
     def encoded_by(source):
-        encoding = source.encode(IMAGES)
-        note_origin(encoding.embedding, source)
-        return encoding
+        return source.encode(IMAGES)
 
     gallery = Gallery(model, encoded_by(CapsIE.from_pretrained(model.save_pretrained(tmp_path, dtype="int8"))))
     for call in (gallery.add, gallery.search):

@@ -21,6 +21,7 @@ def made_up_step(model):
     rotations = torch.nn.functional.normalize(torch.randn(4, 2, 4), dim=2)
     images = torch.zeros(4, 2, 32, 32, 3, dtype=torch.uint8)
     batch = Batch(images, rotations, torch.rand(4, 2, 10), torch.arange(4) % 2, 0, 4, 0.6, objects=torch.arange(4))
+    batch = batch._replace(geometry=torch.rand(4, 2, 4, 10))
     outputs = model.eval()(torch.zeros(1, 3, 32, 32))
     poses = None if outputs.poses is None else torch.randn(4, 2, *outputs.poses.shape[1:]) / 4
     return Encoding(torch.randn(4, 2, model.embedding_size), torch.randn(4, 2, 3).softmax(2), poses), batch
@@ -30,8 +31,10 @@ def made_up_step(model):
 @torch.no_grad()
 def test_exactly_the_declared_settings_change_the_loss(name):
     recipe = next(recipe for recipe in RECIPES.values() if recipe.method == name)
-    config = replace(recipe.model, encoder="test_resnet", image_size=32, capsules=3, projector_width=8)
-    recipe = replace(recipe, model=config, objects_per_step=4, views_per_object=2, extra_capsules=(), frozen=())
+    config = replace(recipe.model, encoder="test_resnet", image_size=32, capsules=3, projector_width=32, blocks=())
+    recipe = replace(
+        recipe, model=config, objects_per_step=4, views_per_object=2, extra_capsules=(), frozen=(), int8_encoder=False
+    )
     (model,) = create_method(recipe, 2).models
     outputs, batch = made_up_step(model)
 
@@ -39,7 +42,8 @@ def test_exactly_the_declared_settings_change_the_loss(name):
         torch.manual_seed(0)
         method = METHODS[name]([model], replace(recipe, objective=replace(ALL_ON, **changes)), 2)
         steps = [method.terms(model, outputs, batch) for _ in range(3)]  # enough to fill a memory
-        return sum(weight * value.item() for weight, value in steps[-1].values())
+        inner = method.project(model, model.features(torch.randn(8, 3, 32, 32)), batch)[1]
+        return sum(weight * value.item() for weight, value in (steps[-1] | inner).values())
 
     usual = loss()
     read = {field for field in asdict(ALL_ON) if loss(**{field: 1}) != usual}

@@ -9,9 +9,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.images import image_batches
 from capsie_hub.images.folders import image_files
 from capsie_hub.images.rendered import is_contact_sheet
+from capsie_hub.inference import model_batches
 from capsie_hub.model import CapsIE, Encoding
 from capsie_hub.precision import Precision
 from capsie_hub.store.files import atomic_path
@@ -23,7 +23,7 @@ def named_images(path: Path) -> list[Path]:
 
 
 def read_files(
-    model: CapsIE, paths: Sequence[Path], *, skip_unreadable: bool, batch_size: int = 64
+    model: CapsIE, paths: Sequence[Path], *, skip_unreadable: bool, crop: bool = False, batch_size: int = 64
 ) -> Iterator[tuple[list[str], Tensor]]:
     """Batches of file names and their pixels, with progress and skipped files on stderr."""
     files = [file for path in paths for file in named_images(path)]
@@ -39,8 +39,7 @@ def read_files(
             progress.write(printable(f"Skipped: {error}"), file=sys.stderr)
             progress.update()
 
-        size, resize = model.config.image_size, model.config.resize
-        for batch in image_batches(files, size, resize, batch_size=batch_size, on_error=unreadable):
+        for batch in model_batches(model, files, batch_size=batch_size, crop=crop, on_error=unreadable):
             yield [str(name) for name in batch.names], batch.pixels
             progress.update(len(batch.names))
     if len(skipped) == len(files):
@@ -50,13 +49,15 @@ def read_files(
 
 
 def stream_files(
-    model: CapsIE, paths: Sequence[Path], *, skip_unreadable: bool, batch_size: int = 64
+    model: CapsIE, paths: Sequence[Path], *, skip_unreadable: bool, crop: bool = False, batch_size: int = 64
 ) -> tuple[list[str], Iterator[Tensor]]:
     """Batches of pixels for a call that takes images, and a list that fills with their names as they are read."""
     names: list[str] = []
 
     def pixels() -> Iterator[Tensor]:
-        for batch_names, batch in read_files(model, paths, skip_unreadable=skip_unreadable, batch_size=batch_size):
+        for batch_names, batch in read_files(
+            model, paths, skip_unreadable=skip_unreadable, crop=crop, batch_size=batch_size
+        ):
             names.extend(batch_names)
             yield batch
 
@@ -64,9 +65,15 @@ def stream_files(
 
 
 def encode_files(
-    model: CapsIE, paths: Sequence[Path], *, skip_unreadable: bool, batch_size: int = 64, precision: Precision = "full"
+    model: CapsIE,
+    paths: Sequence[Path],
+    *,
+    skip_unreadable: bool,
+    crop: bool = False,
+    batch_size: int = 64,
+    precision: Precision = "full",
 ) -> tuple[list[str], Encoding]:
-    names, pixels = stream_files(model, paths, skip_unreadable=skip_unreadable, batch_size=batch_size)
+    names, pixels = stream_files(model, paths, skip_unreadable=skip_unreadable, crop=crop, batch_size=batch_size)
     return names, model.encode(pixels, batch_size=batch_size, precision=precision)
 
 

@@ -26,6 +26,7 @@ def embed(
     device: str = "cpu",
     batch_size: int = 64,
     precision: Literal["full", "fast"] = "full",
+    crop: bool = False,
     skip_unreadable: bool = False,
     overwrite: bool = False,
 ) -> None:
@@ -38,6 +39,7 @@ def embed(
         device: Such as cpu, cuda or auto.
         batch_size: Images in one pass of the model.
         precision: fast uses bf16 or fp16 where the hardware has it.
+        crop: Find the object in each picture and crop to it. The model must have masks, as capsie-dino does.
         skip_unreadable: List damaged and non-image files and go on, instead of stopping.
         overwrite: Replace an earlier output of this command.
     """
@@ -55,7 +57,7 @@ def embed(
     loaded = CapsIE.from_pretrained(model, device=device)
     with atomic_path(out, overwrite=overwrite) as partial:  # first, so that an unwritable place fails before the work
         names, encoding = encode_files(
-            loaded, images, skip_unreadable=skip_unreadable, batch_size=batch_size, precision=precision
+            loaded, images, skip_unreadable=skip_unreadable, crop=crop, batch_size=batch_size, precision=precision
         )
         arrays = {
             name: values.contiguous().numpy() for name, values in encoding._asdict().items() if values is not None

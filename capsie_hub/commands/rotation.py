@@ -1,13 +1,17 @@
 """`capsie rotation`"""
 
+import math
 from pathlib import Path
 
 from capsie_hub.errors import CapsIEError
 
 _FRAMES = {"camera": "the camera's frame (x right, y down, z forward)", "object": "the object's frame"}
+UNCERTAIN_DEGREES = 30
 
 
-def rotation(a: Path, b: Path, /, *, model: str = "capsie-32", modes: int = 1, device: str = "cpu") -> None:
+def rotation(
+    a: Path, b: Path, /, *, model: str = "capsie-32", modes: int = 1, crop: bool = False, device: str = "cpu"
+) -> None:
     """Estimate the rotation that takes one view of an object to another.
 
     Args:
@@ -15,6 +19,7 @@ def rotation(a: Path, b: Path, /, *, model: str = "capsie-32", modes: int = 1, d
         b: The image after it.
         model: A zoo name, a folder or a Hub id.
         modes: List up to this many answers, best first. A symmetric object has several.
+        crop: Find the object in each picture and crop to it. The model must have masks, as capsie-dino does.
         device: Such as cpu, cuda or auto.
     """
     import torch
@@ -26,7 +31,7 @@ def rotation(a: Path, b: Path, /, *, model: str = "capsie-32", modes: int = 1, d
         if path.is_dir():
             raise CapsIEError(f"{path} is a folder. Give two image files.")
     loaded = CapsIE.from_pretrained(model, device=device)
-    found = loaded.relative_rotation(a, b, modes=modes)
+    found = loaded.relative_rotation(a, b, modes=modes, crop=crop)
     print(f"Rotation in {_FRAMES[loaded.config.frame]}:")
     print(f"{'score':>6}  {'degrees':>7}  {'axis x y z':<20}  quaternion x y z w")
     for quaternion, score in zip(found.rotations[0], found.scores[0], strict=True):
@@ -34,3 +39,15 @@ def rotation(a: Path, b: Path, /, *, model: str = "capsie-32", modes: int = 1, d
             degrees = angle_between(quaternion, torch.tensor([0.0, 0, 0, 1]))
             axis = " ".join(f"{value:+.3f}" for value in torch.nn.functional.normalize(quaternion[:3], dim=0))
             print(f"{score:6.3f}  {degrees:7.1f}  {axis}  " + " ".join(f"{value:+.4f}" for value in quaternion))
+    print(_in_words(float(found.uncertainty[0])))
+
+
+def _in_words(degrees: float) -> str:
+    if math.isnan(degrees):
+        return "This model has no estimate of its error, which needs the Wigner predictor."
+    if degrees < UNCERTAIN_DEGREES:
+        return f"The expected error is {degrees:.0f} degrees."
+    return (
+        f"This answer is uncertain: the expected error is {degrees:.0f} degrees. The pictures may show different "
+        "objects or none, a symmetric object, or views with little in common."
+    )

@@ -23,8 +23,8 @@ from capsie_hub.gallery.vector_blocks import (
     merge_batches,
     take_rows,
 )
-from capsie_hub.images import Images, image_batches
-from capsie_hub.inference import in_eval_mode
+from capsie_hub.images import Images
+from capsie_hub.inference import in_eval_mode, model_batches
 from capsie_hub.layers.predictors import comparable
 from capsie_hub.model import CapsIE, Encoding, checked_model
 from capsie_hub.precision import resolve_device
@@ -70,6 +70,7 @@ class Gallery:
         *,
         keys: Iterable[Any] | None = None,
         rotations: RotationLike | None = None,
+        crop: bool = False,
     ) -> None:
         self.model = model = checked_model(model)
         self.keys: list[Key] = []
@@ -77,7 +78,7 @@ class Gallery:
         self._blocks: list[Block] = []
         self._unmerged: deque[Block] = deque()  # added since the blocks were last read
         self._widths = {name: rows.shape[1] for name, rows in self._columns(model.encode([])).items()}
-        self.add(images, keys=keys, rotations=rotations)
+        self.add(images, keys=keys, rotations=rotations, crop=crop)
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -88,7 +89,12 @@ class Gallery:
         return self._entries().rotations
 
     def add(
-        self, images: Images | Encoding, *, keys: Iterable[Any] | None = None, rotations: RotationLike | None = None
+        self,
+        images: Images | Encoding,
+        *,
+        keys: Iterable[Any] | None = None,
+        rotations: RotationLike | None = None,
+        crop: bool = False,
     ) -> None:
         """Add all of the images or, after an error, none.
 
@@ -101,7 +107,7 @@ class Gallery:
 
         blocks: list[Block] = []
         names: list[str | None] = []
-        for encoding, batch_names in self._encodings(images):
+        for encoding, batch_names in self._encodings(images, crop):
             append_rows(blocks, self._checked_columns(encoding))
             names += batch_names
         if given is not None and len(given) != len(names):
@@ -125,6 +131,7 @@ class Gallery:
         rotation: RotationLike | None = None,
         k: int = 5,
         groups: Iterable[Any] | None = None,
+        crop: bool = False,
     ) -> Hits:
         """The k entries, or all if there are fewer, whose embeddings are most like each query's.
 
@@ -135,7 +142,7 @@ class Gallery:
             raise CapsIEError(f"k is {k!r}; choose a whole number of at least 1.")
         if not len(self):
             raise CapsIEError("The gallery is empty. Add images before searching.")
-        encoding = self._own(queries) if isinstance(queries, Encoding) else self.model.encode(queries)
+        encoding = self._own(queries, crop) if isinstance(queries, Encoding) else self.model.encode(queries, crop=crop)
         columns = self._checked_columns(encoding)
         poses = comparable(self.model.predictor, encoding.poses)
         if rotation is None:
@@ -197,17 +204,19 @@ class Gallery:
                 have, fix = ("have", "Pass rotations=") if quaternions is None else ("have no", "Leave rotations out")
                 raise CapsIEError(f"The entries of this gallery {have} rotations, and new ones must match. {fix}.")
 
-    def _own(self, encoding: Encoding) -> Encoding:
+    def _own(self, encoding: Encoding, crop: bool) -> Encoding:
+        if crop:
+            raise CapsIEError("An encoding cannot be cropped. Pass crop=True to the model's encode instead.")
         if is_from_another(encoding.embedding, self.model):
             raise CapsIEError("The encoding comes from a model with other weights. Use the gallery's model.encode.")
         return encoding
 
-    def _encodings(self, images: Images | Encoding) -> Iterator[tuple[Encoding, list[str | None]]]:
+    def _encodings(self, images: Images | Encoding, crop: bool) -> Iterator[tuple[Encoding, list[str | None]]]:
         if not isinstance(images, Encoding):
-            for batch in image_batches(images, self.model.config.image_size, self.model.config.resize):
+            for batch in model_batches(self.model, images, crop=crop):
                 yield self.model.encode(batch.pixels), batch.names
             return
-        for start in range(0, len(self._own(images).embedding), BLOCK_ROWS):
+        for start in range(0, len(self._own(images, crop).embedding), BLOCK_ROWS):
             part = Encoding._make(None if values is None else values[start : start + BLOCK_ROWS] for values in images)
             yield part, [None] * len(part.embedding)
 

@@ -60,6 +60,12 @@ def image_batches(
         queue.threads.shutdown(cancel_futures=True)
 
 
+def fit_source(source: ImageSource, size: int, resize: Resize, name: str | None = None) -> np.ndarray:
+    """One image as (size, size, 3) uint8."""
+    min_size = _DRAFT_MARGIN * size if resize == "pad" else None
+    return fit_image(read_image(source, name=name, min_size=min_size), size, resize)
+
+
 def _flatten(images: Images, name: str) -> Iterator[tuple[str, ImageSource]]:
     """Each file, picture or array in `images`, with what an error message calls it."""
     if isinstance(images, str | os.PathLike):
@@ -98,7 +104,6 @@ class _Queue:
 
     def __init__(self, size: int, resize: Resize, on_error: OnError | None) -> None:
         self.size, self.resize, self.on_error = size, resize, on_error
-        self.min_size = _DRAFT_MARGIN * size if resize == "pad" else None
         self.threads = ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1), thread_name_prefix="capsie-decode")
         self.waiting: deque[np.ndarray | tuple[str, Future[np.ndarray]]] = deque()
 
@@ -124,7 +129,7 @@ class _Queue:
                 yield ImageBatch(torch.from_numpy(np.stack(pixels)), list(names))
 
     def _fit(self, source: ImageSource, name: str) -> np.ndarray:
-        return fit_image(read_image(source, name=name, min_size=self.min_size), self.size, self.resize)
+        return fit_source(source, self.size, self.resize, name)
 
     def _take(self) -> tuple[str | None, np.ndarray] | None:
         item = self.waiting.popleft()

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.images import Images, image_batches
-from capsie_hub.inference import run_batches
+from capsie_hub.images import Images
+from capsie_hub.inference import model_batches, run_batches
 from capsie_hub.model import CapsIE, checked_model
 from capsie_hub.precision import resolve_device
 from capsie_hub.probe.features import CAPSULE_GRID, read_features
@@ -52,6 +52,7 @@ class Probe:
         labels: Iterable[Any],
         *,
         second: Images | None = None,
+        crop: bool = False,
         task: Task | None = None,
         features: Features | None = None,
         head: HeadKind = "linear",
@@ -79,7 +80,9 @@ class Probe:
         with seeded(seed):
             kind = Classes.of(labels) if task == "classification" else Numbers.of(labels)
             targets = kind.encode(labels)
-            sides: list[Iterable[Tensor]] = [_pixels(model, side) for side in (images, second) if side is not None]
+            sides: list[Iterable[Tensor]] = [
+                _pixels(model, side, crop) for side in (images, second) if side is not None
+            ]
             if finetune:
                 sides = [list(side) for side in sides]
             inputs = _extract(model, feature, sides, len(labels), progress)
@@ -121,21 +124,23 @@ class Probe:
             raise CapsIEError(f"This probe has {count} classes. Give as many different names.")
         self._targets = kind
 
-    def predict(self, images: Images, *, second: Images | None = None) -> list[Any] | Tensor:
+    def predict(self, images: Images, *, second: Images | None = None, crop: bool = False) -> list[Any] | Tensor:
         """A list of the labels as they were given; or, for numbers, a float32 tensor of shape (N,) or (N, D)."""
-        return self._targets.decode(self._run(images, second))
+        return self._targets.decode(self._run(images, second, crop))
 
-    def probabilities(self, images: Images, *, second: Images | None = None) -> Tensor:
+    def probabilities(self, images: Images, *, second: Images | None = None, crop: bool = False) -> Tensor:
         """(N, classes)"""
         self._classifier()
-        return self._run(images, second).softmax(1)
+        return self._run(images, second, crop).softmax(1)
 
-    def score(self, images: Images, labels: Iterable[Any], *, second: Images | None = None) -> dict[str, float]:
+    def score(
+        self, images: Images, labels: Iterable[Any], *, second: Images | None = None, crop: bool = False
+    ) -> dict[str, float]:
         """Accuracy and chance, or R^2 and the mean absolute error, on examples of your choice."""
         if not (labels := as_list(labels)):
             raise CapsIEError("labels is empty. Give at least one image and its label.")
         targets = self._targets.encode(labels)
-        return self._targets.score(self._run(images, second, len(labels)), targets)
+        return self._targets.score(self._run(images, second, crop, len(labels)), targets)
 
     def save_pretrained(self, folder: str | Path, *, overwrite: bool = False) -> Path:
         """Write the head together with its model, so that it outlives any change of those weights elsewhere."""
@@ -172,12 +177,12 @@ class Probe:
             raise CapsIEError("This probe predicts numbers and has no classes. Fit with task='classification'.")
         return self._targets
 
-    def _run(self, images: Images, second: Images | None, labels: int | None = None) -> Tensor:
+    def _run(self, images: Images, second: Images | None, crop: bool, labels: int | None = None) -> Tensor:
         views = self._layout["shape"][0]
         if (second is not None) != (views == 2):
             advice = "pairs of views. Pass the other view as" if views == 2 else "single views. Leave out"
             raise CapsIEError(f"This probe was fitted on {advice} second.")
-        sides = [_pixels(self.model, side) for side in (images, second) if side is not None]
+        sides = [_pixels(self.model, side, crop) for side in (images, second) if side is not None]
         feature = _feature_name(self._layout["features"], self._layout["head"])
         return self._outputs(_extract(self.model, feature, sides, labels))
 
@@ -205,8 +210,8 @@ def _rebuild(stored: dict[str, Any]) -> tuple[nn.Module, Classes | Numbers]:
     return create_head(stored["head"], stored["shape"], kind.outputs), kind
 
 
-def _pixels(model: CapsIE, images: Images) -> Iterator[Tensor]:
-    return (batch.pixels for batch in image_batches(images, model.config.image_size, model.config.resize))
+def _pixels(model: CapsIE, images: Images, crop: bool) -> Iterator[Tensor]:
+    return (batch.pixels for batch in model_batches(model, images, crop=crop))
 
 
 def _extract(

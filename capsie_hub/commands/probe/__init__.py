@@ -30,6 +30,7 @@ def fit(
     validation: float = 0.2,
     seed: int = 0,
     device: str = "cpu",
+    crop: bool = False,
     skip_unreadable: bool = False,
     overwrite: bool = False,
 ) -> None:
@@ -49,6 +50,7 @@ def fit(
         validation: The share of each class to hold out and score.
         seed: Decides the held-out examples and the order of training.
         device: Such as cpu, cuda or auto.
+        crop: Find the object in each picture and crop to it. The model must have masks, as capsie-dino does.
         skip_unreadable: List damaged and non-image files and go on, instead of stopping.
         overwrite: Replace a probe that is already there.
     """
@@ -72,7 +74,7 @@ def fit(
         files = [Path(name) for names, _ in read_files(loaded, files, skip_unreadable=True) for name in names]
     probe = Probe.fit(
         loaded,
-        stream_files(loaded, files, skip_unreadable=False)[1],
+        stream_files(loaded, files, skip_unreadable=False, crop=crop)[1],
         [labels[file] for file in files],
         task=task,
         features=features,
@@ -103,6 +105,7 @@ def predict(
     *,
     csv: Path | None = None,
     device: str = "cpu",
+    crop: bool = False,
     skip_unreadable: bool = False,
     overwrite: bool = False,
 ) -> None:
@@ -113,6 +116,7 @@ def predict(
         images: Image files, or folders to read with their subfolders.
         csv: Also write the labels into this file.
         device: Such as cpu, cuda or auto.
+        crop: Find the object in each picture and crop to it. The model must have masks, as capsie-dino does.
         skip_unreadable: List damaged and non-image files and go on, instead of stopping.
         overwrite: Replace that file if it exists.
     """
@@ -125,7 +129,7 @@ def predict(
     classes = None
     with suppress(CapsIEError):  # a probe of numbers has none
         classes = loaded.classes
-    names, pixels = stream_files(loaded.model, images, skip_unreadable=skip_unreadable)
+    names, pixels = stream_files(loaded.model, images, skip_unreadable=skip_unreadable, crop=crop)
     rows: list[list[object]]
     if classes:
         best = loaded.probabilities(pixels).max(1)

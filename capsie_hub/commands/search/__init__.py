@@ -27,6 +27,7 @@ def search(
     csv: Path | None = None,
     save_gallery: Path | None = None,
     reindex: bool = False,
+    crop: bool = False,
     skip_unreadable: bool = False,
     overwrite: bool = False,
 ) -> None:
@@ -47,6 +48,7 @@ def search(
         csv: Write every hit into this file.
         save_gallery: Save the gallery into this folder, to search it again without indexing.
         reindex: Read the folder's images again, although a gallery is saved in it.
+        crop: Find the object in each picture and crop to it. The model must have masks, as capsie-dino does.
         skip_unreadable: List damaged and non-image files and go on, instead of stopping.
         overwrite: Replace outputs that exist.
     """
@@ -72,10 +74,10 @@ def search(
     turn = requested_turn(by, rotation, axis_angle)
 
     index, needs_images = open_gallery(gallery, model, device, reindex=reindex)
-    names, encoding = encode_files(index.model, queries, skip_unreadable=skip_unreadable)
+    names, encoding = encode_files(index.model, queries, skip_unreadable=skip_unreadable, crop=crop)
     if needs_images:
         # A gallery to be saved must find its files again from any working folder.
-        add_images(index, gallery.absolute() if save_gallery else gallery, skip_unreadable=skip_unreadable)
+        add_images(index, gallery.absolute() if save_gallery else gallery, skip_unreadable=skip_unreadable, crop=crop)
     if save_gallery:
         index.save(save_gallery, overwrite=overwrite)
 

@@ -28,12 +28,12 @@ def open_gallery(folder: Path, model: str | None, device: str, *, reindex: bool)
     return saved, False
 
 
-def add_images(gallery: Gallery, folder: Path, *, skip_unreadable: bool) -> None:
+def add_images(gallery: Gallery, folder: Path, *, skip_unreadable: bool, crop: bool) -> None:
     """With their rotations, if they are rendered views."""
     files = named_images(folder)
     rotations = rendered_rotations(files) if files else None
     rows = {str(file): row for row, file in enumerate(files)}
-    for keys, pixels in read_files(gallery.model, [folder], skip_unreadable=skip_unreadable):
+    for keys, pixels in read_files(gallery.model, [folder], skip_unreadable=skip_unreadable, crop=crop):
         gallery.add(pixels, keys=keys, rotations=None if rotations is None else rotations[[rows[key] for key in keys]])
 
 

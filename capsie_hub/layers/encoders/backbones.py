@@ -37,7 +37,8 @@ def size_arguments(name: str, image_size: int) -> dict[str, Any]:
     if not name.replace("_", "").isalnum() or not timm.is_model(name):
         raise CapsIEError(f"encoder is {name!r}; it must be an architecture of timm.list_models(), such as 'resnet18'.")
     errors = []
-    for arguments in ({}, {"img_size": image_size}):
+    choices: list[dict[str, Any]] = [{}, {"img_size": image_size}]
+    for arguments in choices:
         try:
             with torch.device("meta"), torch.no_grad():
                 network: Any = timm.create_model(name, pretrained=False, num_classes=0, **arguments)
