@@ -1,4 +1,5 @@
-"""`RUN` bundles a finished run and writes its cards. `cards` and `samples FURNITURE` write only those again."""
+"""`RUN` bundles a finished run and writes its cards. `cards` and `samples FURNITURE` write only those again,
+and `calibrate MODELS` fits the uncertainty of relative rotations."""
 
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ if __name__ == "__main__":
         "release": ("capsie_release.command:release", ""),
         "cards": ("capsie_release.cards:write_cards", ""),
         "samples": ("capsie_release.bundle:write_samples", ""),
+        "calibrate": ("capsie_release.calibration:calibrate", ""),
     }
     is_named = len(sys.argv) > 1 and sys.argv[1] in commands
     dispatch("training", commands, sys.argv[1:] if is_named else ["release", *sys.argv[1:]])

@@ -32,6 +32,7 @@ class Parts(NamedTuple):
     descriptors: Tensor  # (N, cells, 48), of unit length: alike for one surface point in any view
     positions: Tensor  # (N, cells, 3): from the object's centre, in half widths of the picture
     normals: Tensor  # (N, cells, 3), shorter where unsure
+    learned_votes: Tensor  # (N, cells, 16): for what geometry does not say, such as which way is the front
     appearance: Tensor  # (N, D): the features of the whole object
 
 
@@ -47,9 +48,11 @@ class GeometricProjector(nn.Module):
         self.position_embedding = nn.Parameter(0.1 * torch.randn(height * width, hidden))
         layers = [Block(hidden, hidden // NECK_HEAD_WIDTH, 2.0, qkv_bias=True) for _ in range(config.neck_layers)]
         self.neck = nn.Sequential(*layers, nn.LayerNorm(hidden))
-        self.cells = nn.Linear(hidden, CELLS_A_SIDE**2 * (8 + DESCRIPTOR_SIZE))
+        self.cells = nn.Linear(hidden, CELLS_A_SIDE**2 * (8 + 16 + DESCRIPTOR_SIZE))
         self.route_weight = nn.Parameter(2 * torch.randn(config.capsules, DESCRIPTOR_SIZE))
-        self.vote_gains = nn.Parameter(torch.tensor([[1.0], [0.5]]).repeat(config.capsules, 1, 4))  # (C, 2, degrees)
+        self.vote_gains = nn.Parameter(
+            torch.tensor([[1.0], [0.5], [0.5]]).repeat(config.capsules, 1, 4)
+        )  # (C, votes, degrees)
         self.pose_norm = nn.BatchNorm1d(config.capsules * 16, affine=False)
         self.pose_gains = nn.Parameter(torch.ones(config.capsules, 4))
         self.identity = nn.Linear(channels + hidden, config.capsules, bias=False)
@@ -72,13 +75,15 @@ class GeometricProjector(nn.Module):
         appearance = torch.cat([weights @ tokens, weights @ hidden], dim=2).squeeze(1)
 
         cells = at_least_float32(cells.unflatten(1, maps.shape[2:]).transpose(2, 3).flatten(1, 4))
-        logits, offsets, normals, descriptors = cells.split([2, 3, 3, DESCRIPTOR_SIZE], dim=2)
+        logits, offsets, normals, learned, descriptors = cells.split([2, 3, 3, 16, DESCRIPTOR_SIZE], dim=2)
         foreground, confidence = logits.unbind(2)
         # Offsets count from the outline's centre and in units of its radius, so that the framing does not matter.
         shares = _shares(foreground.detach().sigmoid()).unsqueeze(2)
         centred = self.places - (shares * self.places).sum(1, keepdim=True)
         positions = centred + 0.5 * _radius(centred, shares) * offsets
-        return Parts(foreground, confidence.sigmoid(), normalize(descriptors, dim=2), positions, normals, appearance)
+        return Parts(
+            foreground, confidence.sigmoid(), normalize(descriptors, dim=2), positions, normals, learned, appearance
+        )
 
     def route(self, parts: Parts) -> tuple[Tensor, Tensor]:
         """Activations (N, C) and poses (N, C, 4, 4)."""
@@ -91,10 +96,12 @@ class GeometricProjector(nn.Module):
             seen = parts.foreground.sigmoid()
             positions = parts.positions / _radius(parts.positions, _shares(seen).unsqueeze(2))
             shares = _shares(seen * parts.confidence).unsqueeze(2)
-            votes = torch.cat([_vote(positions), _vote(parts.normals), torch.ones_like(shares)], dim=2)
+            votes = torch.cat(
+                [_vote(positions), _vote(parts.normals), parts.learned_votes, torch.ones_like(shares)], dim=2
+            )
             couplings = (parts.descriptors @ at_least_float32(self.route_weight).T).softmax(2)  # (N, cells, C)
-            sums, routed = (couplings.mT @ (shares * votes)).split([32, 1], dim=2)
-            poses = (sums.unflatten(2, (2, 16)) * self.vote_gains[..., self.degrees]).sum(2)
+            sums, routed = (couplings.mT @ (shares * votes)).split([48, 1], dim=2)
+            poses = (sums.unflatten(2, (3, 16)) * self.vote_gains[..., self.degrees]).sum(2)
             poses = poses * (routed + EVEN_SHARE / len(self.route_weight)).rsqrt()
             poses = self.pose_norm(poses.flatten(1).to(dtype)).view_as(poses) * self.pose_gains[:, self.degrees]
         return activations.to(dtype), poses.unflatten(2, (4, 4))
