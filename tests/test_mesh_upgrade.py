@@ -41,7 +41,7 @@ def resume(stored):
 
 
 def test_a_run_resumes_with_a_note_and_is_checked_exactly_from_then_on(stored, resume, caplog):
-    resume()
+    assert resume()["step"] == 2  # two epochs of the three objects that it began with
     assert "misread some meshes" in caplog.text and "4 objects, not 3" in caplog.text
     (stored / "data/concave-u.obj").write_text((stored / "data/wedge.obj").read_text())
     with pytest.raises(CapsIEError, match="--data has other content"):
@@ -49,6 +49,8 @@ def test_a_run_resumes_with_a_note_and_is_checked_exactly_from_then_on(stored, r
 
 
 def test_a_run_is_refused_where_its_data_shows_a_change(stored, resume):
+    with pytest.raises(CapsIEError, match="up was 'y' and is now 'z'"):
+        resume(up="z")
     later = (stored / "run/state.pt").stat().st_mtime + 60
     os.utime(stored / "data/concave-u.obj", (later, later))
     with pytest.raises(CapsIEError, match=r"concave-u\.obj is newer"):

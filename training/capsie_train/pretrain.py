@@ -30,7 +30,7 @@ from capsie_train.run.results import finish, validate
 from capsie_train.run.state import STATE_NAME, write_state
 from capsie_train.run.trainer import Trainer
 from capsie_train.views.splits import MESH_READING
-from capsie_train.views.view_set import Split, ViewSet
+from capsie_train.views.view_set import Split, Up, ViewSet
 
 STOPPED_STATUS = 75  # EX_TEMPFAIL: the state is saved, and the same command goes on
 
@@ -43,6 +43,10 @@ class RunOptions:
     """The run's folder. The trained model lands in its model/."""
     data: tuple[str, ...] = ("builtin",)
     """Any of: a 3DIEBench folder, a pack, a folder with views.csv, meshes, or builtin."""
+    up: Up = "y"
+    """The axis that points up in the mesh files of the data; often z for CAD. Write a negative one as --up=-y."""
+    hold_out: bool = True
+    """Keep the data's validation objects out of training, and score on them. Without it, every object is trained on."""
     backgrounds: Path | None = None
     """A folder of varied photographs, which the cluttered scene uses as backgrounds and as print on the objects."""
     init: str | None = None
@@ -86,7 +90,7 @@ def _run(recipe: Recipe, options: RunOptions, world: World) -> RunEnding:
             initial = CapsIE.from_pretrained(options.init) if options.init else None
             if initial is not None:
                 recipe = replace(recipe, model=initial.config, encoder_weights=None, follows=None)
-            views = _open_split(recipe, options, "train")
+            views = _open_split(recipe, options, "train" if options.hold_out else "all")
             inputs = _identify_inputs(options, views)
             state = resumable_state(options.out, recipe, inputs)
             method = create_method(recipe, len(views.classes))
@@ -96,6 +100,7 @@ def _run(recipe: Recipe, options: RunOptions, world: World) -> RunEnding:
             monitor = _create_monitor(recipe, options, views) if validates else None
 
         batches = StepBatches(views, recipe, world.share(recipe.objects_per_step), method.grid)
+        batches.steps = _planned_steps(recipe, state, inputs)
         trainer = Trainer(method, world, batches.steps, compiled=options.compile)
         earlier_seconds = 0.0 if state is None else _resume(trainer, state, inputs)
         del state, initial  # each holds a second copy of the weights
@@ -144,6 +149,7 @@ def _open_split(recipe: Recipe, options: RunOptions, split: Split) -> ViewSet:
         classes=recipe.classes,
         rotation_range=recipe.rotation_range,
         backgrounds=options.backgrounds,
+        up=options.up,
     )
 
 
@@ -151,11 +157,20 @@ def _identify_inputs(options: RunOptions, views: ViewSet) -> dict[str, Any]:
     return {
         "data": list(options.data),
         "data_fingerprint": views.fingerprint,
+        "up": options.up,
+        "hold_out": options.hold_out,
         "mesh_reading": MESH_READING,
         "objects": len(views),
         "init": options.init,
         "init_fingerprint": sorted(find_model(options.init).checksums.values()) if options.init else None,
     }
+
+
+def _planned_steps(recipe: Recipe, state: dict[str, Any] | None, inputs: dict[str, Any]) -> int:
+    """A run keeps the length that it began with, even where an upgrade reads more of its meshes."""
+    began = inputs if state is None else state["inputs"]
+    inputs["steps"] = began.get("steps") or recipe.total_steps(began["objects"])
+    return inputs["steps"]
 
 
 def _load_starting_weights(model: CapsIE, recipe: Recipe, initial: CapsIE | None, out: Path) -> None:
@@ -172,7 +187,7 @@ def _load_starting_weights(model: CapsIE, recipe: Recipe, initial: CapsIE | None
 def _create_monitor(recipe: Recipe, options: RunOptions, views: ViewSet) -> Monitor:
     held_out = None
     with suppress(EmptySplit):
-        held_out = _open_split(recipe, options, "val")
+        held_out = _open_split(recipe, options, "val") if options.hold_out else None
     return Monitor(views, held_out, options.evaluate_objects)
 
 

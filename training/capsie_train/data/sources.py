@@ -13,7 +13,7 @@ from capsie_train.data.pack.archive import is_archive
 from capsie_train.data.readers import READERS, find_reader
 from capsie_train.data.readers.table import TABLE_NAME
 from capsie_train.views.combine import Joined, subset
-from capsie_train.views.view_set import PROCEDURAL, Scene, Split, ViewSet
+from capsie_train.views.view_set import PROCEDURAL, Scene, Split, Up, ViewSet
 
 __all__ = ["EmptySplit", "open_views", "subset"]
 
@@ -32,23 +32,29 @@ def open_views(
     classes: Sequence[str] = (),
     rotation_range: float = 90,
     backgrounds: Path | None = None,
+    up: Up = "y",
 ) -> ViewSet:
     """One split of the sources, joined in order, and cut to any `classes` named.
 
     `resize` applies to stored images, and `scene` and `rotation_range` to meshes. `backgrounds` is the folder
-    of photographs for the cluttered scene.
+    of photographs for the cluttered scene. `up` is the axis that points up in mesh files.
     """
     sources = [sources] if isinstance(sources, str | os.PathLike) else sources
     if not sources:
         raise CapsIEError("No data was given. Name a folder, or 'builtin'.")
-    for name, value, kind in (("split", split, Split), ("resize", resize, Resize), ("scene", scene, Scene)):
+    choices = (("split", split, Split), ("resize", resize, Resize), ("scene", scene, Scene), ("up", up, Up))
+    for name, value, kind in choices:
         if value not in get_args(kind):
             raise CapsIEError(f"{name} is {value!r}. Choose from: {', '.join(get_args(kind))}.")
     if image_size < 1:
         raise CapsIEError(f"image_size is {image_size}. Give 1 or more.")
     if backgrounds is not None and scene != "cluttered":
         raise CapsIEError("Only the cluttered scene uses --backgrounds. Pass --scene cluttered, or leave it out.")
-    parts = [_open(source, split, image_size, resize, scene, rotation_range, backgrounds) for source in sources]
+    parts = [_open(source, split, image_size, resize, scene, rotation_range, backgrounds, up) for source in sources]
+    if up != "y" and split != "val":  # a run opens both splits, and is told once
+        from capsie_train.render.meshes.sources import warn_if_up_is_unused
+
+        warn_if_up_is_unused(sources, up)
     views = parts[0] if len(parts) == 1 else Joined(parts)
     if unknown := [name for name in classes if name not in views.classes]:
         raise CapsIEError(f"The data has no class {unknown[0]!r}. Its classes: {', '.join(views.classes) or 'none'}.")
@@ -58,6 +64,7 @@ def open_views(
         raise EmptySplit(
             f"No object of {', '.join(map(str, sources))} is in the split {split!r}. "
             "The split is by object, so give at least two, or change the split files or the split column."
+            + (" To train on all objects, pass --no-hold-out." if split == "train" else "")
         )
     return views
 
@@ -70,6 +77,7 @@ def _open(
     scene: Scene,
     rotation_range: float,
     backgrounds: Path | None,
+    up: Up,
 ) -> ViewSet:
     path = Path(source).expanduser()
     is_builtin = str(source) in PROCEDURAL
@@ -88,12 +96,18 @@ def _open(
                 )
             return stored if split == "all" else subset(stored, np.flatnonzero(stored.validation == (split == "val")))
 
-    from capsie_train.render.live import is_mesh_source, open_meshes  # numba and trimesh are slow to import
+    from capsie_train.render.live import is_mesh_source, open_meshes  # numba is slow to import
 
     if is_builtin or is_mesh_source(path):
         meshes = str(source) if is_builtin else path
         return open_meshes(
-            meshes, split, image_size=image_size, scene=scene, rotation_range=rotation_range, backgrounds=backgrounds
+            meshes,
+            split,
+            image_size=image_size,
+            scene=scene,
+            rotation_range=rotation_range,
+            backgrounds=backgrounds,
+            up=up,
         )
     inside = [child for child in sorted(path.glob("*/"))[:20] if child.is_dir() and find_reader(child)]
     hint = f"Did you mean {inside[0]}?" if inside else f"For photographs, add a {TABLE_NAME}."

@@ -13,9 +13,9 @@ from capsie_hub.sheet import contact_sheet
 from capsie_hub.store.files import atomic_path
 from capsie_train.render import output
 from capsie_train.render.live import Settings
-from capsie_train.render.meshes.entry import Up
 from capsie_train.render.meshes.sources import collect, warn_if_up_is_unused
 from capsie_train.render.workers import parallel_map
+from capsie_train.views.view_set import Up
 
 SHEET = "contact_sheet.png"
 SHEET_OBJECTS, SHEET_VIEWS, SHEET_OBJECTS_A_ROW = 24, 4, 3

@@ -15,10 +15,10 @@ from capsie_train.render import random_scene, studio_scene
 from capsie_train.render.cluttered import scene as cluttered
 from capsie_train.render.cluttered.photographs import PhotographPool
 from capsie_train.render.meshes.cache import read_mesh
-from capsie_train.render.meshes.entry import Entry, Up
+from capsie_train.render.meshes.entry import Entry
 from capsie_train.render.meshes.sources import Collection, collect, is_mesh_source
 from capsie_train.views.fingerprints import identifying_fields
-from capsie_train.views.view_set import EULER_ANGLES, SHAPES, UNLABELLED, Scene, Split, Views, ViewSet
+from capsie_train.views.view_set import EULER_ANGLES, SHAPES, UNLABELLED, Scene, Split, Up, Views, ViewSet
 
 __all__ = ["MeshViews", "is_mesh_source", "open_meshes"]
 

@@ -19,10 +19,11 @@ from PIL import Image
 from capsie_hub.errors import CapsIEError, refuse_newer_format
 from capsie_hub.store.files import atomic_path, write_text
 from capsie_train.render.live import LOOK_VERSION, Settings, fixed_views
-from capsie_train.render.meshes.entry import Entry, Up
+from capsie_train.render.meshes.entry import Entry
 from capsie_train.render.meshes.sources import Collection
 from capsie_train.views.latents import latents_from_rotations
 from capsie_train.views.splits import MESH_READING, RENDER_RECORD, SPLIT_FILES
+from capsie_train.views.view_set import Up
 
 FORMAT_VERSION = 1
 PARTIAL = ".partial-"

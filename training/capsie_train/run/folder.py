@@ -47,6 +47,9 @@ def resumable_state(folder: Path, recipe: Recipe, inputs: dict[str, Any]) -> dic
         return None
     state = read_state(folder)
     differences = recipe.differences(state["recipe"])
+    for key, default in (("up", "y"), ("hold_out", True)):
+        if (before := state["inputs"].get(key, default)) != inputs[key]:
+            differences.append(f"{key} was {before!r} and is now {inputs[key]!r}")
     fingerprints = {"--data": "data_fingerprint", "--init": "init_fingerprint"}
     if inputs["init"] in list_models() and inputs["init"] == state["inputs"]["init"]:
         del fingerprints["--init"]  # an upgrade may replace a bundled model, and the state holds all the weights

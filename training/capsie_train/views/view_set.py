@@ -11,6 +11,7 @@ from capsie_hub.errors import CapsIEError
 
 Split = Literal["train", "val", "all"]
 Scene = Literal["3diebench", "random", "mixed", "cluttered"]  # where meshes are drawn
+Up = Literal["x", "y", "z", "-x", "-y", "-z"]  # the axis that points up in mesh files
 
 PROCEDURAL = BUILTIN, SHAPES = ("builtin", "builtin-shapes")  # the words that name sources of generated meshes
 UNLABELLED = "unlabelled"  # the class folder of objects that have no class

@@ -2,13 +2,10 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Literal
 
 import numpy as np
 
 from capsie_hub.mesh.mesh import Mesh
-
-Up = Literal["x", "y", "z", "-x", "-y", "-z"]
 
 # File axes to object axes. A Y-up file faces +Z, as glTF prescribes; a Z-up file faces -Y, as in Blender.
 ORIENTATIONS: dict[str, np.ndarray] = {

@@ -14,12 +14,12 @@ from tqdm import tqdm
 from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh.formats.table import OTHER_SUFFIXES, READERS
 from capsie_train.render.meshes import cache
-from capsie_train.render.meshes.entry import ORIENTATIONS, Entry, Loaded, Up
+from capsie_train.render.meshes.entry import ORIENTATIONS, Entry, Loaded
 from capsie_train.render.meshes.mesh_files import mesh_file
 from capsie_train.render.meshes.sweet_home import read_library
 from capsie_train.render.workers import Mapper
 from capsie_train.views.splits import held_out
-from capsie_train.views.view_set import BUILTIN, PROCEDURAL, SHAPES
+from capsie_train.views.view_set import BUILTIN, PROCEDURAL, SHAPES, Up
 
 BUILTIN_SEEDS, BUILTIN_TRAIN_SEEDS = 25, 20
 SHAPES_SEEDS, SHAPES_TRAIN_SEEDS = 250, 200

@@ -1,0 +1,46 @@
+"""Training straight from a user's mesh files."""
+
+import json
+
+import numpy as np
+import pytest
+
+from capsie_train.cli import main
+from capsie_train.data.sources import open_views
+from capsie_train.run.state import read_state
+from mesh_samples import lines, write
+from tiny_runs import arguments, write_views
+
+WEDGE = np.array([(0, 0, 0), (1, 0, 0), (0, 2, 0), (0, 0, 4)])
+
+
+def wedge(path, vertices=WEDGE):
+    return write(path, lines(vertices, "v ") + "f 1 3 2\nf 1 2 4\nf 1 4 3\nf 2 3 4\n").parent
+
+
+def test_a_z_up_file_gives_the_views_of_its_y_up_twin(tmp_path):
+    y_up = open_views([wedge(tmp_path / "y/part.obj")], "all", image_size=16)
+    folder = wedge(tmp_path / "z/part.obj", WEDGE[:, [0, 2, 1]] * (1, -1, 1))
+    told, untold = (open_views([folder], "all", image_size=16, up=up).read(0, [0]).images for up in "zy")
+    np.testing.assert_array_equal(told, y_up.read(0, [0]).images)
+    assert not np.array_equal(told, untold)
+
+
+def test_up_without_mesh_files_is_named(tmp_path, caplog):
+    open_views([write_views(tmp_path)], "train", image_size=16, up="z")
+    assert "--up z has no effect" in caplog.text
+
+
+@pytest.mark.parametrize("names", [["door"], ["door", "window", "wedge"]])
+def test_a_run_takes_an_up_axis_and_all_objects(tmp_path, capsys, names):
+    for name in names:
+        data = wedge(tmp_path / "data" / f"{name}.obj")
+    command = arguments(data, tmp_path / "run", 1, "--up", "z", "--evaluate-objects", 5)
+    main([*command, "--no-hold-out"])
+    inputs = read_state(tmp_path / "run")["inputs"]
+    assert inputs["objects"] == len(names)
+    assert inputs["data_fingerprint"] == open_views([data], "all", image_size=32, up="z").fingerprint
+    assert json.loads((tmp_path / "run/scores.json").read_text()) == {"model": {}}
+    with pytest.raises(SystemExit):
+        main(command)
+    assert ("--no-hold-out" if len(names) == 1 else "hold_out was False") in capsys.readouterr().err
