@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from capsie_train.render.live import Settings, fixed_views
-from capsie_train.render.meshes.entry import Entry
+from capsie_train.render.meshes.entry import MeshEntry
 from capsie_train.render.meshes.sources import collect
 from capsie_train.render.output import write_object
 from capsie_train.render.workers import Mapper, parallel_map
@@ -36,11 +36,11 @@ def benchmark_render(*, meshes: str = "builtin", size: int = 64, views: int = 16
             print(f"{settings.scene:<12}{rates[0]:>12.0f}{rates[1]:>12.0f}")
 
 
-def _draw(entry: Entry, *, settings: Settings) -> None:
+def _draw(entry: MeshEntry, *, settings: Settings) -> None:
     fixed_views(entry, settings, range(settings.views))
 
 
-def _seconds(mapper: Mapper, job: Callable[[Entry], None], entries: list[Entry]) -> float:
+def _seconds(mapper: Mapper, job: Callable[[MeshEntry], None], entries: list[MeshEntry]) -> float:
     start = time.perf_counter()
     list(mapper(job, entries))
     return time.perf_counter() - start

@@ -15,7 +15,7 @@ from capsie_train.render import random_scene, studio_scene
 from capsie_train.render.cluttered import scene as cluttered
 from capsie_train.render.cluttered.photographs import PhotographPool
 from capsie_train.render.meshes.cache import read_mesh
-from capsie_train.render.meshes.entry import Entry
+from capsie_train.render.meshes.entry import MeshEntry
 from capsie_train.render.meshes.sources import Collection, collect, is_mesh_source
 from capsie_train.views.fingerprints import identifying_fields
 from capsie_train.views.view_set import EULER_ANGLES, SHAPES, UNLABELLED, Scene, Split, Up, Views, ViewSet
@@ -67,22 +67,26 @@ class Settings:
 class Clutter:
     """What the cluttered scene puts on and around an object."""
 
-    neighbours: Sequence[Entry]
+    neighbours: Sequence[MeshEntry]
     photographs: PhotographPool
 
-    def subject(self, entry: Entry, mesh: Mesh, size: int, rng: np.random.Generator) -> cluttered.Subject:
+    def subject(self, entry: MeshEntry, mesh: Mesh, size: int, rng: np.random.Generator) -> cluttered.Subject:
         picks = (self.neighbours[index] for index in rng.integers(len(self.neighbours), size=cluttered.NEIGHBOURS))
         others = [read_mesh(other, size) for other in picks if other.name != entry.name]
         print_share = SHAPES_PRINT_SHARE if _is_plain_shape(entry) else PRINT_SHARE
         return cluttered.random_subject(mesh, others, self.photographs, print_share, rng)
 
 
-def _is_plain_shape(entry: Entry) -> bool:
+def _is_plain_shape(entry: MeshEntry) -> bool:
     return entry.origin.startswith(f"{SHAPES} ")
 
 
 def fixed_views(
-    entry: Entry, settings: Settings, views: Sequence[int], rotation_range: float = 90, clutter: Clutter | None = None
+    entry: MeshEntry,
+    settings: Settings,
+    views: Sequence[int],
+    rotation_range: float = 90,
+    clutter: Clutter | None = None,
 ) -> Views:
     """Each view has its own seed, so it does not depend on the other views. Only clutter shows other objects."""
     mesh = read_mesh(entry, settings.size)

@@ -19,7 +19,7 @@ from PIL import Image
 from capsie_hub.errors import CapsIEError, refuse_newer_format
 from capsie_hub.store.files import atomic_path, write_text
 from capsie_train.render.live import LOOK_VERSION, Settings, fixed_views
-from capsie_train.render.meshes.entry import Entry
+from capsie_train.render.meshes.entry import MeshEntry
 from capsie_train.render.meshes.sources import Collection
 from capsie_train.views.latents import latents_from_rotations
 from capsie_train.views.splits import MESH_READING, RENDER_RECORD, SPLIT_FILES
@@ -131,7 +131,7 @@ def begin(out: Path, collection: Collection, settings: Settings, up: Up, *, over
     return objects
 
 
-def _looks_the_same(entry: Entry, out: Path, settings: Settings) -> bool:
+def _looks_the_same(entry: MeshEntry, out: Path, settings: Settings) -> bool:
     """An unfinished object passes, since it is drawn again in any case."""
     if not is_complete(out / entry.name, settings.views):
         return True
@@ -153,7 +153,7 @@ def is_complete(folder: Path, views: int) -> bool:
     return all({f"image_{view}.jpg", f"latent_{view}.npy"} <= present for view in range(views))
 
 
-def write_object(entry: Entry, *, out: Path, settings: Settings) -> None:
+def write_object(entry: MeshEntry, *, out: Path, settings: Settings) -> None:
     """The object's folder appears whole or not at all."""
     partial, folder = out / f"{PARTIAL}{secrets.token_hex(6)}", out / entry.name
     partial.mkdir()

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh.mesh import Mesh
 from capsie_hub.store.files import atomic_path, cache_folder
-from capsie_train.render.meshes.entry import Entry
+from capsie_train.render.meshes.entry import MeshEntry
 from capsie_train.views.splits import MESH_READING
 
 FOLDER = f"meshes-v{MESH_READING}"  # releases that read meshes differently never read each other's files
@@ -33,7 +33,7 @@ def stamp(path: Path) -> str:
         return MISSING
 
 
-def look_up(entry: Entry, image_size: int) -> Prepared | None:
+def look_up(entry: MeshEntry, image_size: int) -> Prepared | None:
     try:
         with safe_open(_path(entry, image_size), "np") as file:
             record = json.loads(file.metadata()["record"])
@@ -44,7 +44,7 @@ def look_up(entry: Entry, image_size: int) -> Prepared | None:
     return Prepared(record["digest"], record["problems"])
 
 
-def prepare(entry: Entry, image_size: int) -> Prepared:
+def prepare(entry: MeshEntry, image_size: int) -> Prepared:
     """Parse the entry and store it."""
     try:
         loaded = entry.load(_texture_side(image_size))
@@ -64,7 +64,7 @@ def prepare(entry: Entry, image_size: int) -> Prepared:
     return Prepared(digest.hexdigest(), loaded.problems)
 
 
-def read_mesh(entry: Entry, image_size: int) -> Mesh:
+def read_mesh(entry: MeshEntry, image_size: int) -> Mesh:
     """Nothing is kept in the process: the operating system's page cache is the one copy that workers share."""
     path = _path(entry, image_size)
     if not path.exists() and (error := prepare(entry, image_size).error):
@@ -78,6 +78,6 @@ def _texture_side(image_size: int) -> int:
     return 128 if image_size <= 128 else 256
 
 
-def _path(entry: Entry, image_size: int) -> Path:
+def _path(entry: MeshEntry, image_size: int) -> Path:
     key = hashlib.sha256(f"{entry.key!a} {_texture_side(image_size)}".encode()).hexdigest()[:32]
     return cache_folder() / FOLDER / f"{key}.safetensors"

@@ -33,7 +33,7 @@ class Loaded:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry(ABC):
+class MeshEntry(ABC):
     label: str  # the class; it and `identifier` are safe as folder names
     identifier: str
     group: str  # shared by the variants of one model

@@ -9,7 +9,7 @@ import numpy as np
 from capsie_hub.mesh.assets import Assets, Folder, read_file
 from capsie_hub.mesh.parse import parse_mesh
 from capsie_train.render.meshes.cache import stamp
-from capsie_train.render.meshes.entry import ORIENTATIONS, Entry, Loaded
+from capsie_train.render.meshes.entry import ORIENTATIONS, Loaded, MeshEntry
 from capsie_train.render.meshes.fitting import fit
 from capsie_train.render.meshes.naming import folder_name, variant_group
 from capsie_train.views.view_set import UNLABELLED, Up
@@ -25,7 +25,7 @@ SHAPENET_ORIENTATIONS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class MeshFile(Entry):
+class MeshFile(MeshEntry):
     path: Path
     orientation: np.ndarray
 

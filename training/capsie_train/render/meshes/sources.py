@@ -14,7 +14,7 @@ from tqdm import tqdm
 from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh.formats.table import OTHER_SUFFIXES, READERS
 from capsie_train.render.meshes import cache
-from capsie_train.render.meshes.entry import ORIENTATIONS, Entry, Loaded
+from capsie_train.render.meshes.entry import ORIENTATIONS, Loaded, MeshEntry
 from capsie_train.render.meshes.mesh_files import mesh_file
 from capsie_train.render.meshes.sweet_home import read_library
 from capsie_train.render.workers import Mapper
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Collection:
-    entries: list[Entry]  # sorted by name, with `is_val` set
+    entries: list[MeshEntry]  # sorted by name, with `is_val` set
     digests: list[str]
     skipped: list[str]  # a message for each unreadable mesh
     problems: list[str]  # and for each that is not drawn wholly as its file says
@@ -40,7 +40,7 @@ class Collection:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Procedural(Entry):
+class Procedural(MeshEntry):
     class_name: str
     seed: int
 
@@ -118,13 +118,13 @@ def _about_other_formats(files: list[Path]) -> str:
     return f"Skipped {len(files)} of other 3D formats ({kinds}): {names}. Convert them to one of: {', '.join(READERS)}."
 
 
-def _find(source: str | Path, up: Up, skipped: list[str], other_formats: list[Path]) -> list[Entry]:
+def _find(source: str | Path, up: Up, skipped: list[str], other_formats: list[Path]) -> list[MeshEntry]:
     if str(source) in PROCEDURAL:
         return _procedural(str(source))
     path = Path(source)
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist. Give a mesh file, a folder of them, or the word {BUILTIN}.")
-    entries: list[Entry] = []
+    entries: list[MeshEntry] = []
     before = len(skipped) + len(other_formats)
     for file in _files(path):
         if file.suffix.lower() in READERS:
@@ -155,7 +155,7 @@ def _files(path: Path) -> Iterator[Path]:
         yield from (Path(folder, name) for name in sorted(names) if not name.startswith("."))
 
 
-def _procedural(source: str) -> list[Entry]:
+def _procedural(source: str) -> list[MeshEntry]:
     from capsie_train.render import builtin
     from capsie_train.render.builtin import shapes
 
@@ -179,7 +179,7 @@ def _procedural(source: str) -> list[Entry]:
     ]
 
 
-def _distinctly_named(entries: list[Entry]) -> Iterator[Entry]:
+def _distinctly_named(entries: list[MeshEntry]) -> Iterator[MeshEntry]:
     """Also on file systems that ignore case. `folder_name` never gives a plus sign."""
     seen: Counter[str] = Counter()
     for entry in entries:
@@ -188,7 +188,7 @@ def _distinctly_named(entries: list[Entry]) -> Iterator[Entry]:
         yield entry if count == 1 else replace(entry, identifier=f"{entry.identifier}+{count}")
 
 
-def _split(entries: list[Entry]) -> list[Entry]:
+def _split(entries: list[MeshEntry]) -> list[MeshEntry]:
     undecided = [entry for entry in entries if entry.is_val is None]
     groups = [entry.group for entry in undecided]
     if len(set(groups)) == 1:  # part_01, part_02... and nothing else: these are the objects, not variants of one

@@ -14,7 +14,7 @@ from capsie_hub.mesh.assets import Assets
 from capsie_hub.mesh.formats.common.archive import ZIP_ERRORS, read_member
 from capsie_hub.mesh.limits import check_members
 from capsie_hub.mesh.parse import parse_mesh
-from capsie_train.render.meshes.entry import ORIENTATIONS, Credit, Entry, Loaded
+from capsie_train.render.meshes.entry import ORIENTATIONS, Credit, Loaded, MeshEntry
 from capsie_train.render.meshes.fitting import fit
 from capsie_train.render.meshes.naming import folder_name, variant_group, words
 from capsie_train.views.view_set import UNLABELLED
@@ -71,7 +71,7 @@ FAMILIES = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Furniture(Entry):
+class Furniture(MeshEntry):
     library: Path
     member: str
     rotation: str  # nine numbers, row by row
@@ -92,7 +92,7 @@ class Furniture(Entry):
         return Loaded(fit(mesh, orientation @ _to_y_up(assets.up_axis), extents), assets.problems)
 
 
-def read_library(path: Path) -> list[Entry]:
+def read_library(path: Path) -> list[MeshEntry]:
     try:
         with path.open("rb") as file:
             check_members(file)
