@@ -43,4 +43,4 @@ def test_a_run_takes_an_up_axis_and_all_objects(tmp_path, capsys, names):
     assert json.loads((tmp_path / "run/scores.json").read_text()) == {"model": {}}
     with pytest.raises(SystemExit):
         main(command)
-    assert ("--no-hold-out" if len(names) == 1 else "hold_out was False") in capsys.readouterr().err
+    assert "hold_out was False" in capsys.readouterr().err

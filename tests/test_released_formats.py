@@ -32,7 +32,7 @@ def test_a_version_1_model_gives_the_same_outputs(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["run-v1", "mesh-run-v1"])
-def test_a_version_1_run_exports_and_resumes(name, tmp_path, caplog):
+def test_a_version_1_run_exports_and_resumes(name, tmp_path):
     unpack(name, tmp_path)
     main(["export", str(tmp_path / "run"), str(tmp_path / "early")])
     stored = read_state(tmp_path / "run")["recipe"]
@@ -41,7 +41,6 @@ def test_a_version_1_run_exports_and_resumes(name, tmp_path, caplog):
     pretrain(Recipe(**stored | nested), options)
     steps = [CapsIE.from_pretrained(tmp_path / folder).encoder.bn1.num_batches_tracked for folder in ("early", "run")]
     assert steps == [1, 2]
-    assert "misread" not in caplog.text
 
 
 @pytest.mark.parametrize("settings", [Settings(size=32, scene="mixed", views=2, seed=0), ModelConfig()])

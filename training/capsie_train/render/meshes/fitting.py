@@ -15,8 +15,9 @@ def fit(mesh: TriangleMesh, orientation: np.ndarray, extents: Sequence[float] | 
     """The mesh turned by `orientation`, stretched to `extents`, centred, and scaled to the unit sphere."""
     vertices = mesh.vertices @ orientation.T
     low = vertices.min(axis=0)
-    size = vertices.max(axis=0) - low
-    vertices -= low + size / 2
+    high = vertices.max(axis=0)
+    size = high - low
+    vertices -= (low + high) / 2
     if extents is not None:
         vertices *= np.divide(extents, size, out=np.ones(3), where=size > 1e-6 * size.max())
     vertices *= RADIUS / max(np.linalg.norm(vertices, axis=1).max(), 1e-300)
