@@ -27,7 +27,8 @@ PREFIXES = {
 # Open CASCADE prints as it likes, takes memory without bound and can crash, so it gets a process of its own.
 # The tolerances are relative to each edge's size, and in radians, so a part's units do not matter.
 CONVERTER = """
-import sys
+import os, sys
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # the buffers of many threads would count towards the limit
 import cascadio
 if sys.platform == "linux":
     import resource
