@@ -1,6 +1,7 @@
 """Real processes on loopback."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -145,3 +146,25 @@ def test_srun_is_recognised_and_a_batch_script_alone_is_not(tmp_path, monkeypatc
     ranks = {"RANK": "4", "LOCAL_RANK": "1", "WORLD_SIZE": "6", "MASTER_ADDR": "gpu3", "MASTER_PORT": "20123"}
     assert launch_environment(step) == step | ranks
     assert launch_environment(step | {"RANK": "9"})["RANK"] == "9"
+
+
+def test_an_interactive_shell_is_one_process_and_a_step_started_from_it_is_not():
+    shell = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_JOB_ID": "7"}
+    shell |= {"MASTER_ADDR": "127.0.0.1", "SLURM_PTY_PORT": "40001", "SLURM_TASK_PID": str(os.getppid())}
+    assert "WORLD_SIZE" not in launch_environment(shell)
+    assert launch_environment(shell | {"SLURM_TASK_PID": str(os.getpid())})["WORLD_SIZE"] == "4"
+
+
+@pytest.mark.parametrize(("status", "asked"), [(75, "requeue 7\n"), (1, ""), (0, "")])
+def test_the_batch_script_requeues_a_saved_run_where_slurm_kills_on_a_bad_exit(status, asked, tmp_path):
+    stand_ins = {
+        "srun": f'[ -z "$SLURM_PTY_PORT" ] && case "$*" in *--kill-on-bad-exit=0*) exit {status};; esac; exit 143',
+        "scontrol": 'echo "$*"',
+    }
+    for name, script in stand_ins.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    job = {"PATH": str(tmp_path), "SLURM_JOB_ID": "7", "SLURM_PTY_PORT": "40001"}
+    command = [shutil.which("bash"), LAUNCHER.with_name("paper.sbatch"), "paper-32", "pack"]
+    done = subprocess.run(command, env=job, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (status, asked)

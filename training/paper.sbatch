@@ -17,8 +17,11 @@
 recipe=${1:?give a recipe, such as paper-32}
 data=${2:?give the folder of 3DIEBench or of its pack}
 
+unset SLURM_PTY_PORT  # left over if the job was submitted from an interactive shell
+
 # --wait frees the GPUs if one rank fails and the others go on waiting for it.
-srun --wait=600 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+# Where KillOnBadExit is set, the first status 75 would kill the other ranks, and their status would hide it.
+srun --wait=600 --kill-on-bad-exit=0 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
   python training/pretrain.py "$recipe" --data "$data" --out "runs/$recipe" "${@:3}"
 status=$?
 

@@ -82,11 +82,19 @@ def join_world(device: str = "auto") -> Iterator[World]:
             dist.destroy_process_group()
 
 
+def starts_as_first_rank() -> bool:
+    """What `join_world` will find, for work that comes before it."""
+    launch = launch_environment(dict(os.environ))
+    return int(launch.get("WORLD_SIZE", 1)) == 1 or int(launch.get("RANK", 0)) == 0
+
+
 def launch_environment(environment: dict[str, str]) -> dict[str, str]:
     """The variables that torch.distributed reads, worked out from srun's where torchrun has not set them."""
     # A batch script has SLURM_NTASKS too, though it runs only once; the size of the step is set by srun alone.
     tasks = environment.get("SLURM_STEP_NUM_TASKS", "1")
-    if "RANK" in environment or tasks == "1":
+    # A shell from `srun --pty` has its step's variables. Tasks started from it inherit the port, but not its pid.
+    in_shell = "SLURM_PTY_PORT" in environment and environment.get("SLURM_TASK_PID") != str(os.getpid())
+    if "RANK" in environment or tasks == "1" or in_shell:
         return environment
     if "MASTER_ADDR" not in environment:
         command = ["scontrol", "show", "hostnames", environment["SLURM_STEP_NODELIST"]]

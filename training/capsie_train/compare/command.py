@@ -10,7 +10,7 @@ import torch
 
 from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.errors import refuse_newer_format
-from capsie_hub.store.files import write_text
+from capsie_hub.store.files import locked, write_text
 from capsie_hub.store.registry import find_model
 from capsie_train.compare.report import draw_plot, markdown
 from capsie_train.distributed import launch_environment
@@ -74,8 +74,12 @@ def compare(
         for recipe in plans.values():
             select_tasks(CapsIE(recipe.model), tasks, ())
     training = {"data": list(data), "images_per_step": images_per_step, **shared, **sizes}
-    comparison = _resume(out, training, {"preset": preset, "tasks": list(tasks)})
+    with locked(out / "comparison", out):  # a second command waits, and then adds its rows to these
+        _train_and_score(plans, _resume(out, training, {"preset": preset, "tasks": list(tasks)}), out, device)
 
+
+def _train_and_score(plans: dict[str, Recipe], comparison: dict[str, Any], out: Path, device: str) -> None:
+    data = tuple(comparison["training"]["data"])
     failed = comparison["failed"] = {}
     for number, (name, recipe) in enumerate(plans.items(), 1):
         print(f"\n{name} ({number} of {len(plans)})", flush=True)
@@ -84,7 +88,7 @@ def compare(
             checksums = find_model(out / name / "model").checksums
             if comparison["recipes"].get(name, {}).get("checksums") != checksums:
                 results = evaluate_model(
-                    out / name / "model", data, preset=preset, tasks=tasks, device=device, workers=None
+                    out / name / "model", data, **comparison["evaluation"], device=device, workers=None
                 )
                 scores = {part: results[part] for part in ("scores", "chance", "skipped", "warnings", "sets")}
                 comparison["recipes"][name] = {"recipe": recipe.to_dict(), "checksums": checksums, **scores}

@@ -1,10 +1,13 @@
 """`capsie-train evaluate`"""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Literal
 
-from capsie_hub.store.files import refuse_existing, write_text
+from capsie_hub.store.files import locked, refuse_existing, write_text
+from capsie_train.distributed import starts_as_first_rank
 from capsie_train.evaluation.pictures import PICTURES
 from capsie_train.evaluation.protocol import evaluate_model
 from capsie_train.evaluation.report import format_report
@@ -47,28 +50,35 @@ def evaluate(
         workers: Loader processes for each rank. By default none on a CPU, and up to 8 beside a GPU.
         overwrite: Replace earlier results and pictures in the folder.
     """
-    if not overwrite:
-        for name in (RESULTS_NAME, REPORT_NAME, *PICTURES):
-            refuse_existing(out / name)
-    out.mkdir(parents=True, exist_ok=True)  # fail before the work
-    results = evaluate_model(
-        model,
-        data,
-        preset=preset,
-        tasks=tasks,
-        skip=skip,
-        photographs=photographs,
-        photograph_split=photograph_split,
-        gallery_view=gallery_view,
-        image_size=image_size,
-        pictures=out,
-        device=device,
-        workers=workers,
-    )
-    if not results:  # not the first rank
-        return
-    for name in set(PICTURES) - set(results["pictures"]):
-        (out / name).unlink(missing_ok=True)  # an earlier evaluation's
-    write_text(out / REPORT_NAME, report := format_report(results), overwrite=overwrite)
-    write_text(out / RESULTS_NAME, json.dumps(results, indent=2) + "\n")
-    print(f"{report}\nWrote {', '.join([RESULTS_NAME, REPORT_NAME, *results['pictures']])} in {out}")
+    with _claim(out, overwrite=overwrite):
+        results = evaluate_model(
+            model,
+            data,
+            preset=preset,
+            tasks=tasks,
+            skip=skip,
+            photographs=photographs,
+            photograph_split=photograph_split,
+            gallery_view=gallery_view,
+            image_size=image_size,
+            pictures=out,
+            device=device,
+            workers=workers,
+        )
+        if not results:  # not the first rank
+            return
+        for name in set(PICTURES) - set(results["pictures"]):
+            (out / name).unlink(missing_ok=True)  # an earlier evaluation's
+        write_text(out / REPORT_NAME, report := format_report(results), overwrite=overwrite)
+        write_text(out / RESULTS_NAME, json.dumps(results, indent=2) + "\n")
+        print(f"{report}\nWrote {', '.join([RESULTS_NAME, REPORT_NAME, *results['pictures']])} in {out}")
+
+
+@contextmanager
+def _claim(out: Path, *, overwrite: bool) -> Iterator[None]:
+    """Evaluations into one folder take turns, so that its results and pictures all come from one of them."""
+    with locked(out / "evaluation", out) if starts_as_first_rank() else nullcontext():  # it also makes the folder
+        if not overwrite:
+            for name in (RESULTS_NAME, REPORT_NAME, *PICTURES):
+                refuse_existing(out / name)
+        yield

@@ -1,0 +1,64 @@
+"""Two commands that write results into one folder at the same time."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from types import SimpleNamespace
+
+import pytest
+
+from capsie_train.compare import command as comparing
+from capsie_train.evaluation import command as evaluating
+
+
+def in_two_threads(work, names):
+    """`work` gets a name, and a function that waits a moment for the other thread to reach the same place."""
+    barrier = threading.Barrier(2)
+
+    def meet():
+        with suppress(threading.BrokenBarrierError):
+            barrier.wait(0.2)
+
+    with ThreadPoolExecutor(2) as pool:
+        return [call.exception() for call in [pool.submit(work, name, meet) for name in names]]
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_results_and_pictures_come_from_one_evaluation(overwrite, tmp_path, monkeypatch):
+    def evaluate_model(model, meet, *, pictures, **_):
+        (pictures / model).write_text(model)
+        meet()
+        return {"pictures": [model]}
+
+    monkeypatch.setattr(evaluating, "evaluate_model", evaluate_model)
+    monkeypatch.setattr(evaluating, "format_report", lambda results: results["pictures"][0])
+    errors = in_two_threads(
+        lambda name, meet: evaluating.evaluate(name, data=meet, out=tmp_path, overwrite=overwrite),
+        ["retrieval.png", "capsules.png"],
+    )
+    assert [type(error) for error in errors if error] == ([] if overwrite else [FileExistsError])
+    (picture,) = json.loads((tmp_path / "results.json").read_text())["pictures"]
+    assert (tmp_path / "results.md").read_text() == picture
+    assert {path.name for path in tmp_path.iterdir()} == {"results.json", "results.md", picture}
+
+
+def test_two_comparisons_keep_both_rows(tmp_path, monkeypatch):
+    own = threading.local()
+
+    def pretrain(recipe, options):
+        options.out.mkdir()
+        (options.out / "recipe.json").write_text(json.dumps({"recipe": recipe.to_dict()}))
+        own.meet()
+
+    def compare(name, meet):
+        own.meet = meet
+        comparing.compare((name,), out=tmp_path, steps=1, encoder="test_resnet", image_size=32)
+
+    scores = {"scores": {}, "chance": {}, "skipped": {}, "warnings": [], "sets": {}}
+    monkeypatch.setattr(comparing, "pretrain", pretrain)
+    monkeypatch.setattr(comparing, "find_model", lambda folder: SimpleNamespace(checksums={}))
+    monkeypatch.setattr(comparing, "evaluate_model", lambda *_, **__: scores)
+    monkeypatch.setattr(comparing, "draw_plot", lambda *_: None)
+    assert in_two_threads(compare, ["sie", "vicreg"]) == [None, None]
+    assert set(comparing.read_comparison(tmp_path / "comparison.json")["recipes"]) == {"sie", "vicreg"}
