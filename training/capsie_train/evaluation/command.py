@@ -29,6 +29,10 @@ def evaluate(
     photograph_split: Split = "all",
     gallery_view: str | None = None,
     image_size: int | None = None,
+    bop: Path | None = None,
+    bop_task: Literal["boxes", "search", "proposals"] = "boxes",
+    bop_every: int = 1,
+    bop_templates: int | None = None,
     device: str = "auto",
     workers: int | None = None,
     overwrite: bool = False,
@@ -46,10 +50,21 @@ def evaluate(
         photograph_split: Which of its objects to score. Choose val if the model trained on the others.
         gallery_view: The file name of the one view that stands for each photographed object. By default its first.
         image_size: The input size of a timm encoder. By default the size it was trained at.
+        bop: A data set in BOP's layout, or one of its splits. Poses are scored on it, in place of the other tasks.
+        bop_task: Estimate poses from the true boxes, or search each frame, or score the capsules' proposals alone.
+        bop_every: Use every n-th frame.
+        bop_templates: Templates of each mesh. By default the estimator's number, and 42 for proposals.
         device: Such as cpu, cuda or auto.
         workers: Loader processes for each rank. By default none on a CPU, and up to 8 beside a GPU.
         overwrite: Replace earlier results and pictures in the folder.
     """
+    if (bop, bop_task, bop_every, bop_templates) != (None, "boxes", 1, None):
+        from capsie_train.evaluation.bop.command import evaluate_bop  # numba is slow to import
+
+        others = {"data": data, "preset": preset != "quick", "tasks": tasks, "skip": skip, "photographs": photographs}
+        others |= {"photograph-split": photograph_split != "all", "gallery-view": gallery_view}
+        others |= {"image-size": image_size, "workers": workers}
+        return evaluate_bop(model, bop, out, bop_task, bop_every, bop_templates, device, overwrite, others)
     with _claim(out, overwrite=overwrite):
         results = evaluate_model(
             model,

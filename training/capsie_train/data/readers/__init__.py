@@ -6,6 +6,7 @@ from pathlib import Path
 
 from capsie_hub.images import Resize
 from capsie_train.data.pack.packed import MANIFEST, PackedViews, find_pack
+from capsie_train.data.readers.bop import BopViews, find_bop
 from capsie_train.data.readers.eth80 import find_eth80, read_eth80
 from capsie_train.data.readers.folder import FolderViews, find_layout
 from capsie_train.data.readers.photographs import Photographs
@@ -31,6 +32,7 @@ READERS = {
     "table": _photographs(TABLE_NAME, find_table, read_table),
     "3diebench": Reader("CLASS/OBJECT/image_0.jpg as in 3DIEBench", find_layout, FolderViews),
     "eth-80": _photographs("car1/car1-000-000.png as in ETH-80", find_eth80, read_eth80),
+    "bop": Reader("SPLIT/SCENE/scene_gt.json as in BOP", find_bop, BopViews),
 }
 
 

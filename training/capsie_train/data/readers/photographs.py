@@ -31,7 +31,7 @@ class Photographs(StoredViews):
             )
         content = hashlib.sha256(np.concatenate(self._table.rotations).tobytes())
         for photograph in paths:
-            content.update(_ends_of(photograph))
+            content.update(ends_of(photograph))
         self.fingerprint = fingerprint_of(
             vars(self._table.catalogue), self.view_counts.tolist(), content.hexdigest(), image_size, resize
         )
@@ -44,7 +44,7 @@ class Photographs(StoredViews):
         return Views(np.stack(images), self._table.rotations[index][chosen])
 
 
-def _ends_of(path: Path) -> bytes:
+def ends_of(path: Path) -> bytes:
     with path.open("rb") as file:
         start = file.read(HASHED_BYTES)
         size = file.seek(0, os.SEEK_END)

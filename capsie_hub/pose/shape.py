@@ -1,0 +1,111 @@
+"""A mesh in a frame of its own, so that nothing depends on its file's origin, units or axes."""
+
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from capsie_hub.errors import CapsIEError
+from capsie_hub.mesh import TriangleMesh, render
+from capsie_hub.pose.camera import GREY, Window, cell_places, moved, rigid
+
+DRAWN_SIZE = 224
+FLATTEST = 1e-3  # the least thickness of a mesh, in its radii
+EXTREME_DIRECTIONS = 400
+
+
+class Drawing(NamedTuple):
+    """A shape in a pose, through a window."""
+
+    window: Window
+    pose: np.ndarray
+    colours: np.ndarray  # (DRAWN_SIZE, DRAWN_SIZE, 3) uint8
+    depth: np.ndarray  # (DRAWN_SIZE, DRAWN_SIZE), 0 off the shape
+
+    def picture(self, size: int, *, background: tuple[int, ...] = GREY, detail: float = DRAWN_SIZE) -> np.ndarray:
+        """uint8 (size, size, 3), as blurred as a photograph that has `detail` pixels across the window."""
+        image = Image.fromarray(np.where(self.depth[..., None] > 0, self.colours, np.array(background, np.uint8)))
+        coarse = max(8, min(size, round(detail)))
+        image = image.resize((coarse, coarse), Image.Resampling.BILINEAR)
+        return np.array(image.resize((size, size), Image.Resampling.BICUBIC))
+
+    def cells(self, side: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each cell of a grid, row by row: the share that the shape covers, and the (3,) point at its centre."""
+        mask = (self.depth > 0).astype(np.float32)
+        cover, depth = (
+            np.asarray(Image.fromarray(values).resize((side, side), Image.Resampling.BOX)).ravel()
+            for values in (mask, self.depth)
+        )
+        depth = np.where(cover > 0, depth / np.maximum(cover, 1e-6), np.linalg.norm(self.pose[:3, 3]))
+        return cover, self.points(cell_places(side), depth)
+
+    def points(self, places: np.ndarray, depth: np.ndarray) -> np.ndarray:
+        """Places in the window, with their depths, to the shape's frame."""
+        return (self.window.rays(places) * depth[:, None] - self.pose[:3, 3]) @ self.pose[:3, :3]
+
+
+class Shape:
+    """The mesh, centred on its surface's centroid, along its principal axes, and just inside the unit sphere."""
+
+    def __init__(self, mesh: TriangleMesh) -> None:
+        self.mesh = mesh
+        is_used = np.zeros(len(mesh.vertices), bool)
+        is_used[mesh.faces] = True
+        centre, axes = _principal_frame(mesh)
+        vertices = (mesh.vertices[is_used] - centre) @ axes.T
+        self.radius = float(np.linalg.norm(vertices, axis=1).max())
+        if np.ptp(vertices, axis=0).min() < FLATTEST * self.radius:
+            raise CapsIEError("The mesh is flat, so its pose cannot be estimated. Give a model with some thickness.")
+        self.from_file = rigid(axes / self.radius, -axes @ centre / self.radius)
+        self.extremes = _extremes(vertices / self.radius)  # (N, 3): enough of the convex hull to frame the shape
+
+    def file_pose(self, pose: np.ndarray) -> np.ndarray:
+        """A pose of the shape as one of the mesh file, in the file's units."""
+        return np.diag([self.radius, self.radius, self.radius, 1]) @ pose @ self.from_file
+
+    def window(self, pose: np.ndarray) -> Window:
+        return Window.around(moved(pose, self.extremes))
+
+    def draw(self, pose: np.ndarray, window: Window) -> Drawing:
+        to_window = rigid(window.turn) @ pose @ self.from_file
+        view = render(self.mesh, to_window, window.intrinsics(DRAWN_SIZE), (DRAWN_SIZE, DRAWN_SIZE))
+        return Drawing(window, pose, view.image, view.depth)
+
+
+def sphere_directions(count: int) -> np.ndarray:
+    """(count, 3), evenly spread along a golden-angle spiral about the z axis."""
+    index = np.arange(count)
+    height = 1 - (2 * index + 1) / count
+    azimuth = index * np.pi * (3 - np.sqrt(5))
+    radius = np.sqrt(1 - height**2)
+    return np.stack([radius * np.cos(azimuth), radius * np.sin(azimuth), height], axis=1)
+
+
+def _principal_frame(mesh: TriangleMesh) -> tuple[np.ndarray, np.ndarray]:
+    """The surface's centroid, and its axes as rows, the longest last. The surface's skew decides their signs."""
+    corners = [mesh.vertices[mesh.faces[:, corner]] for corner in range(3)]
+    areas = np.linalg.norm(np.cross(corners[1] - corners[0], corners[2] - corners[0]), axis=1)
+    if not areas.sum() > 0:
+        raise CapsIEError("The mesh is empty: none of its faces has any area. Export it again, as a solid or surface.")
+    weights = areas / areas.sum()
+    middles = (corners[0] + corners[1] + corners[2]) / 3
+    centre = weights @ middles
+    middles -= centre
+    moments = 9 * (middles.T * weights) @ middles  # with the corners' terms, exact for triangles
+    for corner in corners:
+        corner -= centre
+        moments += (corner.T * weights) @ corner
+    axes = np.linalg.eigh(moments)[1].T
+    along = middles @ axes.T
+    skews = weights @ (along * along * along)
+    axes = axes * np.where(skews < 0, -1, 1)[:, None]
+    if np.linalg.det(axes) < 0:
+        axes[np.abs(skews).argmin()] *= -1
+    return centre, axes
+
+
+def _extremes(vertices: np.ndarray) -> np.ndarray:
+    voxels = np.rint(vertices * 64).astype(np.int64) @ [1, 1 << 8, 1 << 16]
+    spread = vertices[np.unique(voxels, return_index=True)[1]]
+    furthest = [(spread @ direction).argmax() for direction in sphere_directions(EXTREME_DIRECTIONS)]
+    return spread[np.unique(furthest)]

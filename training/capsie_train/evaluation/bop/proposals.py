@@ -1,0 +1,111 @@
+"""Rotations from a few templates with no verifying or refining: the capsules beside the simple rivals."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+from tqdm import tqdm
+
+from capsie_hub import CapsIE, CapsIEError
+from capsie_hub.mesh import load_mesh
+from capsie_hub.pose.proposals import Proposer, draw_template, upright_views
+from capsie_hub.pose.shape import Drawing, Shape
+from capsie_train.data.readers.bop_files import WELL_VISIBLE, Benchmark
+from capsie_train.evaluation.bop.errors import rotation_error, summarise_degrees
+from capsie_train.evaluation.rivals import CLASS_TOKEN, PIXELS, RIVAL_SIZE, rival_features
+
+CAPSULES = "Capsules and predictor"
+TEMPLATES = 42
+
+
+def score_proposals(
+    model: CapsIE, data: str | Path, *, every: int = 1, templates: int = TEMPLATES, rivals: bool = True
+) -> dict[str, Any]:
+    """Rotation errors on the targets that are at least 70% visible, each cropped to its visible box plus 15%.
+
+    The templates are in the mesh's true colours on grey, from all over the sphere, with the mesh's z axis up.
+    `methods` gives `median_degrees`, `within_15` and `within_30` for CAPSULES and, with `rivals`, for each rival.
+    """
+    if model.config.predictor != "wigner" or model.predictor is None:
+        raise CapsIEError("Proposals need a model with the Wigner predictor. Use one like capsie-32 or capsie-dino.")
+    if templates < 1:
+        raise CapsIEError(f"The number of templates is {templates}. Give 1 or more.")
+    benchmark = Benchmark(Path(data))
+    size = model.config.image_size
+    sizes = {size, RIVAL_SIZE} if rivals else {size}
+    crops: dict[int, list[dict[int, np.ndarray]]] = {}
+    truths: dict[int, list[np.ndarray]] = {}
+    frames = benchmark.frames(every)
+    for frame in frames:
+        photograph = frame.photograph()
+        for target in frame.instances:
+            if target.box and target.visibility >= WELL_VISIBLE:
+                window = photograph.window(target.box)
+                crops.setdefault(target.object_id, []).append({side: photograph.crop(window, side) for side in sizes})
+                truths.setdefault(target.object_id, []).append(window.turn @ target.pose[:3, :3])
+    if not crops:
+        raise CapsIEError(f"No target in {data} is at least {WELL_VISIBLE:.0%} visible. Score more frames.")
+
+    errors: dict[str, list[float]] = {}
+    for object_id in tqdm(sorted(crops), unit="object", disable=None, leave=False):
+        drawings, rotations = _templates(Shape(load_mesh(benchmark.mesh_path(object_id))), templates)
+        proposer = Proposer(model.poses([drawing.picture(size) for drawing in drawings], batch_size=16), rotations)
+        poses = model.poses([crop[size] for crop in crops[object_id]], batch_size=16)
+        answers = {CAPSULES: np.stack([proposer.best(one) for one in poses])}
+        if rivals:
+            nearest = _nearest_templates(drawings, np.stack([crop[RIVAL_SIZE] for crop in crops[object_id]]))
+            answers |= {name: rotations[indices] for name, indices in nearest.items()}
+        symmetries = benchmark.symmetries(object_id)
+        for name, estimates in answers.items():
+            pairs = zip(estimates, truths[object_id], strict=True)
+            errors.setdefault(name, []).extend(rotation_error(*pair, symmetries) for pair in pairs)
+    return {
+        "frames": len(frames),
+        "targets": len(errors[CAPSULES]),
+        "templates": templates,
+        "methods": {name: summarise_degrees(values) for name, values in errors.items()},
+    }
+
+
+def _templates(shape: Shape, count: int) -> tuple[list[Drawing], np.ndarray]:
+    """The drawings, and the rotation from the mesh file to each one's window."""
+    to_file = shape.radius * shape.from_file[:3, :3].T
+    views = upright_views(count)
+    drawings = [draw_template(shape, view @ to_file) for view in views]
+    return drawings, np.stack([drawing.window.turn for drawing in drawings]) @ views
+
+
+def _nearest_templates(drawings: list[Drawing], crops: np.ndarray) -> dict[str, np.ndarray]:
+    stored = rival_features(np.stack([drawing.picture(RIVAL_SIZE) for drawing in drawings]))
+    nearest = {}
+    for name, seen in rival_features(crops).items():
+        if name == CLASS_TOKEN:
+            scores = normalize(seen[:, 0]) @ normalize(stored[name][:, 0]).T
+        else:
+            side = round(seen.shape[1] ** 0.5)
+            masks = torch.from_numpy(np.stack([drawing.cells(side)[0] for drawing in drawings])) + 1e-9
+            compare = masked_correlation if name == PIXELS else masked_cosine
+            scores = compare(seen, stored[name], masks / masks.sum(1, keepdim=True))
+        nearest[name] = scores.argmax(1).numpy()
+    return nearest
+
+
+def masked_cosine(seen: Tensor, stored: Tensor, weights: Tensor) -> Tensor:
+    """(N, templates): the mean cosine between tokens at the same place, after subtracting the object's mean token."""
+    mean = (weights.unsqueeze(2) * stored).sum(1).mean(0)
+    weighted = weights.unsqueeze(2) * normalize(stored - mean, dim=2)
+    return normalize(seen - mean, dim=2).flatten(1) @ weighted.flatten(1).T
+
+
+def masked_correlation(seen: Tensor, stored: Tensor, weights: Tensor) -> Tensor:
+    """(N, templates): the normalised cross-correlation under each template's mask."""
+
+    def standardised(pixels: Tensor, mask: Tensor) -> Tensor:
+        centred = pixels - (mask[:, None] * pixels).sum(-2, keepdim=True)
+        return normalize((mask.sqrt()[:, None] * centred).flatten(-2), dim=-1)
+
+    pairs = zip(stored, weights, strict=True)
+    return torch.stack([standardised(seen, mask) @ standardised(template, mask) for template, mask in pairs], dim=1)
