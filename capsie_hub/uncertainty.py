@@ -57,12 +57,12 @@ class Calibration(nn.Sequential):
 def look_at(model: "CapsIE", batches: Iterable[Tensor]) -> Seen:
     def look(model: "CapsIE", batch: Tensor) -> Seen:
         invariant, poses = model.head(model.features(batch, embed=False))
-        return Seen(poses, poses if invariant is None else invariant, _picture_contrast(batch))
+        return Seen(poses, poses if invariant is None else invariant, picture_contrast(batch))
 
     return Seen._make(run_batches(model, batches, look))
 
 
-def _picture_contrast(batch: Tensor) -> Tensor:
+def picture_contrast(batch: Tensor) -> Tensor:
     """For normalised (N, 3, S, S) images: how much the most detailed tenth of a 16 x 16 copy departs from a ramp."""
     small = nn.functional.adaptive_avg_pool2d(batch.float(), 16)
     curvature = (small[..., 1:-1, 1:-1] - nn.functional.avg_pool2d(small, 3, 1)).abs().amax(1)

@@ -87,7 +87,7 @@ def test_the_command_runs_every_task(saved, benchmark, photographs, tmp_path, ca
     command = ["evaluate", saved, "--data", benchmark, "--photographs", photographs, "--out", str(tmp_path)]
     main(command)
     results = json.loads((tmp_path / "results.json").read_text())
-    assert list(results["scores"]) == [name for name in TASKS if not name.endswith(HALVES)]
+    assert list(results["scores"]) == [name for name in TASKS if not name.endswith(HALVES) and "printed" not in name]
     assert results["skipped"] == {}
     for task, scores in results["scores"].items():
         assert scores.keys() == results["chance"][task].keys()

@@ -28,6 +28,8 @@ def evaluate(
     photographs: Path | None = None,
     photograph_split: Split = "all",
     gallery_view: str | None = None,
+    rivals: bool = False,
+    print_photographs: Path | None = None,
     image_size: int | None = None,
     bop: Path | None = None,
     bop_task: Literal["boxes", "search", "proposals"] = "boxes",
@@ -49,6 +51,8 @@ def evaluate(
         photographs: A folder with views.csv, for the photographs tasks. By default the first one in --data.
         photograph_split: Which of its objects to score. Choose val if the model trained on the others.
         gallery_view: The file name of the one view that stands for each photographed object. By default its first.
+        rivals: Also score frozen DINOv2, which is downloaded, and raw pixels on the photographs.
+        print_photographs: A folder of pictures to print on rendered cans and boxes, for the task printed.
         image_size: The input size of a timm encoder. By default the size it was trained at.
         bop: A data set in BOP's layout, or one of its splits. Poses are scored on it, in place of the other tasks.
         bop_task: Estimate poses from the true boxes, or search each frame, or score the capsules' proposals alone.
@@ -63,7 +67,7 @@ def evaluate(
 
         others = {"data": data, "preset": preset != "quick", "tasks": tasks, "skip": skip, "photographs": photographs}
         others |= {"photograph-split": photograph_split != "all", "gallery-view": gallery_view}
-        others |= {"image-size": image_size, "workers": workers}
+        others |= {"image-size": image_size, "workers": workers, "rivals": rivals, "print-photographs": print_photographs}
         return evaluate_bop(model, bop, out, bop_task, bop_every, bop_templates, device, overwrite, others)
     with _claim(out, overwrite=overwrite):
         results = evaluate_model(
@@ -75,6 +79,8 @@ def evaluate(
             photographs=photographs,
             photograph_split=photograph_split,
             gallery_view=gallery_view,
+            rivals=rivals,
+            print_photographs=print_photographs,
             image_size=image_size,
             pictures=out,
             device=device,

@@ -10,6 +10,7 @@ from torch import Tensor
 from capsie_hub import CapsIEError, ModelConfig
 from capsie_train.data.readers import find_reader
 from capsie_train.data.sources import open_views
+from capsie_train.evaluation.made_sets import PrintedContainers, UpsideDown
 from capsie_train.evaluation.presets import Preset, choose
 from capsie_train.views.view_set import Split, ViewSet
 
@@ -44,6 +45,7 @@ def open_inputs(
     photographs: str | Path | None,
     photograph_split: Split,
     gallery_view: str | None,
+    print_photographs: str | Path | None,
 ) -> Inputs:
     def opened(sources: Sequence[str | Path], split: Split) -> ViewSet:
         return open_views(sources, split, image_size=config.image_size, resize=config.resize)
@@ -61,11 +63,16 @@ def open_inputs(
         inputs.lacking |= dict.fromkeys(("train", "val"), "no --data was given")
     if photographs is not None:
         inputs.add("photographs", opened([photographs], photograph_split))
+        inputs.add("upside-down", UpsideDown(inputs.sets["photographs"]))
         inputs.gallery_views = _gallery_views(Path(photographs).expanduser(), inputs.sets["photographs"], gallery_view)
     elif gallery_view is not None:
         raise CapsIEError("--gallery-view applies to photographs. Name a folder with a views.csv in --photographs.")
     else:
-        inputs.lacking["photographs"] = "no --photographs were given"
+        inputs.lacking |= dict.fromkeys(("photographs", "upside-down"), "no --photographs were given")
+    if print_photographs is None:
+        inputs.lacking["printed"] = "no --print-photographs were given"
+    else:
+        inputs.add("printed", PrintedContainers(Path(print_photographs), config.image_size))
     return inputs
 
 

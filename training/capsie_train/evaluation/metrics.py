@@ -71,6 +71,13 @@ def mean_rotation_distance(first: Tensor, second: Tensor) -> float:
     return 1 - (moments[0] * moments[1]).sum().item()
 
 
+def area_under_curve(scores: Tensor, is_positive: Tensor) -> float:
+    """The chance that a positive scores above a negative, with ties at half. NaN if either kind is missing."""
+    negatives = scores[~is_positive].sort().values
+    below, at_most = (torch.searchsorted(negatives, scores[is_positive], right=right) for right in (False, True))
+    return ((below + at_most).double().mean() / (2 * len(negatives))).item()
+
+
 def capsule_usage(activations: Tensor) -> dict[str, float]:
     """By which capsule is the most active: the mean activation would call uniform rows fully used."""
     shares = activations.argmax(1).bincount(minlength=activations.shape[1]) / len(activations)

@@ -7,20 +7,24 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
 
+from torch import Tensor
 from tqdm import tqdm
 
 from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.probe.features import CAPSULE_GRID
+from capsie_train.data.sources import open_views
 from capsie_train.distributed import World, join_world
 from capsie_train.evaluation.cache import cached_features, model_key
 from capsie_train.evaluation.features import VECTORS, Features
 from capsie_train.evaluation.inputs import Inputs, first_table, open_inputs
 from capsie_train.evaluation.pictures import draw_pictures
 from capsie_train.evaluation.presets import PRESETS, Preset
+from capsie_train.evaluation.rivals import RIVAL_SIZE
 from capsie_train.evaluation.subjects import load_subject
 from capsie_train.evaluation.tasks.invariance import collapse_warnings
+from capsie_train.evaluation.tasks.rival_scores import TaskScores, check_rivals_fit, score_rivals
 from capsie_train.evaluation.tasks.scores import Unsupported
-from capsie_train.evaluation.tasks.table import Evaluation, Task, lacking_in, select_tasks
+from capsie_train.evaluation.tasks.table import PRINTED_TASK, Evaluation, Task, lacking_in, select_tasks
 from capsie_train.views.view_set import Split
 
 FORMAT_VERSION = 1
@@ -37,6 +41,8 @@ def evaluate_model(
     photographs: str | Path | None = None,
     photograph_split: Split = "all",
     gallery_view: str | None = None,
+    rivals: bool = False,
+    print_photographs: str | Path | None = None,
     image_size: int | None = None,
     pictures: str | Path | None = None,
     device: str = "auto",
@@ -49,7 +55,7 @@ def evaluate_model(
     uses workers needs an `if __name__ == "__main__"` guard.
     """
     data = [data] if isinstance(data, str | os.PathLike) else list(data)
-    if not data and photographs is None:
+    if not data and photographs is None and print_photographs is None:
         raise CapsIEError("No data was given. Pass --data with a folder or 'builtin', or --photographs.")
     if not isinstance(preset, Preset) and preset not in PRESETS:
         raise CapsIEError(f"There is no preset {preset!r}. Choose from: {', '.join(PRESETS)}.")
@@ -57,12 +63,20 @@ def evaluate_model(
         raise CapsIEError(f"workers is {workers}. Give 0 or more.")
     settings = preset if isinstance(preset, Preset) else PRESETS[preset]
     photographs = photographs or first_table(data)
+    if rivals and photographs is None:
+        raise CapsIEError("--rivals are scored on photographs. Name a folder of them in --photographs.")
 
     with join_world(device) as world:
         with world.first_rank_first():
             subject = load_subject(model, image_size, world.device)
             chosen = select_tasks(subject, tasks, skip)
-            inputs = open_inputs(subject.config, settings, data, photographs, photograph_split, gallery_view)
+            inputs = open_inputs(
+                subject.config, settings, data, photographs, photograph_split, gallery_view, print_photographs
+            )
+        if rivals:
+            check_rivals_fit(inputs.sets["photographs"])
+        if print_photographs is None and not tasks:
+            chosen.pop(PRINTED_TASK, None)
         lacking = lacking_in(subject) | inputs.lacking
         reasons = {name: [lacking[need] for need in task.needs if need in lacking] for name, task in chosen.items()}
         possible = {name: task for name, task in chosen.items() if not reasons[name]}
@@ -92,6 +106,7 @@ def evaluate_model(
         "sets": {name: inputs.sizes[name] | {"fingerprint": sets[name].views.fingerprint} for name in sets},
         "scores": scores,
         "chance": chance,
+        "rivals": _score_rivals(photographs, photograph_split, inputs.gallery_views) if rivals else {},
         "skipped": {name: found[0] for name, found in reasons.items() if found},
         "warnings": collapse_warnings(unseen) if unseen else [],
         "pictures": draw_pictures(evaluation, unseen, Path(pictures)) if pictures and unseen else [],
@@ -111,6 +126,10 @@ def _extract(
             features = (*VECTORS, CAPSULE_GRID) if CAPSULE_GRID in needs else VECTORS
             sets[name] = cached_features(model, views, features, world, workers=workers)
     return sets
+
+
+def _score_rivals(photographs: Any, split: Split, gallery_views: Tensor) -> dict[str, TaskScores]:
+    return score_rivals(open_views([photographs], split, image_size=RIVAL_SIZE), gallery_views)
 
 
 def _finite(value: float) -> float | None:

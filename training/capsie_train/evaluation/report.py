@@ -15,23 +15,34 @@ METRICS = {  # title, decimals
     "h@1": ("H@1", 3),
     "h@5": ("H@5", 3),
     "pre": ("PRE, lower is better", 3),
+    "auc": ("AUC for errors over 30 degrees", 3),
+    "mean_ratio": ("mean expected / mean true error", 2),
     "in_use": ("capsules in use", 0),
     "effective": ("effective number", 1),
 }
-SETS = {"val": "Held out", "train": "Training, for the heads and PRE", "photographs": "Photographs"}
+SETS = {
+    "val": "Held out",
+    "train": "Training, for the heads and PRE",
+    "photographs": "Photographs",
+    "upside-down": "The same, upside down",
+    "printed": "Printed cans and boxes",
+}
 
 
 def format_report(results: dict[str, Any]) -> str:
+    rivals = results.get("rivals", {})
     rows = []
     for task, scores in results["scores"].items():
         for place, (metric, value) in enumerate(scores.items()):
             title, decimals = METRICS[metric]
             figures = (format_figure(number, decimals) for number in (value, results["chance"][task][metric]))
-            rows.append(["" if place else task, title, *figures])
+            theirs = (rival.get(task, {}).get(metric) for rival in rivals.values())
+            beside = ("" if number is None else format_figure(number, decimals) for number in theirs)
+            rows.append(["" if place else task, title, *figures, *beside])
     sections = [
         [f"# {escaped(results['model']['source'] or 'Evaluation')}"],
         [f"- {escaped(line)}" for line in _conditions(results)],
-        format_table(["Task", "Metric", "Score", "Chance"], rows) if rows else [],
+        format_table(["Task", "Metric", "Score", "Chance", *rivals], rows) if rows else [],
         [
             f"- Skipped {', '.join(tasks)}: {escaped(reason).rstrip('.')}."
             for reason, tasks in _skipped(results).items()
@@ -57,6 +68,8 @@ def _conditions(results: dict[str, Any]) -> list[str]:
             lines[-1] += f"; {photographs['source']}, gallery view {photographs['gallery'] or 0}"
             if results["data"] and photographs["source"] in results["data"] and photographs["split"] != "val":
                 lines[-1] += ". If the model trained on some of them, pass --photograph-split val"
+    if results.get("rivals"):
+        lines.append("The rivals take a picture's orientation from the most similar view of another object")
     if "train" in results["sets"]:
         lines.append(
             f"Preset {preset['name']}: {preset['classification_epochs']} epochs for classification, "

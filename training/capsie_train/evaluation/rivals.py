@@ -20,7 +20,7 @@ RIVALS = (CLASS_TOKEN, *PATCHES, PIXELS)
 
 
 def rival_features(images: np.ndarray | Tensor) -> dict[str, Tensor]:
-    """For uint8 (N, S, S, 3) images, each rival's (N, places, values). Places are row by row; the class token has one."""
+    """For uint8 (N, S, S, 3) images, each rival's (N, places, values). Places run row by row."""
 
     def look(model: CapsIE, batch: Tensor) -> list[Tensor]:
         maps, embedding = model.features(batch)

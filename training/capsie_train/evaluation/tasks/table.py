@@ -21,11 +21,14 @@ from capsie_train.evaluation.tasks.retrieval import (
     view_retrieval,
 )
 from capsie_train.evaluation.tasks.scores import Score, Scores
+from capsie_train.evaluation.tasks.uncertainty import error_detection
+
+PRINTED_TASK = "printed/relative-rotation"
 
 
 @dataclass
 class Evaluation:
-    """One model's features of the sets "train", "val" and "photographs", as far as the chosen tasks need them."""
+    """One model's features of the sets that `open_inputs` names, as far as the chosen tasks need them."""
 
     model: CapsIE
     preset: Preset
@@ -55,8 +58,11 @@ class Evaluation:
     def capsules(self) -> Scores:
         return capsules_in_use(self.sets["val"])
 
+    def uncertainty(self) -> Scores:
+        return error_detection(self.model, self.sets["photographs"])
+
     def _pairs(self, source: str) -> Tensor:
-        return (moderate_turns if source == "photographs" else from_first_view)(self.sets[source])
+        return (moderate_turns if source != "val" else from_first_view)(self.sets[source])
 
 
 class Task(NamedTuple):
@@ -87,6 +93,12 @@ def _table() -> dict[str, Task]:
         for feature in ("embedding", "activations"):
             run = partial(Evaluation.identity, source=source, feature=feature)
             tasks[f"{prefix}identity/{feature}"] = Task((source, feature), run)
+    for name, measure in (("retrieval", Evaluation.retrieval), ("relative-rotation", Evaluation.relative_rotation)):
+        tasks[f"photographs/upside-down/{name}"] = Task(
+            ("upside-down", "predictor"), partial(measure, source="upside-down")
+        )
+    tasks["photographs/uncertainty"] = Task(("photographs", "predictor", "activations"), Evaluation.uncertainty)
+    tasks[PRINTED_TASK] = Task(("printed", "predictor"), partial(Evaluation.relative_rotation, source="printed"))
     return tasks
 
 

@@ -1,0 +1,55 @@
+"""Sets of views that the evaluation makes for itself."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from capsie_train.views.fingerprints import fingerprint_of
+from capsie_train.views.view_set import Views, ViewSet
+
+PRINTED_OBJECTS, PRINTED_TURN = 200, 30
+FIRST_SEED = 5000  # beyond those of the shapes that training sees
+
+
+class UpsideDown(ViewSet):
+    """Every picture turned by half a turn, with the rotation that it then shows."""
+
+    def __init__(self, upright: ViewSet) -> None:
+        self.upright = upright
+        self.names = upright.names
+        self.labels = upright.labels
+        self.classes = upright.classes
+        self.view_counts = upright.view_counts
+        self.fingerprint = fingerprint_of("upside down", upright.fingerprint)
+
+    def read(self, index: int, views: Sequence[int] | None = None) -> Views:
+        seen = self.upright.read(index, views)
+        rotations = Rotation.from_quat([0, 0, 1, 0]) * Rotation.from_quat(seen.rotations)
+        return Views(seen.images[:, ::-1, ::-1].copy(), rotations.as_quat().astype(np.float32))
+
+
+class PrintedContainers(ViewSet):
+    """Cans and boxes on a turntable, each seen twice, 30 degrees apart. Their print is from held-out photographs."""
+
+    def __init__(self, photographs: Path, size: int) -> None:
+        from capsie_train.render.cluttered.photographs import PhotographPool  # numba is slow to import
+
+        self.photographs = PhotographPool(photographs, "val")
+        self.size = size
+        self.classes = ["can", "box"]
+        self.labels = np.arange(PRINTED_OBJECTS) % 2
+        self.names = [f"{self.classes[label]}-{index}" for index, label in enumerate(self.labels)]
+        self.view_counts = np.full(PRINTED_OBJECTS, 2)
+        self.fingerprint = fingerprint_of("printed", PRINTED_OBJECTS, size, self.photographs.fingerprint)
+
+    def read(self, index: int, views: Sequence[int] | None = None) -> Views:
+        from capsie_train.render.builtin.shapes import build_shape
+        from capsie_train.render.cluttered.printing import printed
+        from capsie_train.render.turntable import turntable_views
+
+        rng = np.random.default_rng(index)
+        mesh = printed(build_shape(self.classes[self.labels[index]], FIRST_SEED + index), self.photographs, rng)
+        turns = np.array([0, PRINTED_TURN])
+        return turntable_views(mesh, turns if views is None else turns[list(views)], self.size, rng)
