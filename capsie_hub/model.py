@@ -25,7 +25,7 @@ from capsie_hub.store.card import default_card
 from capsie_hub.store.checkpoint import first_non_finite, load_model
 from capsie_hub.store.registry import find_model
 from capsie_hub.store.storage import reduce_precision, write_folder
-from capsie_hub.uncertainty import RelativeRotations, Seen, expected_errors, look_at
+from capsie_hub.uncertainty import RelativeRotations, Seen, error_bounds, look_at
 
 PREDICT_BATCH = 4096
 
@@ -221,7 +221,7 @@ class CapsIE(nn.Module):
         """(N, 4) xyzw: the rotation in `config.frame` that takes view a to view b. Either side may be one image.
 
         A symmetric object has several answers: `modes=k` returns the best k as (N, k, 4), with their (N, k) scores
-        and the best one's `uncertainty`, which is its expected error in degrees.
+        and `uncertainty`: the angle in degrees that the best one's error stays below in about two cases of three.
         """
         predictor = self._rotation_predictor()
         first, second = (look_at(self, self._pixels(images, 64, crop)) for images in (a, b))
@@ -234,7 +234,7 @@ class CapsIE(nn.Module):
         if modes is None:
             return found.rotations[:, 0].cpu()
         result = RelativeRotations(*(values.cpu() for values in found))
-        result.uncertainty = expected_errors(self.config, first, second, result)
+        result.uncertainty = error_bounds(self.config, first, second, result)
         return result
 
     def _pixels(self, images: Images, batch_size: int, crop: bool) -> Iterator[Tensor]:

@@ -1,7 +1,8 @@
 """How far off a relative rotation is likely to be.
 
 A pair of views gives a few cues, such as how well the best rotation fits and how many others fit nearly as well. A
-small network, fitted on renders of objects that the zoo's models never trained on, turns them into the expected error.
+small network, fitted on renders of objects that the zoo's models never trained on, turns them into an angle that the
+error stays below in 68% of the cases, as it would below one standard deviation. Rare half turns would rule a mean.
 """
 
 import functools
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from capsie_hub.model import CapsIE
 
 CALIBRATION_FILE = WEIGHTS_FOLDER / "uncertainty.safetensors"
-GUESS_DEGREES = 126.5  # the mean angle between two random rotations
+COVERAGE = 0.68
 TEMPERATURES = (0.015, 0.04, 0.1)
 CUES = 7 + 3 * len(TEMPERATURES)
 PAIRS_AT_ONCE = 512
@@ -33,7 +34,7 @@ PAIRS_AT_ONCE = 512
 class RelativeRotations(RotationModes):
     """Unpacks as `rotations, scores`."""
 
-    uncertainty: Tensor  # (N,): the best rotation's expected error in degrees; NaN without the Wigner predictor
+    uncertainty: Tensor  # (N,): degrees, a 68% bound on the best rotation's error
 
 
 class Seen(NamedTuple):
@@ -51,7 +52,7 @@ class Calibration(nn.Sequential):
         super().__init__(nn.BatchNorm1d(CUES, affine=False), nn.Linear(CUES, 32), nn.Tanh(), nn.Linear(32, 1))
 
     def forward(self, cues: Tensor) -> Tensor:
-        return GUESS_DEGREES * super().forward(cues).squeeze(1).sigmoid()
+        return 180 * super().forward(cues).squeeze(1).sigmoid()
 
 
 def look_at(model: "CapsIE", batches: Iterable[Tensor]) -> Seen:
@@ -70,8 +71,8 @@ def picture_contrast(batch: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def expected_errors(config: ModelConfig, a: Seen, b: Seen, best: RotationModes) -> Tensor:
-    """In degrees. Each kind of projector has one calibration, fitted on the zoo's weights of that kind."""
+def error_bounds(config: ModelConfig, a: Seen, b: Seen, best: RotationModes) -> Tensor:
+    """In degrees; NaN without the Wigner predictor. Each kind of projector has one calibration, the zoo's."""
     if config.predictor != "wigner" or not len(best.scores):
         return torch.full((len(best.scores),), torch.nan)
     return _calibration(config.projector)(rotation_cues(a, b, best))

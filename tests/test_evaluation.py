@@ -92,7 +92,12 @@ def test_the_command_runs_every_task(saved, benchmark, photographs, tmp_path, ca
     for task, scores in results["scores"].items():
         assert scores.keys() == results["chance"][task].keys()
         assert np.isfinite([*scores.values(), *results["chance"][task].values()]).all()
-    assert {name: size["objects"] for name, size in results["sets"].items()} == {"val": 4, "train": 8, "photographs": 5}
+    assert {name: size["objects"] for name, size in results["sets"].items()} == {
+        "val": 4,
+        "train": 8,
+        "photographs": 5,
+        "upside-down": 5,
+    }
     assert results["chance"]["retrieval"]["mrr"] == pytest.approx((1 + 1 / 2 + 1 / 3 + 1 / 4) / 4)
     assert results["chance"]["photographs/relative-rotation"]["median_degrees"] == pytest.approx(30, abs=0.01)
     report = (tmp_path / "results.md").read_text()

@@ -26,6 +26,7 @@ def model():
 def test_turning_the_parts_turns_the_poses_as_the_predictor_does(model):
     projector = copy.deepcopy(model.projector)
     projector.pose_norm = torch.nn.Identity()
+    projector.axis_gains = torch.ones(3)
     parts = projector.parts(model.features(model.normalize(torch.from_numpy(IMAGES))).maps)
     parts = parts._replace(learned_votes=0 * parts.learned_votes, normals=parts.normals + 3)
     turn = torch.nn.functional.normalize(torch.tensor([[1.0, -2, 3, 2]]))

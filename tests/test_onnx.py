@@ -34,6 +34,16 @@ def test_the_model_matches_pytorch_at_any_batch_size(exported, count):
     assert json.loads(session.get_modelmeta().custom_metadata_map["capsie_config"])["frame"] == "camera"
 
 
+def test_a_transformer_with_geometric_votes_matches_pytorch(tmp_path):
+    model = tiny_model(encoder="test_vit2", blocks=(1, 2), projector="geometric", projector_width=32, neck_layers=1)
+    model.encoder.blocks = model.encoder.blocks[:3]  # each block takes seconds to export
+    model.predictor = None
+    pixels = random_images(3)
+    outputs = onnxruntime.InferenceSession(write_onnx(model, tmp_path)[0]).run(None, {"pixels": pixels})
+    for found, expected in zip(outputs, model.encode(pixels), strict=True):
+        np.testing.assert_allclose(found, expected, atol=2e-3, rtol=0)
+
+
 def assert_predicts_alike(model, path):
     poses = torch.randn(3, 4, 4, 4, generator=torch.Generator().manual_seed(0))
     quaternions = np.float32([[1, 2, 3, -4], [0, -1, 0, 0], [0.5, 0.5, 0.5, 0.5]])  # either sign, any length

@@ -46,8 +46,8 @@ def _in_words(degrees: float) -> str:
     if math.isnan(degrees):
         return "This model has no estimate of its error, which needs the Wigner predictor."
     if degrees < UNCERTAIN_DEGREES:
-        return f"The expected error is {degrees:.0f} degrees."
+        return f"The error is probably below {degrees:.0f} degrees."
     return (
-        f"This answer is uncertain: the expected error is {degrees:.0f} degrees. The pictures may show different "
+        f"This answer is uncertain: it may well be {degrees:.0f} degrees off. The pictures may show different "
         "objects or none, a symmetric object, or views with little in common."
     )

@@ -49,12 +49,14 @@ class GeometricProjector(nn.Module):
         layers = [Block(hidden, hidden // NECK_HEAD_WIDTH, 2.0, qkv_bias=True) for _ in range(config.neck_layers)]
         self.neck = nn.Sequential(*layers, nn.LayerNorm(hidden))
         self.cells = nn.Linear(hidden, CELLS_A_SIDE**2 * (8 + 16 + DESCRIPTOR_SIZE))
-        self.route_weight = nn.Parameter(2 * torch.randn(config.capsules, DESCRIPTOR_SIZE))
+        self.route_weight = nn.Parameter(1.5 * torch.randn(config.capsules, DESCRIPTOR_SIZE))
         self.vote_gains = nn.Parameter(
             torch.tensor([[1.0], [0.5], [0.5]]).repeat(config.capsules, 1, 4)
         )  # (C, votes, degrees)
+        # Uncertain depths are predicted too flat, which would make every turn look smaller than it is.
+        self.axis_gains = nn.Buffer(torch.tensor([1, 1, 1.3]), persistent=False)
         self.pose_norm = nn.BatchNorm1d(config.capsules * 16, affine=False)
-        self.pose_gains = nn.Parameter(torch.ones(config.capsules, 4))
+        self.pose_gains = nn.Parameter(torch.tensor([0.7, 0.5, 1.0, 1.1]).repeat(config.capsules, 1))
         self.identity = nn.Linear(channels + hidden, config.capsules, bias=False)
         self.identity_norm = nn.BatchNorm1d(config.capsules, affine=False)
         rows, columns = ((2 * torch.arange(count) + 1) / count - 1 for count in self.grid)
@@ -94,7 +96,8 @@ class GeometricProjector(nn.Module):
             activations = (ACTIVATION_CONTRAST * logits).softmax(1)
 
             seen = parts.foreground.sigmoid()
-            positions = parts.positions / _radius(parts.positions, _shares(seen).unsqueeze(2))
+            positions = parts.positions * self.axis_gains
+            positions = positions / _radius(positions, _shares(seen).unsqueeze(2))
             shares = _shares(seen * parts.confidence).unsqueeze(2)
             votes = torch.cat(
                 [_vote(positions), _vote(parts.normals), parts.learned_votes, torch.ones_like(shares)], dim=2

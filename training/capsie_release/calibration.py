@@ -16,7 +16,7 @@ from capsie_hub.rotation_search import search_rotations
 from capsie_hub.rotations import angle_between, relative
 from capsie_hub.store.files import atomic_path
 from capsie_hub.store.storage import write_tensors
-from capsie_hub.uncertainty import CALIBRATION_FILE, GUESS_DEGREES, Calibration, Seen, look_at, rotation_cues
+from capsie_hub.uncertainty import CALIBRATION_FILE, COVERAGE, Calibration, Seen, look_at, rotation_cues
 from capsie_train.render.backgrounds import random_background
 from capsie_train.render.builtin.shapes import build_shape
 from capsie_train.render.cluttered.printing import printed
@@ -26,10 +26,11 @@ from capsie_train.render.turntable import turntable_views
 from capsie_train.views.view_set import Scene, Views
 
 VIEWS = 5
+GUESS_DEGREES = 150  # the error of an unrelated pair: a random rotation is nearer in 68% of the cases
 FIRST_SEED = 10_000  # of plain shapes, beyond those that training and the evaluation use
 
 
-def calibrate(models: list[str], /, *, data: list[str], backgrounds: Path, objects: int = 700) -> None:
+def calibrate(models: list[str], /, *, data: list[str], backgrounds: Path, objects: int = 500) -> None:
     """Fit the uncertainty of one kind of projector, and store it in this checkout.
 
     Args:
@@ -45,9 +46,10 @@ def calibrate(models: list[str], /, *, data: list[str], backgrounds: Path, objec
     groups = list(tqdm(_groups(data, backgrounds, config.image_size, objects), "Drawing", objects, disable=None))
     cues, errors = map(torch.cat, zip(*(_examples(model, groups) for model in loaded), strict=True))
 
-    def deviance(degrees: Tensor, errors: Tensor, progress: float) -> Tensor:
-        """Poisson's, whose best answer is the mean error, and which minds small errors more than the squared one."""
-        return (degrees - errors * degrees.log()).mean()
+    def pinball(degrees: Tensor, errors: Tensor, progress: float) -> Tensor:
+        """Least where `degrees` is that quantile of the errors. The logarithm makes small errors count too."""
+        excess = (errors + 10).log() - (degrees + 10).log()
+        return 50 * torch.maximum(COVERAGE * excess, (COVERAGE - 1) * excess).mean()
 
     with seeded(0):
         network = Calibration()
@@ -58,7 +60,7 @@ def calibrate(models: list[str], /, *, data: list[str], backgrounds: Path, objec
             epochs=100,
             batch_size=len(cues) // 16 + 1,
             learning_rate=0.02,
-            loss=deviance,
+            loss=pinball,
             weight_decay=0.003,
             anneal=True,
         )

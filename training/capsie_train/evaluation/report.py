@@ -16,7 +16,7 @@ METRICS = {  # title, decimals
     "h@5": ("H@5", 3),
     "pre": ("PRE, lower is better", 3),
     "auc": ("AUC for errors over 30 degrees", 3),
-    "mean_ratio": ("mean expected / mean true error", 2),
+    "coverage": ("errors within the bound", 3),
     "in_use": ("capsules in use", 0),
     "effective": ("effective number", 1),
 }

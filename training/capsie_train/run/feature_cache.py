@@ -7,7 +7,6 @@ whether they are stored or not, so what the cache holds never changes what a run
 
 import shutil
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -59,8 +58,8 @@ class CacheReader:
             rows = batches.views.pick_views(slot.index, batches.recipe.views_per_object, slot.rng)
             mirror = batches.is_mirrored(slot)
         path = self.folder / str(slot.index) / f"{render}{'-mirrored' if mirror else ''}.safetensors"
-        with suppress(OSError, SafetensorError):
-            return Fetched(load_file(path), None, rows)
+        if cached := _read(path):
+            return Fetched(cached, None, rows)
         if slot.render is None:
             return Fetched(batches.as_sample(batches.views.read(slot.index), mirror=mirror), path, rows)
         return Fetched(batches.sample(slot), path, rows)
@@ -104,6 +103,8 @@ class CachedBatches:
 
     def with_features(self, fetched: Fetched) -> Sample:
         sample, path, rows = fetched
+        if path is not None and (cached := _read(path)):  # made while this one waited its turn
+            return self.with_features(Fetched(cached, None, rows))
         if "maps" not in sample:
             sample = sample | self._encode(sample["images"]) | {"images": sample["images"][:, :0, :0]}
         if path is not None:
@@ -156,3 +157,10 @@ class CachedBatches:
             [recipe.seed, recipe.views_per_object, recipe.same_rotation, recipe.mirror],
             [str(compute_dtype(self.model.device, recipe.precision)), self.in_int8],
         )
+
+
+def _read(path: Path) -> Sample | None:
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError):
+        return None

@@ -8,7 +8,7 @@ from torch import nn
 from capsie_hub import CapsIE
 from capsie_hub.rotation_search import search_rotations
 from capsie_hub.rotations import angle_between, relative
-from capsie_hub.uncertainty import Seen, expected_errors, picture_contrast
+from capsie_hub.uncertainty import COVERAGE, Seen, error_bounds, picture_contrast
 from capsie_train.evaluation.features import Features
 from capsie_train.evaluation.metrics import area_under_curve
 from capsie_train.evaluation.tasks.retrieval import observed_poses
@@ -35,8 +35,8 @@ def error_detection(model: CapsIE, features: Features) -> Scores:
     found = search_rotations(cast(nn.Module, model.predictor), a.poses.to(model.device), b.poses.to(model.device))
     best = found._make(values.cpu() for values in found)
     errors = angle_between(best.rotations[:, 0], relative(*features.take("rotations", pairs).unbind(1), "camera"))
-    expected = expected_errors(model.config, a, b, best)
+    bounds = error_bounds(model.config, a, b, best)
     return {
-        "auc": Score(area_under_curve(expected, errors > WRONG_DEGREES), 0.5),
-        "mean_ratio": Score((expected.mean() / errors.mean()).item(), 1.0),
+        "auc": Score(area_under_curve(bounds, errors > WRONG_DEGREES), 0.5),
+        "coverage": Score((errors <= bounds).float().mean().item(), COVERAGE),
     }
