@@ -67,7 +67,12 @@ def evaluate(
 
         others = {"data": data, "preset": preset != "quick", "tasks": tasks, "skip": skip, "photographs": photographs}
         others |= {"photograph-split": photograph_split != "all", "gallery-view": gallery_view}
-        others |= {"image-size": image_size, "workers": workers, "rivals": rivals, "print-photographs": print_photographs}
+        others |= {
+            "image-size": image_size,
+            "workers": workers,
+            "rivals": rivals,
+            "print-photographs": print_photographs,
+        }
         return evaluate_bop(model, bop, out, bop_task, bop_every, bop_templates, device, overwrite, others)
     with _claim(out, overwrite=overwrite):
         results = evaluate_model(

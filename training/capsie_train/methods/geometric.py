@@ -18,16 +18,16 @@ from capsie_train.views.view_set import GEOMETRY_CHANNELS, MASK, NORMAL, POINT, 
 
 class GeometricMethod(AllPairsMethod):
     loss_settings = {
-        "equivariance": 0.5,
-        "temperature": 0.1,
+        "equivariance": 1.5,
+        "temperature": 0.05,
         "other_objects": 0.2,
-        "rotation": 0.5,
-        "rotation_temperature": 0.05,
-        "identity": 0.3,
+        "rotation": 1.5,
+        "rotation_temperature": 0.04,
+        "identity": 0.1,
         "mask": 3.0,
-        "position": 6.0,
+        "position": 8.0,
         "normal": 2.0,
-        "correspondence": 1.0,
+        "correspondence": 2.0,
         "correspondence_temperature": 0.07,
     }
     projectors = ("geometric",)
