@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from capsie_hub.errors import CapsIEError
+from capsie_hub.layers.encoders.sie_resnet import SIE_RESNET
 from capsie_hub.layers.routing import ROUTERS
 
 Frame = Literal["camera", "object"]
@@ -41,7 +42,7 @@ class ModelConfig:
     """Stored configs rely on these defaults for fields they predate, so a default never changes."""
 
     encoder: str = "resnet18"
-    """Any timm network, convolutional or transformer; or sie_resnet18, the one in SIE's and EquiCaps' checkpoints."""
+    """Any timm network, convolutional or transformer; or sie_resnet18, the one of the paper, SIE and EquiCaps."""
     blocks: tuple[int, ...] = ()
     """The transformer blocks whose tokens the capsules read, counted from 1. By default they read the last."""
     image_size: int = 64
@@ -140,6 +141,7 @@ def _check_type(name: str, value: object, annotation: Any) -> None:
 
 # The papers' setting on 3DIEBench, with its pixel statistics.
 PAPER_MODEL = ModelConfig(
+    encoder=SIE_RESNET,
     image_size=256,
     resize="stretch",
     mean=(0.5016, 0.5037, 0.5060),

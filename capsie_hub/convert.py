@@ -11,12 +11,11 @@ from torch import Tensor
 
 from capsie_hub.config import PAPER_MODEL, ModelConfig
 from capsie_hub.errors import CapsIEError
-from capsie_hub.layers.encoders.sie_resnet import SIE_RESNET
 from capsie_hub.model import CapsIE
 from capsie_hub.store.checkpoint import first_non_finite
 from capsie_hub.store.storage import describe_mismatch
 
-SIE = replace(PAPER_MODEL, encoder=SIE_RESNET, projector="split")
+SIE = replace(PAPER_MODEL, projector="split")
 EQUICAPS = replace(SIE, projector="capsule", predictor="matrix")
 STRIDE = 32
 

@@ -120,7 +120,9 @@ def test_equimod(name):
 
 def test_only_equivariance():
     case = Case("only-equivariance")
-    assert case.loss() == 10 * mse(case.predicted(), case.poses[:, 1]) + spread(case.poses)
+    predicted = case.predicted()
+    assert hinge(predicted) > 0.01
+    assert case.loss() == 10 * mse(predicted, case.poses[:, 1]) + spread(case.poses) + 5 * hinge(predicted)
 
 
 @pytest.mark.parametrize(("name", "change"), [("sie", TURN), ("ablation-sie-hue", HUES)])

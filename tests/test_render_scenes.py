@@ -81,10 +81,9 @@ def test_stored_rotations_are_the_drawn_ones_in_both_frames(markers, tmp_path, t
     latents = np.array([np.load(folder / f"latent_{view}.npy") for view in range(10)])
     assert latents.shape == (10, 10 if translation else 7)
     points = POINTS * (0.5 if translation else 0.85)
-    shifts = latents[:, None, 7:] if translation else np.zeros((10, 1, 3))
-    centres = seen_from_the_camera(shifts)
-
     in_world = Rotation.from_euler("xyz", latents[:, :3])
+    shifts = in_world.apply(latents[:, 7:])[:, None] if translation else np.zeros((10, 1, 3))  # R t, as in 3DIEBench-T
+    centres = seen_from_the_camera(shifts)
     assert_drawn_at(images, seen_from_the_camera(np.array([turn.apply(points) for turn in in_world]) + shifts))
 
     stored = Rotation.from_quat(open_views([tmp_path], "all", image_size=SIZE).read(0).rotations)

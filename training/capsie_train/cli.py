@@ -1,6 +1,8 @@
 """The `capsie-train` command."""
 
+import argparse
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -42,24 +44,41 @@ def run_benchmark(default: Callable[..., object], program: str, arguments: list[
 
 def run_with_recipe(function: Callable[..., object], program: str, arguments: list[str]) -> object:
     """An optional first argument names the recipe, which gives the defaults of the flags after it."""
-    from capsie_train.pretrain import RunOptions
+    from capsie_train.flags import meant_recipe, typed_settings
+    from capsie_train.options import Flags, RunOptions
     from capsie_train.recipe import Recipe
     from capsie_train.recipes import RECIPES, named_recipe
 
     if arguments and not arguments[0].startswith("-"):
         name, *arguments = arguments
     else:
-        name = "finetune" if any(argument.split("=")[0] == "--init" for argument in arguments) else "quick"
-    default_options, default_recipe = RunOptions(out=Path("runs") / name), named_recipe(name)
+        name = _default_recipe_name(arguments)
+    default_options = RunOptions(out=Path("runs") / name)
+    default_recipe = named_recipe(name)
 
     def command(
         options: Annotated[RunOptions, tyro.conf.arg(name="")] = default_options,
         recipe: Annotated[Recipe, tyro.conf.arg(name="")] = default_recipe,
     ) -> object:
-        return function(recipe, options)
+        flags = Flags(typed_settings(arguments), recipe)
+        return function(meant_recipe(recipe, default_recipe, flags.typed), replace(options, flags=flags))
 
     command.__doc__ = f"Train a model, or resume a run. Defaults are those of {name}. Recipes: {', '.join(RECIPES)}."
     return run_function(command, f"{program} [RECIPE]", arguments)
+
+
+def _default_recipe_name(arguments: list[str]) -> str:
+    """With --init, the recipe that can train such a model."""
+    from capsie_hub.store.checkpoint import stored_config
+    from capsie_hub.store.registry import find_model
+
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--init", nargs="?", const="None")
+    init = parser.parse_known_args(arguments)[0].init
+    if init is None:
+        return "quick"
+    is_geometric = init not in ("", "None") and stored_config(find_model(init)).projector == "geometric"
+    return "finetune-dino" if is_geometric else "finetune"
 
 
 def main(argv: Sequence[str] | None = None) -> None:

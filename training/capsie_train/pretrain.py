@@ -1,10 +1,11 @@
 """A pretraining run from start to finish: data, model, loop, export and scores."""
 
 import json
+import logging
 import os
 import time
 from contextlib import closing, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,57 +14,32 @@ from tqdm import tqdm
 
 from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.store.backbones import pretrained_encoder_weights
+from capsie_hub.store.checkpoint import stored_config
 from capsie_hub.store.files import write_text
 from capsie_hub.store.registry import find_model
 from capsie_train.data.sources import EmptySplit, open_views
 from capsie_train.distributed import World, join_world
 from capsie_train.evaluation.monitor import Monitor
+from capsie_train.flags import review_flags
 from capsie_train.methods import create_method
 from capsie_train.methods.batches import StepBatches
+from capsie_train.options import RunOptions
 from capsie_train.recipe import Recipe
 from capsie_train.recipes import first_stage
+from capsie_train.recipes.corrections import TIMM_RESNET, as_begun, with_timm_resnet
 from capsie_train.run.feature_cache import CachedBatches
-from capsie_train.run.folder import RECIPE_NAME, claim, resumable_state
+from capsie_train.run.folder import RECIPE_NAME, check_resumable, claim
 from capsie_train.run.logs import RunLog
 from capsie_train.run.loop import run_loop
 from capsie_train.run.results import finish, validate
-from capsie_train.run.state import STATE_NAME, write_state
+from capsie_train.run.state import STATE_NAME, read_state, write_state
 from capsie_train.run.trainer import Trainer
 from capsie_train.views.splits import MESH_READING
-from capsie_train.views.view_set import Split, Up, ViewSet
+from capsie_train.views.view_set import Split, ViewSet
 
 STOPPED_STATUS = 75  # EX_TEMPFAIL: the state is saved, and the same command goes on
 
-
-@dataclass(frozen=True, kw_only=True)
-class RunOptions:
-    """Where and how a run executes. All but the data and the starting model may change when it resumes."""
-
-    out: Path = Path("runs/pretrain")
-    """The run's folder. The trained model lands in its model/."""
-    data: tuple[str, ...] = ("builtin",)
-    """Any of: a 3DIEBench folder, a pack, a folder with views.csv, meshes, or builtin."""
-    up: Up = "y"
-    """The axis that points up in the mesh files of the data; often z for CAD. Write a negative one as --up=-y."""
-    hold_out: bool = True
-    """Keep the data's validation objects out of training, and score on them. Without it, every object is trained on."""
-    backgrounds: Path | None = None
-    """A folder of varied photographs, which the cluttered scene uses as backgrounds and as print on the objects."""
-    init: str | None = None
-    """Continue from this model (zoo name, folder or Hub id), whose config replaces the recipe's."""
-    device: str = "auto"
-    workers: int | None = None
-    """Loader processes for each rank. By default none on a CPU, and up to 12 beside a GPU."""
-    compile: bool = False
-    """Run the encoder through torch.compile."""
-    cache_gigabytes: float = 40.0
-    """The most disk space for a frozen encoder's features. Those that do not fit are computed again at each use."""
-    save_minutes: float = 5.0
-    evaluate_every: int | None = None
-    """Steps between held-out scores: 0 for none; by default a tenth of the run, and at least 200."""
-    evaluate_objects: int = 200
-    """The final score uses at most this many held-out objects, and those on the way a fifth as many. 0 skips both."""
-    tensorboard: bool = False
+logger = logging.getLogger(__name__)
 
 
 class RunEnding(NamedTuple):
@@ -79,7 +55,8 @@ def pretrain(recipe: Recipe, options: RunOptions) -> None:
         raise SystemExit(STOPPED_STATUS)
 
 
-def _run(recipe: Recipe, options: RunOptions, world: World) -> RunEnding:
+def _run(recipe: Recipe, options: RunOptions, world: World, second_stage: Recipe | None = None) -> RunEnding:
+    """The flags are those of any `second_stage`, and a useless one should not be named only after the first."""
     if recipe.objects_per_step < world.size:
         raise CapsIEError(f"{world.size} ranks cannot share {recipe.objects_per_step} objects a step. Use fewer.")
     with claim(options.out) if world.is_first else nullcontext():
@@ -88,12 +65,15 @@ def _run(recipe: Recipe, options: RunOptions, world: World) -> RunEnding:
 
         with world.first_rank_first():  # the first rank downloads and fills caches for the others
             initial = CapsIE.from_pretrained(options.init) if options.init else None
-            if initial is not None:
-                recipe = replace(recipe, model=initial.config, encoder_weights=None, follows=None)
+            state = read_state(options.out) if (options.out / STATE_NAME).exists() else None
+            recipe = _settle(recipe, options, initial, state, world)
             views = _open_split(recipe, options, "train" if options.hold_out else "all")
             inputs = _identify_inputs(options, views)
-            state = resumable_state(options.out, recipe, inputs)
+            if state is not None:
+                check_resumable(options.out, state, recipe, inputs)
             method = create_method(recipe, len(views.classes))
+            if world.is_first:
+                review_flags(second_stage or recipe, options, views, world.device)
             if state is None:
                 _load_starting_weights(method.models[0], recipe, initial, options.out)
             validates = world.is_first and options.evaluate_objects > 0
@@ -113,9 +93,37 @@ def _run(recipe: Recipe, options: RunOptions, world: World) -> RunEnding:
     return RunEnding(finished=trainer.step == trainer.steps, signalled=signalled)
 
 
+def _settle(
+    recipe: Recipe, options: RunOptions, initial: CapsIE | None, state: dict[str, Any] | None, world: World
+) -> Recipe:
+    """The recipe that fits the run's starting weights or, if the run has begun, what the command meant then."""
+    readings = [recipe] if options.flags is None else [recipe, options.flags.literal]
+    if initial is not None:
+        readings = [replace(one, model=initial.config, encoder_weights=None, follows=None) for one in readings]
+    recipe = readings[0]
+    if state is not None:
+        settled = as_begun(readings, state["recipe"]) or recipe
+        changes = "; ".join(recipe.differences(settled.to_dict()))
+        note = f"The run goes on as it began, though its command can now mean another recipe: {changes}."
+    else:
+        settled = with_timm_resnet(recipe) if _starts_from_timm_resnet(recipe, options.out) else recipe
+        note = f"The starting weights do not fit {recipe.model.encoder}, so --model.encoder is {TIMM_RESNET}."
+    if settled != recipe and world.is_first:
+        logger.warning("%s", note)
+    return settled
+
+
+def _starts_from_timm_resnet(recipe: Recipe, out: Path) -> bool:
+    if recipe.follows:
+        return stored_config(find_model(out / recipe.follows / "model")).encoder == TIMM_RESNET
+    return bool(recipe.encoder_weights)
+
+
 def _run_first_stage(recipe: Recipe, name: str, options: RunOptions, world: World) -> bool:
     """Returns whether the second stage can go ahead. A model that lies there without a run is taken as it is."""
     first = first_stage(recipe)
+    if recipe.model.encoder == TIMM_RESNET:
+        first = with_timm_resnet(first)
     folder = options.out / name
     if not world.any(world.is_first and not (options.out / STATE_NAME).exists()):
         return True
@@ -123,7 +131,7 @@ def _run_first_stage(recipe: Recipe, name: str, options: RunOptions, world: Worl
         create_method(recipe, classes=2)
     is_given = world.any(world.is_first and (folder / "model").is_dir() and not (folder / STATE_NAME).exists())
     encoder = (CapsIE.from_pretrained(folder / "model").config if is_given else first.model).encoder
-    if encoder != recipe.model.encoder:
+    if encoder not in (recipe.model.encoder, with_timm_resnet(recipe).model.encoder):
         raise CapsIEError(
             f"The run follows {name}, whose encoder is {encoder}, but its own is {recipe.model.encoder}. "
             "Use the same encoder, or pass --follows None."
@@ -134,7 +142,7 @@ def _run_first_stage(recipe: Recipe, name: str, options: RunOptions, world: Worl
     if world.is_first:
         print(own_settings, flush=True)
     try:
-        return not _run(first, replace(options, out=folder), world).signalled
+        return not _run(first, replace(options, out=folder), world, recipe).signalled
     except CapsIEError as error:
         raise CapsIEError(f"{error} {own_settings}") from None
 

@@ -83,6 +83,7 @@ class Recipe:
     """Saved runs rely on these defaults for fields they predate, so a default never changes."""
 
     method: str = "capsie"
+    """As a flag, another method than the recipe's brings its own objective."""
     model: ModelConfig = field(default_factory=ModelConfig)
     objective: Objective = field(default_factory=Objective)
     extra_capsules: tuple[int, ...] = ()
@@ -114,7 +115,7 @@ class Recipe:
     mirror: bool = False
     """Half of the objects are seen in a mirror, all their views alike. Needs the camera frame."""
     epochs: int = 2000
-    """In an epoch every object is seen once."""
+    """In an epoch every object is seen once. As a flag, it takes the place of the recipe's steps."""
     steps: int | None = None
     """Takes the place of epochs."""
     optimizer: Literal["adam", "muon"] = "adam"

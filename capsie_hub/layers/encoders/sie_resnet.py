@@ -25,6 +25,7 @@ def create_sie_resnet() -> nn.Module:
     network.conv1 = _HalvingConv(3, 64, 7)
     network.maxpool = nn.Sequential(nn.ZeroPad2d((0, 1, 0, 1)), nn.MaxPool2d(3, stride=2))
     network.layer1[0].downsample = nn.Sequential(nn.Conv2d(64, 64, 1, bias=False), nn.BatchNorm2d(64))
+    nn.init.kaiming_normal_(network.layer1[0].downsample[0].weight, mode="fan_out", nonlinearity="relu")
     for block in (network.layer2[0], network.layer3[0], network.layer4[0]):
         block.conv1.stride = (1, 1)
         block.conv2 = _HalvingConv(block.conv2.in_channels, block.conv2.out_channels, 3)

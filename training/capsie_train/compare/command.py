@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -16,9 +17,12 @@ from capsie_train.compare.report import draw_plot, markdown
 from capsie_train.distributed import launch_environment
 from capsie_train.evaluation.protocol import evaluate_model
 from capsie_train.evaluation.tasks.table import select_tasks
+from capsie_train.flags import unused_in_model, warn_of_unused
 from capsie_train.pretrain import RunOptions, pretrain
 from capsie_train.recipe import Recipe
-from capsie_train.recipes import named_recipe
+from capsie_train.recipes import RECIPES, named_recipe
+from capsie_train.recipes.corrections import TIMM_RESNET, with_timm_resnet
+from capsie_train.run.folder import RECIPE_NAME
 
 FORMAT, FORMAT_VERSION = "capsie-comparison", 1
 JSON_NAME, TABLE_NAME, PLOT_NAME = "comparison.json", "comparison.md", "comparison.png"
@@ -73,9 +77,30 @@ def compare(
     with torch.device("meta"):  # a wrong encoder or task should show now, not after hours of training
         for recipe in plans.values():
             select_tasks(CapsIE(recipe.model), tasks, ())
+    _warn_of_unused_sizes(plans, model)
     training = {"data": list(data), "images_per_step": images_per_step, **shared, **sizes}
     with locked(out / "comparison", out):  # a second command waits, and then adds its rows to these
-        _train_and_score(plans, _resume(out, training, {"preset": preset, "tasks": list(tasks)}), out, device)
+        comparison = _resume(out, training, {"preset": preset, "tasks": list(tasks)})
+        if encoder is None and _began_with_timm_resnet(out):
+            plans = {name: with_timm_resnet(recipe) for name, recipe in plans.items()}
+        _train_and_score(plans, comparison, out, device)
+
+
+def _warn_of_unused_sizes(plans: dict[str, Recipe], sizes: Iterable[str]) -> None:
+    unused = [dict(unused_in_model(recipe)) for recipe in plans.values()]
+    names = [name for name in sizes if all(f"model.{name}" in reasons for reasons in unused)]
+    warn_of_unused(dict.fromkeys(names, "none of these recipes' projectors has such a setting"))
+
+
+def _began_with_timm_resnet(out: Path) -> bool:
+    """If one of the paper's recipes did, the others must follow, or the rows would differ in their encoders too."""
+    names = [name for name, recipe in RECIPES.items() if recipe != with_timm_resnet(recipe)]
+    begun = [_recipe_of_run(out / name) for name in names if (out / name / RECIPE_NAME).exists()]
+    return any(recipe["model"]["encoder"] == TIMM_RESNET for recipe in begun)
+
+
+def _recipe_of_run(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / RECIPE_NAME).read_bytes())["recipe"]
 
 
 def _train_and_score(plans: dict[str, Recipe], comparison: dict[str, Any], out: Path, device: str) -> None:
@@ -91,7 +116,7 @@ def _train_and_score(plans: dict[str, Recipe], comparison: dict[str, Any], out: 
                     out / name / "model", data, **comparison["evaluation"], device=device, workers=None
                 )
                 scores = {part: results[part] for part in ("scores", "chance", "skipped", "warnings", "sets")}
-                comparison["recipes"][name] = {"recipe": recipe.to_dict(), "checksums": checksums, **scores}
+                comparison["recipes"][name] = {"recipe": _recipe_of_run(out / name), "checksums": checksums, **scores}
         except CapsIEError as error:  # one that diverges, or that the data does not suit, must not stop the others
             print(error, flush=True)
             failed[name] = str(error)
@@ -116,7 +141,8 @@ def _at_budget(name: str, images: int, model: dict[str, Any], shared: dict[str, 
         )
     config = replace(recipe.model, **model)
     recipe = replace(recipe, classes=(), rotation_range=90.0)  # all learn from the data that they are scored on
-    return replace(recipe, model=config, objects_per_step=objects, extra_capsules=(), frozen=(), follows=None, **shared)
+    recipe = replace(recipe, extra_capsules=(), frozen=(), int8_encoder=False, follows=None)
+    return replace(recipe, model=config, objects_per_step=objects, **shared)
 
 
 def _resume(out: Path, training: dict[str, Any], evaluation: dict[str, Any]) -> dict[str, Any]:

@@ -115,6 +115,9 @@ RECIPES = {
     "zoo": ZOO,
     "zoo-long": ZOO_LONG,
     "dino": DINO,
+    "finetune-dino": replace(
+        DINO, encoder_weights=None, steps=300, learning_rate=1e-3, renders_per_object=None, int8_encoder=False
+    ),
     **{f"paper-{count}": replace(PAPER, model=replace(PAPER_MODEL, capsules=count)) for count in (16, 32, 64)},
     **BASELINES,
 }

@@ -8,7 +8,7 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,23 +38,11 @@ logger = logging.getLogger(__name__)
 
 def check_folder(out: Path, settings: Settings, up: Up, *, overwrite: bool) -> tuple[Objects, bool]:
     """The objects of earlier runs, and whether they were drawn with these settings."""
-    path = out / RENDER_RECORD
-    if not path.exists():
+    if not (out / RENDER_RECORD).exists():
         if out.exists() and any(not child.name.startswith(".") for child in out.iterdir()):
             raise FileExistsError(f"{out} holds files that were not rendered into it. Choose a new or empty folder.")
         return {}, True
-    try:
-        record = json.loads(path.read_text(encoding="utf-8"))
-        refuse_newer_format(path, record["format_version"], FORMAT_VERSION)
-        before = dict(record["settings"])
-        objects = dict(record["objects"])
-        for name, details in objects.items():  # --overwrite deletes these folders
-            if not re.fullmatch(r"[\w-]+/[\w+-]+", name) or not {"digest", "split"} <= set(details):
-                raise ValueError(f"{name!r} is not an object")
-    except CapsIEError:
-        raise
-    except (ValueError, KeyError, TypeError) as error:
-        raise CapsIEError(f"{path} is damaged ({error}). Render into a new folder.") from error
+    before, objects = _read_record(out / RENDER_RECORD)
     now = _described(settings, up)
     changes = [
         f"{name} {before.get(name, 'at its default')}, not {now.get(name, 'its default')}"
@@ -66,6 +54,36 @@ def check_folder(out: Path, settings: Settings, up: Up, *, overwrite: bool) -> t
             f"{out} was rendered with {'; '.join(changes)}. Use those settings, another folder, or --overwrite."
         )
     return objects, not changes
+
+
+def with_translation_axes(out: Path, settings: Settings, up: Up) -> Settings:
+    """Translations follow the object's axes, as in 3DIEBench-T, unless the folder was begun along the world's."""
+    if not settings.translation:
+        return settings
+    path = out / RENDER_RECORD
+    if path.exists() and _read_record(path)[0] == _described(settings, up):
+        logger.warning(
+            "%s was begun by an earlier version, which moved objects along the world's axes, and goes on that way. "
+            "For translations as in 3DIEBench-T, render into a new folder.",
+            out,
+        )
+        return settings
+    return replace(settings, translation_axes="object")
+
+
+def _read_record(path: Path) -> tuple[dict[str, Any], Objects]:
+    try:
+        record = json.loads(path.read_text(encoding="utf-8"))
+        refuse_newer_format(path, record["format_version"], FORMAT_VERSION)
+        objects = dict(record["objects"])
+        for name, details in objects.items():  # --overwrite deletes these folders
+            if not re.fullmatch(r"[\w-]+/[\w+-]+", name) or not {"digest", "split"} <= set(details):
+                raise ValueError(f"{name!r} is not an object")
+        return dict(record["settings"]), objects
+    except CapsIEError:
+        raise
+    except (ValueError, KeyError, TypeError) as error:
+        raise CapsIEError(f"{path} is damaged ({error}). Render into a new folder.") from error
 
 
 @contextmanager

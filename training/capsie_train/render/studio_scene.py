@@ -2,6 +2,7 @@
 
 import colorsys
 import math
+from typing import Literal
 
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -13,6 +14,8 @@ from capsie_hub.mesh.mesh import Mesh
 from capsie_train.render.geometry import surface_geometry
 from capsie_train.views.latents import WORLD_TO_CAMERA, rotations_from_latents
 from capsie_train.views.view_set import EULER_ANGLES, FLOOR_HUE, LIGHT_HUE, LIGHT_PHI, LIGHT_THETA, TRANSLATION, Views
+
+TranslationAxes = Literal["object", "world"]
 
 CAMERA_DISTANCE = math.hypot(1.77, 1.77)
 FOCAL = 50 / 18  # a 50 mm lens on 36 mm film
@@ -35,12 +38,14 @@ def random_latent(rng: np.random.Generator, *, translation: bool = False, rotati
     return latent.astype(np.float32)
 
 
-def views(mesh: Mesh, latents: np.ndarray, size: int, *, geometry: bool = False) -> Views:
-    """The pictures that (V, 7) or (V, 10) latents describe."""
+def views(
+    mesh: Mesh, latents: np.ndarray, size: int, *, geometry: bool = False, axes: TranslationAxes = "object"
+) -> Views:
+    """The pictures that (V, 7) or (V, 10) latents describe. 3DIEBench-T translates along the object's own `axes`."""
     rotations = rotations_from_latents(latents)
     images, surfaces = [], []
     for latent, matrix in zip(latents, Rotation.from_quat(rotations).as_matrix(), strict=True):
-        shot = _shot(latent, matrix, size)
+        shot = _shot(latent, matrix, size, axes)
         drawn = draw(mesh, shot)
         images.append(to_bytes(drawn.image))
         if geometry:
@@ -48,13 +53,14 @@ def views(mesh: Mesh, latents: np.ndarray, size: int, *, geometry: bool = False)
     return Views(np.stack(images), rotations, latents, np.stack(surfaces) if geometry else None)
 
 
-def _shot(latent: np.ndarray, rotation: np.ndarray, size: int) -> Shot:
+def _shot(latent: np.ndarray, rotation: np.ndarray, size: int, axes: TranslationAxes) -> Shot:
     towards_spot = _TO_CAMERA @ direction(latent[LIGHT_THETA], latent[LIGHT_PHI])
     moves = len(latent) > 7
+    axes_to_camera = rotation if axes == "object" else _TO_CAMERA
     return Shot(
         rotation=rotation,
         scale=np.full(3, MOVING_RADIUS if moves else RADIUS),
-        position=_ORIGIN + _TO_CAMERA @ latent[TRANSLATION] if moves else _ORIGIN,
+        position=_ORIGIN + axes_to_camera @ latent[TRANSLATION] if moves else _ORIGIN,
         focal=FOCAL,
         background=np.broadcast_to(colorsys.hsv_to_rgb(float(latent[FLOOR_HUE]), 0.6, 0.6), (size, size, 3)),
         floor=_FLOOR,

@@ -13,7 +13,7 @@ from capsie_hub.store.files import remove_old_partials
 from capsie_train.recipe import Recipe
 from capsie_train.run import earlier_meshes
 from capsie_train.run.logs import CURVES_NAME, LOG_NAME
-from capsie_train.run.state import STATE_NAME, read_state
+from capsie_train.run.state import STATE_NAME
 
 RECIPE_NAME = "recipe.json"
 SCORES_NAME = "scores.json"
@@ -41,11 +41,8 @@ def claim(folder: Path) -> Iterator[None]:
         yield
 
 
-def resumable_state(folder: Path, recipe: Recipe, inputs: dict[str, Any]) -> dict[str, Any] | None:
-    """The state to go on from, if there is one. It must come from the same recipe, data and starting model."""
-    if not (folder / STATE_NAME).exists():
-        return None
-    state = read_state(folder)
+def check_resumable(folder: Path, state: dict[str, Any], recipe: Recipe, inputs: dict[str, Any]) -> None:
+    """The folder's state must come from the same recipe, data and starting model."""
     differences = recipe.differences(state["recipe"])
     for key, default in (("up", "y"), ("hold_out", True)):
         if (before := state["inputs"].get(key, default)) != inputs[key]:
@@ -67,4 +64,3 @@ def resumable_state(folder: Path, recipe: Recipe, inputs: dict[str, Any]) -> dic
         )
     if is_read_anew:
         logger.warning("%s", earlier_meshes.note(state["inputs"], inputs))
-    return state

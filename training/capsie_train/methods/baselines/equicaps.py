@@ -33,7 +33,7 @@ class EquiCaps(PairMethod):
 
 
 def translation_change(batch: Batch) -> Tensor:
-    """(objects, 3): how far the object moves, along its own axes in the first view."""
+    """(objects, 3): the last column of inverse(M_1) M_2, with M = [[R, t], [0, 1]] as in EquiCaps' default loader."""
     if batch.latents.shape[2] < TRANSLATION.stop:
         raise CapsIEError(
             "EquiCaps with 4x4 poses learns from translations, which the data does not have. Train on 3DIEBench-T or "

@@ -24,7 +24,7 @@ class SIE(PairMethod):
 
 
 class OnlyEquivariance(PairMethod):
-    loss_settings = {"equivariance": 10.0, "prediction_variance": 0.0, **VARIANCE_SETTINGS}
+    loss_settings = {"equivariance": 10.0, "prediction_variance": 5.0, **VARIANCE_SETTINGS}
     projectors = ("mlp",)
     predictors = ("hypernetwork", "mlp")
     transformations = ("rotation", "hue")

@@ -1,0 +1,173 @@
+"""What the flags of `capsie-train pretrain` mean together, and which of them have no effect."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+
+import torch
+from torch import nn
+
+from capsie_hub import ModelConfig
+from capsie_hub.layers.encoders.backbones import create_encoder
+from capsie_hub.precision import compute_dtype
+from capsie_train.methods import METHODS, Method
+from capsie_train.options import RunOptions
+from capsie_train.recipe import Recipe
+from capsie_train.run.int8 import runs_int8
+from capsie_train.views.view_set import ViewSet
+
+Unused = Iterator[tuple[str, str]]  # a setting such as model.pose_size, and why it has no effect
+
+# The settings of a model that only some projectors read.
+PROJECTOR_SETTINGS = {
+    "capsules": ("capsule", "geometric"),
+    "blocks": ("capsule", "geometric"),
+    "pose_size": ("capsule",),
+    "primary_kernel": ("capsule",),
+    "standardize_poses": ("capsule",),
+    "neck_layers": ("geometric",),
+    "projector_width": ("geometric", "mlp", "split", "dual"),
+}
+# The settings of the objective that only shape other terms, and the weights of those terms.
+SHAPED_TERMS = {
+    "temperature": ("invariance", "identity", "equivariance"),
+    "other_objects": ("equivariance",),
+    "rotation_temperature": ("rotation",),
+    "embedding_temperature": ("embedding_identity",),
+    "embedding_memory": ("embedding_identity",),
+    "correspondence_temperature": ("correspondence",),
+    "sharpening": ("invariance", "entropy", "balance"),
+    "final_sharpening": ("invariance", "entropy", "balance"),
+    "target_sharpening": ("invariance",),
+    "final_target_sharpening": ("invariance",),
+}
+GEOMETRY_SETTINGS = ("mask", "position", "normal", "correspondence", "correspondence_temperature")
+METHODS_WITHOUT_ROTATIONS = ("vicreg", "simclr", "supervised-class", "supervised-colour")
+
+logger = logging.getLogger(__name__)
+
+
+def typed_settings(arguments: Sequence[str]) -> frozenset[str]:
+    """The settings that a command line names: --model.no-standardize-poses gives model.standardize_poses."""
+    names = (argument[2:].partition("=")[0].replace("-", "_") for argument in arguments if argument.startswith("--"))
+    return frozenset(name.removeprefix("no_").replace(".no_", ".") for name in names)
+
+
+def meant_recipe(literal: Recipe, named: Recipe, typed: Collection[str]) -> Recipe:
+    """`literal` is the `named` recipe with each flag's value put in. Two flags also displace other settings."""
+    recipe = literal
+    if "epochs" in typed and "steps" not in typed:
+        recipe = replace(recipe, steps=None)
+    if recipe.method != named.method and recipe.method in METHODS:
+        given = {name: value for name, value in asdict(recipe.objective).items() if f"objective.{name}" in typed}
+        recipe = replace(recipe, objective=replace(METHODS[recipe.method].default_objective(), **given))
+    return recipe
+
+
+def review_flags(recipe: Recipe, options: RunOptions, views: ViewSet, device: torch.device) -> None:
+    """Warn of each typed flag that has no effect on this run, and of a missing --backgrounds."""
+    drawn = [views.draws_afresh(index) for index in range(len(views))]
+    has_meshes = any(drawn)
+    if recipe.scene == "cluttered" and has_meshes and options.backgrounds is None:
+        logger.warning(
+            "The cluttered scene has no --backgrounds, so drawn patterns stand in for photographs. "
+            "For a model that is to work on photographs, give a folder of varied ones."
+        )
+    if options.flags is not None:
+        reasons = [
+            *_unused_in_schedule(recipe, options, len(views)),
+            *_unused_in_encoder(recipe, device),
+            *_unused_in_data(recipe, drawn),
+            *_unused_in_objective(recipe, has_meshes=has_meshes),
+            *unused_in_model(recipe),
+            *_replaced_by_start(recipe, options),  # last, since a later reason replaces an earlier one
+        ]
+        warn_of_unused({name: reason for name, reason in reasons if name in options.flags.typed})
+
+
+def warn_of_unused(reasons: Mapping[str, str]) -> None:
+    flags = defaultdict(list)
+    for name, reason in reasons.items():
+        flags[reason].append(f"--{name.replace('_', '-')}")
+    for reason, names in flags.items():
+        logger.warning("%s %s no effect: %s.", ", ".join(names), "has" if len(names) == 1 else "have", reason)
+
+
+def unused_in_model(recipe: Recipe) -> Unused:
+    config = recipe.model
+    for name, projectors in PROJECTOR_SETTINGS.items():
+        if config.projector not in projectors:
+            yield f"model.{name}", f"the projector {config.projector!r} has no such setting"
+    if (recipe.method in METHODS_WITHOUT_ROTATIONS or config.transformation == "hue") and not recipe.mirror:
+        yield "model.frame", "this run learns nothing from rotations"
+
+
+def _replaced_by_start(recipe: Recipe, options: RunOptions) -> Unused:
+    if options.init:
+        names = [*(f"model.{name}" for name in asdict(ModelConfig())), "encoder_weights", "follows"]
+        for name in names if recipe.extra_capsules else [*names, "routing_noise"]:
+            yield name, "--init gives the model and its weights"
+    elif recipe.follows:
+        yield "encoder_weights", f"the encoder comes from the first stage, {recipe.follows} (--follows None skips it)"
+
+
+def _unused_in_schedule(recipe: Recipe, options: RunOptions, objects: int) -> Unused:
+    if recipe.steps is not None:
+        yield "epochs", f"the run's length is set in steps, to {recipe.steps:,}"
+    if 0 < recipe.warmup * recipe.total_steps(objects) <= 1:
+        yield "warmup", "that share of the run is at most one step"
+    if not options.hold_out:
+        for name in ("evaluate_every", "evaluate_objects"):
+            yield name, "--no-hold-out leaves no objects to score"
+    elif options.evaluate_objects <= 0:
+        yield "evaluate_every", "--evaluate-objects 0 skips all scores"
+
+
+def _unused_in_encoder(recipe: Recipe, device: torch.device) -> Unused:
+    if recipe.freezes_encoder:
+        yield "encoder_rate", "the whole encoder is frozen"
+    else:
+        yield "cache_gigabytes", "features are cached only with --frozen all"
+    if recipe.precision == "fast" and compute_dtype(device, "fast") == torch.float32:
+        yield "precision", "this hardware has no fast bf16 or fp16"
+    if recipe.int8_encoder and not runs_int8(device):
+        yield "int8_encoder", "it needs an x86 CPU as the device"
+    elif recipe.int8_encoder and not _has_linear_layers(recipe.model):
+        yield "int8_encoder", f"{recipe.model.encoder} has no linear layers"
+
+
+def _has_linear_layers(config: ModelConfig) -> bool:
+    with torch.device("meta"):
+        return any(type(layer) is nn.Linear for layer in create_encoder(config.encoder, config.image_size).modules())
+
+
+def _unused_in_data(recipe: Recipe, drawn: Sequence[bool]) -> Unused:
+    if all(drawn) and recipe.freezes_encoder and recipe.renders_per_object is None:
+        yield "cache_gigabytes", "without --renders-per-object no view of a mesh is seen twice"
+    if not any(drawn):
+        for name in ("scene", "backgrounds", "renders_per_object"):
+            yield name, "the data is stored images, and no meshes are drawn"
+    if recipe.views_per_object == 1:
+        yield "same_rotation", "a step has one view of each object"
+
+
+def _unused_in_objective(recipe: Recipe, *, has_meshes: bool) -> Unused:
+    read = METHODS[recipe.method].loss_settings
+    if read is Method.loss_settings:  # a method that declares none may read any, in its own way
+        return
+    values = asdict(recipe.objective)
+    for name in values:
+        weights = [weight for weight in SHAPED_TERMS.get(name, ()) if weight in read]
+        if name not in read:
+            yield f"objective.{name}", f"the method {recipe.method!r} has no such setting"
+        elif name in ("rotation", "rotation_temperature") and recipe.model.predictor != "wigner":
+            yield f"objective.{name}", "the rotation term needs the wigner predictor"
+        elif name in GEOMETRY_SETTINGS and not (has_meshes and recipe.scene == "cluttered"):
+            yield f"objective.{name}", "the terms on geometry need meshes in the cluttered scene"
+        elif name == "variance" and recipe.method == "capsie-contrastive" and recipe.model.standardize_poses:
+            yield f"objective.{name}", "the model's standardize_poses already gives the poses unit variance"
+        elif weights and not any(values[weight] for weight in weights):
+            yield f"objective.{name}", f"the weight of {' and of '.join(weights)} is 0"
+        elif name == "final_target_sharpening" and values["target_sharpening"] is None:
+            yield f"objective.{name}", "the objective's target_sharpening is None"

@@ -1,0 +1,49 @@
+"""The settings of a run that are no part of its recipe."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tyro.conf import Suppress
+
+from capsie_train.recipe import Recipe
+from capsie_train.views.view_set import Up
+
+
+@dataclass(frozen=True)
+class Flags:
+    """The command line that started a run."""
+
+    typed: frozenset[str]  # the settings that it names, such as model.pose_size
+    literal: Recipe  # the named recipe with each flag's value put in, and nothing else changed
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """Where and how a run executes. All but the data and the starting model may change when it resumes."""
+
+    out: Path = Path("runs/pretrain")
+    """The run's folder. The trained model lands in its model/."""
+    data: tuple[str, ...] = ("builtin",)
+    """Any of: a 3DIEBench folder, a pack, a folder with views.csv, meshes, or builtin."""
+    up: Up = "y"
+    """The axis that points up in the mesh files of the data; often z for CAD. Write a negative one as --up=-y."""
+    hold_out: bool = True
+    """Keep the data's validation objects out of training, and score on them. Without it, every object is trained on."""
+    backgrounds: Path | None = None
+    """A folder of varied photographs, which the cluttered scene uses as backgrounds and as print on the objects."""
+    init: str | None = None
+    """Continue from this model (zoo name, folder or Hub id), whose config replaces the recipe's."""
+    device: str = "auto"
+    workers: int | None = None
+    """Loader processes for each rank. By default none on a CPU, and up to 12 beside a GPU."""
+    compile: bool = False
+    """Run the encoder through torch.compile."""
+    cache_gigabytes: float = 40.0
+    """The most disk space for a frozen encoder's features. Those that do not fit are computed again at each use."""
+    save_minutes: float = 5.0
+    evaluate_every: int | None = None
+    """Steps between held-out scores: 0 for none; by default a tenth of the run, and at least 200."""
+    evaluate_objects: int = 200
+    """The final score uses at most this many held-out objects, and those on the way a fifth as many. 0 skips both."""
+    tensorboard: bool = False
+    flags: Suppress[Flags | None] = None
