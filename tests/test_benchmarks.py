@@ -1,29 +1,85 @@
+import gc
 import math
+import platform
+import re
 import runpy
 import sys
 
+import pytest
 import torch
 
-from capsie_train.benchmarks import gallery
-from capsie_train.benchmarks.measure import cost
-from capsie_train.benchmarks.scaling import benchmark_scaling
+from capsie_hub import CapsIE, Gallery
+from capsie_hub.layers.routing import SelfRouting
+from capsie_train.benchmarks import gallery, scaling, speed
+from capsie_train.benchmarks.measure import Cost, cost
 from capsie_train.cli import main
+from tiny import tiny_model
 
 
+@pytest.fixture(autouse=True)
+def skip_collecting(monkeypatch):
+    monkeypatch.setattr(gc, "collect", lambda: 0)  # each pass takes longer than the work measured here
+
+
+def record_calls(monkeypatch, owner, name, describe):
+    calls = []
+    original = getattr(owner, name)
+
+    def recorded(*args, **kwargs):
+        calls.append(describe(*args, **kwargs))
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, recorded)
+    return calls
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's peak is measured")
 def test_peak_memory_counts_what_was_freed_again():
-    gigabytes = cost(lambda: torch.ones(25_000_000).sum(), torch.device("cpu")).gigabytes
-    assert math.isnan(gigabytes) or 0.09 < gigabytes < 0.2
+    assert 0.09 < cost(lambda: torch.ones(25_000_000).sum(), torch.device("cpu")).gigabytes < 0.2
 
 
-def test_speed_reports_every_comparison(capsys):
+def test_speed_runs_every_comparison_on_one_encoder_and_prints_its_ratios(capsys, monkeypatch):
+    def side_by_side(works, device, repeats):
+        for work in works.values():
+            work()
+        return {name: Cost(2.0 * number, 0.5) for number, name in enumerate(works, 1)}
+
+    small = tiny_model()
+    monkeypatch.setattr(speed, "ENCODER", "test_resnet")
+    monkeypatch.setattr(speed, "side_by_side", side_by_side)
+    monkeypatch.setattr(CapsIE, "from_pretrained", lambda name: small)
+    encoders = record_calls(monkeypatch, speed.timm, "create_model", lambda name, **_: name)
     main(["benchmark", "--images", "4", "--size", "32", "--repeats", "1", "--device", "cpu"])
-    printed = capsys.readouterr().out
-    assert all(row in printed for row in ("Routing", "32 capsules, plain", "64 capsules", "poses(precision='fast')"))
+    rows = dict(re.findall(r"(?m)^  (\S.*?)  +(\d.*)", capsys.readouterr().out))
+    assert set(encoders) == {"test_resnet"}
+    assert rows["ours"].split() == rows["our encoder alone"].split() == ["4.000", "0.50", "2.00", "0.50"]
+    assert rows["32 capsules, plain, fp32"] == rows["poses(precision='fast')"] != rows["64 capsules"]
 
 
-def test_scaling_measures_two_sizes_of_each():
-    results = benchmark_scaling(batch=1, entries=10, files=2)
-    assert {name: len(costs) for name, costs in results.items()} == {"routing": 2, "gallery": 2, "folder": 2}
+def test_our_encoder_alone_takes_the_path_of_poses(monkeypatch):
+    model = tiny_model()
+    passes = record_calls(monkeypatch, CapsIE, "features", lambda _, batch, **how: (batch.shape, batch.stride(), how))
+    works = speed._inference_works(model, 4)
+    works["our encoder alone"]()
+    works["poses(precision='full')"]()
+    assert len(passes) == 2 and passes[0] == passes[1]
+
+
+def test_scaling_measures_each_work_at_ten_times_its_size(monkeypatch):
+    def size_of(work, device):
+        sizes.clear()
+        work()
+        return Cost(max(sizes), 0.0)
+
+    sizes = []
+    monkeypatch.setattr(scaling, "SelfRouting", lambda *_: SelfRouting(4, 2))
+    monkeypatch.setattr(scaling, "cost", size_of)
+    record_calls(monkeypatch, SelfRouting, "forward", lambda _, activations, poses: sizes.append(len(poses)))
+    record_calls(monkeypatch, Gallery, "search", lambda searched, queries: sizes.append(len(searched)))
+    record_calls(monkeypatch, CapsIE, "embed", lambda _, folder: sizes.append(len(list(folder.iterdir()))))
+    results = scaling.benchmark_scaling(batch=1, entries=10, files=2)
+    measured = {name: [size for size, _ in costs] for name, costs in results.items()}
+    assert measured == {"routing": [1, 10], "gallery": [10, 100], "folder": [2, 20]}
 
 
 def test_the_gallery_benchmark_needs_no_unix_module(monkeypatch):

@@ -238,6 +238,7 @@ def test_pretrain_takes_the_router_from_the_command_line(tmp_path):
 
 def test_the_benchmark_takes_a_step_with_every_router(capsys, monkeypatch):
     monkeypatch.setitem(RECIPES, "paper-32", replace(RECIPES["paper-32"], model=tiny_config()))
+    monkeypatch.setattr("capsie_train.benchmarks.speed.ENCODER", "test_resnet")
     monkeypatch.setattr("gc.collect", lambda: None)  # slow, with torch loaded
     results = benchmark_routers(images=4, size=32, capsules=2, repeats=1, device="cpu")
     assert list(results) == list(ROUTERS) == [line.split()[0] for line in capsys.readouterr().out.splitlines()[3:]]

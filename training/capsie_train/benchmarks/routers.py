@@ -12,10 +12,9 @@ from capsie_hub.config import Routing
 from capsie_hub.layers.routing import ROUTERS
 from capsie_hub.precision import Precision, compute_dtype, resolve_device
 from capsie_train.benchmarks.measure import side_by_side
-from capsie_train.benchmarks.speed import random_pairs
+from capsie_train.benchmarks.speed import paper_recipe, random_pairs
 from capsie_train.distributed import World
 from capsie_train.methods import create_method
-from capsie_train.recipes import RECIPES
 from capsie_train.run.trainer import Trainer
 
 HELD_BYTES = 16  # between steps, for each parameter: itself, its gradient and Adam's two moments
@@ -50,13 +49,14 @@ def benchmark_routers(
     """
     if not routers or images < 4 or images % 2 or repeats < 1:
         raise CapsIEError("Choose at least one router, an even number of images from 4, and at least 1 repeat.")
-    target, paper, pairs = resolve_device(device), RECIPES["paper-32"], images // 2
+    target = resolve_device(device)
+    paper = paper_recipe(capsules, size)
     trainers = {}
     for name in routers:
-        config = replace(paper.model, image_size=size, capsules=capsules, routing=name)
+        config = replace(paper.model, routing=name)
         method = create_method(replace(paper, model=config, precision=precision), 0)
         trainers[name] = Trainer(method, World(target), steps=1)
-    batch = random_pairs(pairs, size).to(target)
+    batch = random_pairs(images // 2, size).to(target)
 
     dtype = str(compute_dtype(target, precision)).removeprefix("torch.")
     setting = f"{images} images at {size} px, {capsules} capsules"

@@ -17,11 +17,13 @@ from capsie_train.benchmarks.plain import PlainHypernetwork, PlainRouting
 from capsie_train.distributed import World
 from capsie_train.methods import create_method
 from capsie_train.methods.batches import Batch
+from capsie_train.recipe import Recipe
 from capsie_train.recipes import RECIPES
 from capsie_train.run.trainer import Trainer
 
 Work = Callable[[], object]
 Part = Literal["routing", "step", "poses"]
+ENCODER = "resnet18"  # timm's, on both sides of each comparison; the paper's own variant does more arithmetic
 ENCODER_STRIDE = 32
 
 
@@ -67,10 +69,15 @@ def benchmark_speed(
         works |= {"32 capsules": step(32), "64 capsules": step(64), "32 capsules, plain, fp32": step(32, plain=True)}
         compare(f"Training step, {size} px", works)
     if "poses" in parts:
-        for model in (CapsIE(replace(RECIPES["paper-32"].model, image_size=size)), CapsIE.from_pretrained("capsie-64")):
+        for model in (CapsIE(paper_recipe(32, size).model), CapsIE.from_pretrained("capsie-64")):
             title = f"Inference, {model.config.image_size} px, {model.config.capsules} capsules"
             compare(title, _inference_works(model.eval().to(target), images))
     return results
+
+
+def paper_recipe(capsules: int, size: int) -> Recipe:
+    paper = RECIPES["paper-32"]
+    return replace(paper, model=replace(paper.model, encoder=ENCODER, capsules=capsules, image_size=size))
 
 
 def routing_work(layer: SelfRouting | PlainRouting, images: int) -> Work:
@@ -88,14 +95,12 @@ def routing_work(layer: SelfRouting | PlainRouting, images: int) -> Work:
 
 
 def _step_work(capsules: int, *, images: int, size: int, device: torch.device, plain: bool = False) -> Work:
-    paper, pairs = RECIPES[f"paper-{capsules}"], images // 2
-    recipe = replace(paper, model=replace(paper.model, image_size=size), precision="full" if plain else "fast")
-    method = create_method(recipe, 0)
+    method = create_method(replace(paper_recipe(capsules, size), precision="full" if plain else "fast"), 0)
     if plain:
         model = method.models[0]
         model.projector.routing = PlainRouting(model.projector.routing)  # type: ignore[assignment,arg-type]
         model.predictor = PlainHypernetwork(model.predictor)  # type: ignore[arg-type]
-    return partial(Trainer(method, World(device), steps=1).train_step, random_pairs(pairs, size).to(device))
+    return partial(Trainer(method, World(device), steps=1).train_step, random_pairs(images // 2, size).to(device))
 
 
 def random_pairs(pairs: int, size: int) -> Batch:
@@ -105,7 +110,7 @@ def random_pairs(pairs: int, size: int) -> Batch:
 
 
 def _bare_step_work(images: int, size: int, device: torch.device) -> Work:
-    encoder = timm.create_model("resnet18", num_classes=0).to(device).to(memory_format=torch.channels_last)
+    encoder = timm.create_model(ENCODER, num_classes=0).to(device).to(memory_format=torch.channels_last)
     optimizer = torch.optim.Adam(encoder.parameters(), fused=True)
     batch = torch.randn(images, size, size, 3, device=device).permute(0, 3, 1, 2)
 
@@ -123,10 +128,10 @@ def _inference_works(model: CapsIE, images: int) -> dict[str, Work]:
     size = model.config.image_size
     pixels = torch.randint(256, (images, size, size, 3), dtype=torch.uint8)
     batch = model.normalize(pixels)
-    bare = torch.no_grad()(timm.create_model("resnet18", num_classes=0).eval().to(model.device))
+    bare = torch.no_grad()(timm.create_model(model.config.encoder, num_classes=0).eval().to(model.device))
     works: dict[str, Work] = {
         "bare timm ResNet-18, fp32": partial(bare, batch.contiguous()),
-        "our encoder alone": partial(torch.no_grad()(model.encoder), batch),
+        "our encoder alone": partial(torch.no_grad()(model.features), batch, embed=False),
     }
     precisions: tuple[Precision, ...] = ("full", "fast")
     return works | {f"poses(precision={name!r})": partial(model.poses, pixels, precision=name) for name in precisions}
