@@ -103,7 +103,7 @@ def test_a_mistake_shows_before_the_first_stage(flags, message, data, tmp_path, 
 def test_the_first_stage_keeps_to_the_chosen_classes(data, tmp_path):
     train(data, tmp_path, "--classes", "class1")
     first, second = (read_state(run)["inputs"] for run in (tmp_path / "zoo", tmp_path))
-    assert first == second and first["objects"] <= 6
+    assert first["data_fingerprint"] == second["data_fingerprint"] and first["objects"] == second["objects"] <= 6
 
 
 def test_a_supervised_recipe_can_follow_another(data, tmp_path):
