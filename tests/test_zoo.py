@@ -94,7 +94,7 @@ def test_a_release_needs_the_first_stage_that_its_cards_describe(first, data, me
     if first:
         write_run(tmp_path / "zoo", first, data)
     with pytest.raises(CapsIEError, match=message):
-        release(tmp_path, eth80=tmp_path, hardware="", overwrite=True)
+        release(tmp_path, hardware="", overwrite=True)
 
 
 def test_bundling_a_bundled_model_again_loses_nothing(tmp_path, monkeypatch):

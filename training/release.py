@@ -1,5 +1,7 @@
-"""`RUN` bundles a finished run and writes its cards. `cards` and `samples FURNITURE` write only those again,
-and `calibrate MODELS` fits the uncertainty of relative rotations."""
+"""`RUN` bundles a finished run, `calibrate MODELS` fits their uncertainty, and `score MODELS` writes their cards.
+
+`cards` and `samples FURNITURE` write only those again.
+"""
 
 import sys
 from pathlib import Path
@@ -11,6 +13,7 @@ if __name__ == "__main__":
 
     commands = {
         "release": ("capsie_release.command:release", ""),
+        "score": ("capsie_release.scoring:score", ""),
         "cards": ("capsie_release.cards:write_cards", ""),
         "samples": ("capsie_release.bundle:write_samples", ""),
         "calibrate": ("capsie_release.calibration:calibrate", ""),

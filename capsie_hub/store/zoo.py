@@ -1,6 +1,5 @@
 """What is known about each set of weights. Nothing here imports torch, so that listing them is quick."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -31,7 +30,6 @@ class Weights:
     # The rest is for training/release.py and the tests.
     recipe: str  # records with the same recipe are the models of one run, in its order
     data: tuple[str, ...]  # what the card calls each --data of that run; the first is Sweet Home 3D's catalogue
-    rivals: Mapping[str, str]  # a column's heading on the card, and what `capsie-train evaluate` scores for it
     card: str  # its Markdown fragment, in training/capsie_release/templates
     scores: str  # in model_cards
     golden: str  # its expected outputs, in tests/fixtures
@@ -64,7 +62,6 @@ _CAPSIE_32 = Weights(
     terms="The starting weights are timm's (Apache-2.0), trained with labels on ImageNet-1k, which has terms of its own.",  # noqa: E501
     recipe="zoo-long",
     data=("furniture", "builtin", "base-meshes", "kaykit"),
-    rivals={"Baseline": "timm:resnet18.a1_in1k"},
     card="resnet18.md",
     scores="results.json",
     golden="zoo-golden.npz",

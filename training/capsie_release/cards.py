@@ -15,19 +15,25 @@ from capsie_train.recipes import RECIPES
 
 CARDS_FOLDER = Path(__file__).parents[2] / "model_cards"
 GALLERY_VIEW = "066-027"
+RIVALS_FILE = CARDS_FOLDER / "rivals.json"
+PROPOSALS = "proposals"
 TASK_TITLES = {
+    "photographs/retrieval": "ETH-80: view retrieval",
+    "photographs/relative-rotation": "ETH-80: `relative_rotation`",
+    "photographs/upside-down/relative-rotation": "ETH-80 upside down: `relative_rotation`",
+    "photographs/uncertainty": "ETH-80: `uncertainty`",
+    "photographs/identity/embedding": "ETH-80: one-shot identity by `embed`",
+    "photographs/identity/activations": "ETH-80: one-shot identity by `activations`",
+    PROPOSALS: "LM-O: rotation from templates",
+    "printed/relative-rotation": "Printed cans and boxes, turned by 30 degrees",
     "retrieval": "Meshes: view retrieval",
     "relative-rotation": "Meshes: `relative_rotation`",
     "identity/embedding": "Meshes: identity by `embed`",
     "identity/activations": "Meshes: identity by `activations`",
-    "classification/embedding": "Meshes: linear classification",
     "capsules": "Meshes: activations",
-    "photographs/retrieval": "ETH-80: view retrieval",
-    "photographs/relative-rotation": "ETH-80: `relative_rotation`",
-    "photographs/identity/embedding": "ETH-80: one-shot identity by `embed`",
-    "photographs/identity/activations": "ETH-80: one-shot identity by `activations`",
 }
-TASKS = list(TASK_TITLES)
+TASKS = [task for task in TASK_TITLES if task != PROPOSALS]
+CARD_METRICS = METRICS | {f"within_{degrees}": (f"within {degrees} degrees", 3) for degrees in (15, 30)}
 
 _TEMPLATES = Environment(
     loader=FileSystemLoader(Path(__file__).with_name("templates")), undefined=StrictUndefined, trim_blocks=True
@@ -42,7 +48,11 @@ def read_record(weights: Weights) -> dict[str, Any]:
 def write_cards() -> None:
     """Write every card again from its stored scores, as after a change to a template."""
     for weights in ZOO.values():
-        write_text(CARDS_FOLDER / f"{weights.name}.md", model_card(weights, read_record(weights)))
+        write_card(weights)
+
+
+def write_card(weights: Weights) -> None:
+    write_text(CARDS_FOLDER / f"{weights.name}.md", model_card(weights, read_record(weights)))
 
 
 def model_card(weights: Weights, record: dict[str, Any]) -> str:
@@ -50,10 +60,8 @@ def model_card(weights: Weights, record: dict[str, Any]) -> str:
     results = record["results"][weights.name]
     config = find_model(weights.name).fields["model"]
     base = weights.backbone.repo_id if weights.backbone else f"timm/{config['encoder']}.{recipe['encoder_weights']}"
-    rivals = {heading: record["results"][source]["scores"] for heading, source in weights.rivals.items()}
+    rivals = json.loads(RIVALS_FILE.read_text(encoding="utf-8"))
     columns = {"Score": results["scores"], "Chance": results["chance"], **rivals}
-    if weights.dtype != "float32":
-        columns["In float32"] = record["float32"][weights.name]
     return _TEMPLATES.get_template(weights.card).render(
         front_matter=FRONT_MATTER.replace("tags:", f"base_model: {base}\ntags:"),
         weights=weights,
@@ -75,7 +83,7 @@ def score_table(columns: dict[str, dict[str, dict[str, float]]]) -> str:
     rows = []
     for task, title in TASK_TITLES.items():
         for place, metric in enumerate(ours.get(task, {})):
-            label, decimals = METRICS[metric]
+            label, decimals = CARD_METRICS[metric]
             figures = (scores.get(task, {}).get(metric) for scores in columns.values())
             cells = ["" if figure is None else format_figure(figure, decimals) for figure in figures]
             rows.append(["" if place else title, label, *cells])

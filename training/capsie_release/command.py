@@ -5,28 +5,29 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from capsie_hub import CapsIE, CapsIEError
+from capsie_hub import CapsIEError
 from capsie_hub.store.files import refuse_existing, write_text
 from capsie_hub.store.zoo import WEIGHTS_FOLDER, ZOO, Weights
 from capsie_release.bundle import write_golden, write_weights
-from capsie_release.cards import CARDS_FOLDER, GALLERY_VIEW, TASKS, write_cards
-from capsie_train.evaluation.protocol import evaluate_model
+from capsie_release.cards import CARDS_FOLDER
 from capsie_train.recipes import RECIPES, first_stage
 from capsie_train.render.live import MeshViews, open_meshes
 from capsie_train.run.export import models_in
 from capsie_train.run.state import STATE_NAME, read_state
 from capsie_train.views.combine import Joined
+from capsie_train.views.view_set import PROCEDURAL
 
 GOLDEN_FOLDER = Path(__file__).parents[2] / "tests/fixtures"
-ALL_SOURCES_TASKS = ["retrieval", "identity/activations", "capsules"]
 
 
-def release(run: Path, /, *, eth80: Path, hardware: str, note: str = "", overwrite: bool = False) -> None:
-    """Bundle the models of a finished run in this checkout, score them as stored, and write their cards.
+def release(
+    run: Path, /, *, backgrounds: Path | None = None, hardware: str, note: str = "", overwrite: bool = False
+) -> None:
+    """Bundle the models of a finished run in this checkout, and record their training. `score` then writes their cards.
 
     Args:
         run: The folder of a run of a recipe that a record in capsie_hub/store/zoo.py names.
-        eth80: ETH-80 with a views.csv, for scoring only.
+        backgrounds: The folder of photographs that the run was given, if any.
         hardware: What it trained on, in words for the cards.
         note: Sentences for the cards on what the run does not record, such as the time of its first stage.
         overwrite: Replace the bundled weights.
@@ -36,26 +37,18 @@ def release(run: Path, /, *, eth80: Path, hardware: str, note: str = "", overwri
     if not overwrite:
         for weights in records:
             refuse_existing(WEIGHTS_FOLDER / f"{weights.name}.json")
-    shared = records[0]  # the models of one run have the same data, rivals and files of results
+    shared = records[0]  # the models of one run have the same data and files of results
     if RECIPES[shared.recipe].follows:
         _check_first_stage(run, shared.recipe, state, note)
-    sources = _training_meshes(state, shared.data)
-    data = state["inputs"]["data"]
+    sources = _training_meshes(state, shared.data, backgrounds)
     models = dict(zip((weights.name for weights in records), models_in(state), strict=True))
     for name, model in models.items():
         write_weights(ZOO[name], model, WEIGHTS_FOLDER)
     write_golden(list(models), GOLDEN_FOLDER / shared.golden)
 
-    def scored(model: str | CapsIE, **options: Any) -> dict[str, Any]:
-        return _kept(
-            evaluate_model(model, data[0], tasks=TASKS, photographs=eth80, gallery_view=GALLERY_VIEW, **options)
-        )
-
     creators = defaultdict(set)
     for credit in filter(None, (entry.credit for entry in sources[shared.data[0]].entries)):
         creators[f"{credit.library} ({credit.licence})"].add(credit.creator)
-    size = state["recipe"]["model"]["image_size"]
-    rivals = {source: scored(source, image_size=size) for source in shared.rivals.values()}
     record = {
         "recipe": state["recipe"],
         "objects": {name: len(meshes) for name, meshes in sources.items()},
@@ -63,17 +56,9 @@ def release(run: Path, /, *, eth80: Path, hardware: str, note: str = "", overwri
         "hardware": hardware,
         "note": note,
         "creators": {library: sorted(names, key=str.lower) for library, names in sorted(creators.items())},
-        "float32": {name: scored(model)["scores"] for name, model in models.items()},
-        "results": {name: scored(name) for name in models} | rivals,
-        "all_sources": {name: _kept(evaluate_model(name, data, tasks=ALL_SOURCES_TASKS)) for name in models},
+        "results": {},
     }
     write_text(CARDS_FOLDER / shared.scores, json.dumps(record, indent=1) + "\n")
-    write_cards()
-
-
-def _kept(results: dict[str, Any]) -> dict[str, Any]:
-    """The rest holds paths and settings of no use to a card."""
-    return {key: results[key] for key in ("model", "sets", "scores", "chance")}
 
 
 def _records_of(run: Path, state: dict[str, Any]) -> list[Weights]:
@@ -103,14 +88,19 @@ def _check_first_stage(run: Path, recipe: str, second: dict[str, Any], note: str
         )
 
 
-def _training_meshes(state: dict[str, Any], names: tuple[str, ...]) -> dict[str, MeshViews]:
+def _training_meshes(state: dict[str, Any], names: tuple[str, ...], backgrounds: Path | None) -> dict[str, MeshViews]:
     """The run's data, by the names under which the cards credit it."""
     data = state["inputs"]["data"]
     recipe = state["recipe"]
     parts = [
-        open_meshes(path, "train", image_size=recipe["model"]["image_size"], scene=recipe["scene"]) for path in data
+        open_meshes(
+            path, "train", image_size=recipe["model"]["image_size"], scene=recipe["scene"], backgrounds=backgrounds
+        )
+        for path in data
     ]
-    if [path == "builtin" for path in data] != [name == "builtin" for name in names] or not parts[0].entries[0].credit:
+    if [path in PROCEDURAL for path in data] != [name in PROCEDURAL for name in names] or not parts[0].entries[
+        0
+    ].credit:
         raise CapsIEError(f"The run trained on {data}, so the cards would be wrong. Use --data {' '.join(names)}.")
     if Joined(parts).fingerprint != state["inputs"]["data_fingerprint"]:
         raise CapsIEError(f"{data} changed after the run, so the cards would be wrong. Restore the data.")
