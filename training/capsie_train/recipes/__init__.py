@@ -90,13 +90,13 @@ DINO = Recipe(
     scene="cluttered",
     objects_per_step=16,
     views_per_object=6,
-    renders_per_object=4,
-    epochs=14,
+    renders_per_object=3,
+    epochs=12,
     optimizer="muon",
     learning_rate=4e-3,
     weight_decay=0.05,
     schedule="plateau",
-    warmup=0.02,
+    warmup=73 / 3129,
     precision="full",
 )
 
