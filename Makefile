@@ -2,6 +2,7 @@ PYTHON ?= python3
 PYTHON310 ?= python3.10
 BIN := .venv/bin
 FLOORS := .venv-floors
+INSTALL_OLDEST := $(FLOORS)/bin/uv pip install -q --python $(FLOORS) --resolution lowest-direct
 
 .PHONY: demo test floors
 
@@ -16,21 +17,14 @@ test: .venv/.test-installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 # The tests on the oldest Python, with the oldest release of each package that pyproject.toml allows.
-# The onnx extra has a higher floor for torch, so its tests get an environment of their own.
-floors: $(FLOORS)/test/.installed $(FLOORS)/dev/.installed
-	OMP_NUM_THREADS=1 $(FLOORS)/test/bin/pytest -q -k "not onnx"
-	OMP_NUM_THREADS=1 $(FLOORS)/dev/bin/pytest -q -k onnx
-
-$(FLOORS)/test/.installed: ORDER := -V
-$(FLOORS)/dev/.installed: ORDER := -rV
-
-# floors.txt has one floor for each package. Without it, the newest torchvision would silently raise torch.
-$(FLOORS)/%/.installed: pyproject.toml
-	$(PYTHON310) -m venv --clear $(@D)
-	$(@D)/bin/pip install -q uv
-	grep -oE '[[:alnum:]_-]+>=[0-9.]+' $< | sort $(ORDER) | awk -F '>=' '!seen[$$1]++ {print $$1 "==" $$2 ".*"}' > $(@D)/floors.txt
-	$(@D)/bin/uv pip install -q --python $(@D) --resolution lowest-direct -c $(@D)/floors.txt -e ".[$*]"
-	touch $@
+# The onnx extra raises the floor of torch, so it is installed after the other tests have run.
+floors:
+	$(PYTHON310) -m venv --clear $(FLOORS)
+	$(FLOORS)/bin/pip install -q uv
+	$(INSTALL_OLDEST) -e ".[test]"
+	OMP_NUM_THREADS=1 $(FLOORS)/bin/pytest -q -k "not onnx"
+	$(INSTALL_OLDEST) -e ".[test,onnx]"
+	OMP_NUM_THREADS=1 $(FLOORS)/bin/pytest -q -k onnx
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -92,7 +92,7 @@ def rotation_cues(a: Seen, b: Seen, best: RotationModes) -> Tensor:
         2 * rotations[:, 3].clamp(0, 1).acos(),
         to_matrix(rotations)[:, 2, 2],  # a roll about the camera's axis hides nothing, however large it is
         *strengths.aminmax(dim=0),
-        torch.cosine_similarity(*identities),
+        torch.cosine_similarity(identities[0], identities[1]),
         (torch.minimum(a.contrast, b.contrast) + 0.02).log(),
     ]
     return torch.cat([torch.stack(cues, dim=1), _spreads(first, second, rotations), *symmetries.aminmax(dim=0)], dim=1)

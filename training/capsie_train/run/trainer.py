@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -100,7 +100,8 @@ def _create_optimizer(method: Method, groups: list[dict[str, Any]]) -> torch.opt
     if recipe.optimizer == "adam":
         return torch.optim.Adam(groups, lr=recipe.learning_rate, weight_decay=recipe.weight_decay, fused=True)
     layers = [layer for model in method.models for layer in model.projector.modules() if isinstance(layer, nn.Linear)]
-    return MuonAndAdam(groups, [layer.weight for layer in layers], recipe.learning_rate, recipe.weight_decay)
+    matrices = [cast(nn.Parameter, layer.weight) for layer in layers]
+    return MuonAndAdam(groups, matrices, recipe.learning_rate, recipe.weight_decay)
 
 
 def _renamed(weights: dict[str, Tensor], old: str, new: str) -> dict[str, Tensor]:

@@ -124,7 +124,7 @@ class Benchmark:
         with explaining_damage(self.root):
             facts = self._facts(object_id)
             discrete = np.array([np.eye(4).ravel(), *facts.get("symmetries_discrete", [])]).reshape(-1, 4, 4)
-            continuous = []
+            continuous: list[np.ndarray] = []
             for symmetry in facts.get("symmetries_continuous", []):
                 axis = np.array(symmetry["axis"]) / np.linalg.norm(symmetry["axis"])
                 turns = Rotation.from_rotvec(np.linspace(0, 2 * np.pi, 315, endpoint=False)[:, None] * axis).as_matrix()

@@ -57,11 +57,12 @@ def score_vectors(features: Features, gallery_views: Tensor) -> TaskScores:
     ranks, errors = [], []
     for index in features.owners[pairs[:, 0]].unique().tolist():
         own_pairs = pairs[features.owners[pairs[:, 0]] == index]
-        turns = relative(*rotations[own_pairs].unbind(1), "camera")
-        errors.append(angle_between(relative(*guessed[own_pairs].unbind(1), "camera"), turns))
-        expected = turn(guessed[own_pairs[:, 0]], turns, "camera")
+        first, second = own_pairs.unbind(1)
+        turns = relative(rotations[first], rotations[second], "camera")
+        errors.append(angle_between(relative(guessed[first], guessed[second], "camera"), turns))
+        expected = turn(guessed[first], turns, "camera")
         distances = angle_between(expected.unsqueeze(1), guessed[features.rows_of(index)])
-        ranks.append(rank_scores(-distances, features.view_numbers[own_pairs[:, 1]]))
+        ranks.append(rank_scores(-distances, features.view_numbers[second]))
     return scores | {
         "photographs/retrieval": {name: torch.cat([part[name] for part in ranks]).mean().item() for name in ranks[0]},
         "photographs/relative-rotation": {"median_degrees": torch.cat(errors).quantile(0.5).item()},

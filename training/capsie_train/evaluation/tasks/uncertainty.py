@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from capsie_hub import CapsIE
-from capsie_hub.rotation_search import search_rotations
+from capsie_hub.rotation_search import RotationModes, search_rotations
 from capsie_hub.rotations import angle_between, relative
 from capsie_hub.uncertainty import COVERAGE, Seen, error_bounds, picture_contrast
 from capsie_train.evaluation.features import Features
@@ -33,8 +33,9 @@ def error_detection(model: CapsIE, features: Features) -> Scores:
         for rows in pairs.unbind(1)
     )
     found = search_rotations(cast(nn.Module, model.predictor), a.poses.to(model.device), b.poses.to(model.device))
-    best = found._make(values.cpu() for values in found)
-    errors = angle_between(best.rotations[:, 0], relative(*features.take("rotations", pairs).unbind(1), "camera"))
+    best = RotationModes(*(values.cpu() for values in found))
+    first, second = features.take("rotations", pairs).unbind(1)
+    errors = angle_between(best.rotations[:, 0], relative(first, second, "camera"))
     bounds = error_bounds(model.config, a, b, best)
     return {
         "auc": Score(area_under_curve(bounds, errors > WRONG_DEGREES), 0.5),

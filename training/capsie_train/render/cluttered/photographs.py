@@ -41,7 +41,7 @@ class PhotographPool:
         extent = min(picture.size) * math.exp(rng.uniform(math.log(0.22), 0))
         left, top = (rng.uniform(0, length - extent) for length in picture.size)
         square = picture.resize((side, side), Image.Resampling.BILINEAR, (left, top, left + extent, top + extent))
-        return square if rng.random() < 0.4 else square.transpose(Image.Transpose(rng.integers(7)))
+        return square if rng.random() < 0.4 else square.transpose(Image.Transpose(int(rng.integers(7))))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -57,7 +57,7 @@ def _projected(
         colours[chosen] = 1
 
     kept = [] if mesh.textures is None or chosen.all() else list(mesh.textures)
-    texture = pyramid(picture, full_side(mesh.textures) if kept else PRINT_SIDE)
+    texture = pyramid(picture, PRINT_SIDE if mesh.textures is None or not kept else full_side(mesh.textures))
     before = -1 if mesh.face_textures is None else mesh.face_textures
     return replace(
         mesh,

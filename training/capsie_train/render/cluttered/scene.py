@@ -88,7 +88,7 @@ def _picture(subject: Subject, rotation: Rotation, size: int, rng: np.random.Gen
     )
     # A small object among others could not be told from them.
     is_crowded = framing.span > 0.55 and len(subject.neighbours) > 0 and rng.random() < 0.3
-    for neighbour in subject.neighbours[: rng.integers(1, NEIGHBOURS) if is_crowded else 0]:
+    for neighbour in subject.neighbours[: int(rng.integers(1, NEIGHBOURS)) if is_crowded else 0]:
         behind = _beside(shot, framing, to_camera, rng, nearer=False)
         shot = replace(shot, background=draw(neighbour, behind).image)
     drawn = draw(mesh, shot)
