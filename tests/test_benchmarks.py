@@ -65,6 +65,15 @@ def test_our_encoder_alone_takes_the_path_of_poses(monkeypatch):
     assert len(passes) == 2 and passes[0] == passes[1]
 
 
+def test_the_bare_backbone_runs_only_the_blocks_that_poses_does(monkeypatch):
+    model = tiny_model(encoder="test_vit", blocks=(1, 2))
+    blocks = record_calls(monkeypatch, type(model.encoder.blocks[0]), "forward", lambda *_, **__: None)
+    for work in speed._inference_works(model, 4).values():
+        blocks.clear()
+        work()
+        assert len(blocks) == 2 < len(model.encoder.blocks)
+
+
 def test_scaling_measures_each_work_at_ten_times_its_size(monkeypatch):
     def size_of(work, device):
         sizes.clear()

@@ -1,15 +1,17 @@
-"""The capsule head's cost: against the plain formulation, and against a bare ResNet-18."""
+"""The capsule head's cost: against the plain formulation, and against a bare backbone."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import timm
 import torch
+from torch import nn
 from torch.nn.functional import normalize
 
-from capsie_hub import CapsIE, CapsIEError
+from capsie_hub import CapsIE, CapsIEError, ModelConfig
+from capsie_hub.layers.encoders.backbones import create_encoder
 from capsie_hub.layers.routing import SelfRouting
 from capsie_hub.precision import Precision, autocast, compute_dtype, resolve_device
 from capsie_train.benchmarks.measure import Cost, side_by_side
@@ -30,6 +32,7 @@ ENCODER_STRIDE = 32
 def benchmark_speed(
     *,
     parts: tuple[Part, ...] = ("routing", "step", "poses"),
+    models: tuple[str, ...] = (),
     images: int = 64,
     size: int = 256,
     repeats: int = 3,
@@ -39,13 +42,16 @@ def benchmark_speed(
 
     Args:
         parts: What to measure.
-        images: Images in a batch.
-        size: Their side in pixels.
-        repeats: Timed runs of each, of which the median counts.
-        device: Where to run.
+        models: The models whose poses() are timed. By default the paper's at --size, and capsie-64.
+        images: The number of images in a batch.
+        size: The side of the images in pixels. A trained model keeps its own size.
+        repeats: The number of timed runs, of which the median is reported.
+        device: Such as cpu, cuda or auto.
     """
     if images < 4 or size < ENCODER_STRIDE or repeats < 1:
         raise CapsIEError(f"Choose at least 4 images, a size of at least {ENCODER_STRIDE}, and at least 1 repeat.")
+    if models and "poses" not in parts:
+        raise CapsIEError("--models applies only to the part poses. Add that to --parts, or leave --models out.")
     target = resolve_device(device)
     fast = str(compute_dtype(target, "fast")).removeprefix("torch.")
     print(f"{images} images on {target}, {torch.get_num_threads()} threads; the fast precision here is {fast}.")
@@ -69,7 +75,8 @@ def benchmark_speed(
         works |= {"32 capsules": step(32), "64 capsules": step(64), "32 capsules, plain, fp32": step(32, plain=True)}
         compare(f"Training step, {size} px", works)
     if "poses" in parts:
-        for model in (CapsIE(paper_recipe(32, size).model), CapsIE.from_pretrained("capsie-64")):
+        chosen = [CapsIE.from_pretrained(name) for name in models]
+        for model in chosen or [CapsIE(paper_recipe(32, size).model), CapsIE.from_pretrained("capsie-64")]:
             title = f"Inference, {model.config.image_size} px, {model.config.capsules} capsules"
             compare(title, _inference_works(model.eval().to(target), images))
     return results
@@ -124,13 +131,22 @@ def _bare_step_work(images: int, size: int, device: torch.device) -> Work:
     return work
 
 
+def _bare_backbone(config: ModelConfig) -> nn.Module:
+    """timm's own network, without the blocks after the last that the head reads."""
+    backbone: Any = create_encoder(config.encoder, config.image_size)
+    backbone.to(memory_format=torch.contiguous_format)
+    if config.blocks:
+        backbone.blocks = backbone.blocks[: max(config.blocks)]
+    return backbone.eval()
+
+
 def _inference_works(model: CapsIE, images: int) -> dict[str, Work]:
     size = model.config.image_size
     pixels = torch.randint(256, (images, size, size, 3), dtype=torch.uint8)
     batch = model.normalize(pixels)
-    bare = torch.no_grad()(timm.create_model(model.config.encoder, num_classes=0).eval().to(model.device))
+    bare = torch.no_grad()(_bare_backbone(model.config).to(model.device))
     works: dict[str, Work] = {
-        "bare timm ResNet-18, fp32": partial(bare, batch.contiguous()),
+        "bare timm backbone, fp32": partial(bare, batch.contiguous()),
         "our encoder alone": partial(torch.no_grad()(model.features), batch, embed=False),
     }
     precisions: tuple[Precision, ...] = ("full", "fast")
