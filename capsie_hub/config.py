@@ -39,7 +39,9 @@ NECK_HEAD_WIDTH = 32  # of each attention head in the geometric projector
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """Stored configs rely on these defaults for fields they predate, so a default never changes."""
+    """A model's architecture and input."""
+
+    # Stored configs rely on these defaults for fields they predate, so a default never changes.
 
     encoder: str = "resnet18"
     """Any timm network, convolutional or transformer; or sie_resnet18, the one of the paper, SIE and EquiCaps."""
@@ -48,9 +50,11 @@ class ModelConfig:
     image_size: int = 64
     """Side of the square input. Routing has weights for each position, so a trained model has one size."""
     resize: Literal["pad", "stretch"] = "pad"
-    """How a picture that is not square becomes one."""
+    """Whether a picture that is not square is padded or stretched."""
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
+    """The mean of each colour channel, from 0 to 1, by which the input is normalised."""
     std: tuple[float, float, float] = (0.229, 0.224, 0.225)
+    """The standard deviation of each colour channel, by which the input is normalised."""
     projector: Literal["capsule", "geometric", "mlp", "split", "dual", "none"] = "capsule"
     """Capsules with learned votes, as in the paper, or with geometric votes. The baselines have one MLP on the
     embedding, one on each half of it (split), or two on all of it (dual)."""
@@ -59,17 +63,19 @@ class ModelConfig:
     neck_layers: int = 2
     """Transformer layers between the encoder and the geometric projector's primary capsules."""
     capsules: int = 32
+    """The number of output capsules."""
     pose_size: int = 4
-    """Side of a capsule's square pose."""
+    """The side of each capsule's square pose matrix."""
     primary_kernel: int = 3
-    """Kernel of the convolutions that make the primary capsules."""
+    """The kernel size of the convolutions that make the primary capsules."""
     routing: Routing = "self"
     """The algorithm that routes the primary capsules to the output capsules."""
     standardize_poses: bool = False
     """End the poses with a batch norm that has no affine terms."""
     predictor: Literal["hypernetwork", "wigner", "matrix", "mlp", "none"] = "wigner"
+    """What turns poses by a rotation. wigner has the action of rotations built in; the paper learns a hypernetwork."""
     transformation: Literal["rotation", "hue"] = "rotation"
-    """What the predictor is told about two views. A model trained on hue cannot work with rotations."""
+    """The change between two views that the predictor is given. A model trained on hue cannot estimate rotations."""
     frame: Frame = "camera"
     """The rotation from view a to view b is R_b inverse(R_a) in the camera frame, inverse(R_a) R_b in the object's."""
 

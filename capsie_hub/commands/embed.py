@@ -40,7 +40,7 @@ def embed(
         batch_size: Images in one pass of the model.
         precision: fast uses bf16 or fp16 where the hardware has it.
         crop: Find the object in each picture and crop to it. The model must have masks, as capsie-dino does.
-        skip_unreadable: List damaged and non-image files and go on, instead of stopping.
+        skip_unreadable: Report and skip files that are damaged or are not images, instead of stopping.
         overwrite: Replace an earlier output of this command.
     """
     from capsie_hub.commands.bulk import encode_files

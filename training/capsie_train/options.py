@@ -22,9 +22,9 @@ class RunOptions:
     """Where and how a run executes. All but the data and the starting model may change when it resumes."""
 
     out: Path = Path("runs/pretrain")
-    """The run's folder. The trained model lands in its model/."""
+    """The run's folder. The trained model is written to its subfolder model."""
     data: tuple[str, ...] = ("builtin",)
-    """Any of: a 3DIEBench folder, a pack, a folder with views.csv, meshes, or builtin."""
+    """Any mix of mesh files or folders, builtin, a folder with views.csv, a pack, 3DIEBench, ETH-80 and BOP data."""
     up: Up = "y"
     """The axis that points up in the mesh files of the data; often z for CAD. Write a negative one as --up=-y."""
     hold_out: bool = True
@@ -34,6 +34,7 @@ class RunOptions:
     init: str | None = None
     """Continue from this model (zoo name, folder or Hub id), whose config replaces the recipe's."""
     device: str = "auto"
+    """Such as cpu, cuda or auto."""
     workers: int | None = None
     """Loader processes for each rank. By default none on a CPU, and up to 12 beside a GPU."""
     compile: bool = False
@@ -41,9 +42,11 @@ class RunOptions:
     cache_gigabytes: float = 40.0
     """The most disk space for a frozen encoder's features. Those that do not fit are computed again at each use."""
     save_minutes: float = 5.0
+    """Minutes between checkpoints."""
     evaluate_every: int | None = None
-    """Steps between held-out scores: 0 for none; by default a tenth of the run, and at least 200."""
+    """Steps between validation scores, or 0 for none. By default a tenth of the run, and at least 200."""
     evaluate_objects: int = 200
-    """The final score uses at most this many held-out objects, and those on the way a fifth as many. 0 skips both."""
+    """The most held-out objects in the final score. Validation during training uses a fifth as many. 0 skips both."""
     tensorboard: bool = False
+    """Also write the logs for TensorBoard."""
     flags: Suppress[Flags | None] = None

@@ -17,44 +17,52 @@ ALL_PARTS = "all"
 
 @dataclass(frozen=True, kw_only=True)
 class Objective:
-    """Weights of the loss terms; a method reads those in its `loss_settings`. The defaults are the paper's."""
+    """Weights and temperatures of the loss terms. Each method reads only some of them."""
+
+    # The defaults are the paper's. A method's `loss_settings` names the fields that it reads.
 
     invariance: float = 0.1
+    """Weight of the loss that makes the invariant outputs of an object's views agree."""
     entropy: float = 1.0
-    """Of log C minus the entropy of the mean activations, which keeps every capsule in use."""
+    """Weight of log C minus the entropy of the mean activations, which keeps every capsule in use."""
     identity: float = 0.0
-    """Of InfoNCE between the activations of an object's views."""
+    """Weight of the InfoNCE loss between the activations of an object's views."""
     spread: float = 0.0
-    """Of holding every image's activations at one distance from uniform."""
+    """Weight of the loss that holds every image's activations at the same distance from uniform."""
     balance: float = 0.0
-    """Like entropy, but over all the views of one scene at once, which suits a step of few objects."""
+    """Weight of an entropy loss over all the views of one scene, which suits batches of few objects."""
     embedding_identity: float = 0.0
-    """Of InfoNCE between the embeddings of an object's views."""
+    """Weight of the InfoNCE loss between the embeddings of an object's views."""
     embedding_temperature: float = 0.05
+    """Temperature of the InfoNCE loss on embeddings."""
     embedding_memory: int = 0
-    """embedding_identity also takes its negatives from this many earlier steps."""
+    """The InfoNCE loss on embeddings also takes negatives from this many earlier steps."""
     rotation: float = 0.0
-    """Of picking the true rotation between two views among all rotations. Only with the wigner predictor."""
+    """Weight of the InfoNCE loss that picks the true rotation between two views. It needs the wigner predictor."""
     rotation_temperature: float = 0.05
+    """Temperature of the InfoNCE loss on rotations."""
     equivariance: float = 5.0
+    """Weight of the loss between the predicted and the actual poses of another view."""
     other_objects: float = 1.0
-    """What another object's image counts as a negative for predicted poses, where the object's own views count 1."""
+    """Weight of other objects' images as negatives for the predicted poses. The object's own views have weight 1."""
     variance: float = 10.0
+    """Weight of the hinge loss that keeps each output's standard deviation at 1 or more."""
     prediction_variance: float = 5.0
-    """Of the predicted poses' variance hinge."""
+    """Weight of the same hinge loss on the predicted poses."""
     covariance: float = 1.0
+    """Weight of the penalty on covariances between different outputs."""
     temperature: float = 0.1
-    """Of InfoNCE."""
+    """Temperature of the InfoNCE losses that have none of their own."""
     sharpening: float = 1.0
-    """Temperature of the activations; 1 leaves them as they are."""
+    """Temperature that sharpens the activations in the losses. 1 leaves them as they are."""
     target_sharpening: float | None = None
-    """Temperature of the other view's activations, which are then a fixed target."""
+    """Temperature that sharpens the other view's activations, which then get no gradient."""
     final_target_sharpening: float | None = None
-    """The target's temperature moves linearly to this over the run."""
+    """The target's temperature moves linearly to this value over the run."""
     final_spread: float | None = None
-    """Over the third quarter of the run, spread moves linearly to this."""
+    """The weight of the spread loss moves linearly to this value over the third quarter of the run."""
     final_sharpening: float | None = None
-    """Likewise for sharpening."""
+    """The sharpening temperature moves linearly to this value over the third quarter of the run."""
     mask: float = 0.0
     """Weight of the cross entropy between the predicted and the rendered mask."""
     position: float = 0.0
@@ -64,7 +72,7 @@ class Objective:
     correspondence: float = 0.0
     """Weight of InfoNCE between the descriptors of parts that show one surface point in two views."""
     correspondence_temperature: float = 0.07
-    """Temperature of that InfoNCE loss."""
+    """Temperature of the InfoNCE loss on descriptors."""
 
     def at(self, progress: float) -> "Objective":
         """With the spread and the sharpening that hold once this fraction of the run lies behind."""
@@ -80,10 +88,12 @@ class Objective:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """Saved runs rely on these defaults for fields they predate, so a default never changes."""
+    """What a run learns, and how."""
+
+    # Saved runs rely on these defaults for fields they predate, so a default never changes.
 
     method: str = "capsie"
-    """As a flag, another method than the recipe's brings its own objective."""
+    """The training objective. Choosing another than the recipe's also resets the loss weights to that method's."""
     model: ModelConfig = field(default_factory=ModelConfig)
     objective: Objective = field(default_factory=Objective)
     extra_capsules: tuple[int, ...] = ()
@@ -91,9 +101,9 @@ class Recipe:
     encoder_weights: str | None = None
     """Start the encoder from these timm weights, such as a1_in1k. None starts it at random."""
     follows: str | None = None
-    """Train the recipe of this name first, in a folder inside the run's, and start from its encoder."""
+    """Train the recipe of this name first, in a subfolder of the run, and start from its encoder."""
     routing_noise: float = 0.0
-    """Self-routing's route weights start with this standard deviation. At 0 all activations start uniform."""
+    """Standard deviation of self-routing's initial routing weights. At 0 all activations start uniform."""
     frozen: tuple[str, ...] = ()
     """Parts of the encoder that keep their starting weights, such as conv1 layer1 or pos_embed blocks.0.
     With `all`, the encoder's features are computed once and cached on disk."""
@@ -102,35 +112,39 @@ class Recipe:
     classes: tuple[str, ...] = ()
     """Train and score on these classes of the data only."""
     scene: Scene = "3diebench"
-    """Where meshes are drawn. Stored images are used as they are."""
+    """The scene in which meshes are rendered. Stored images are used as they are."""
     rotation_range: float = 90.0
-    """Degrees either way of each Euler angle, to train and score on. Under 90 needs meshes, in the 3diebench scene."""
+    """The largest Euler angle of a rendered view, in degrees. Under 90 needs meshes in the 3diebench scene."""
     objects_per_step: int = 1024
-    """Over all ranks together."""
+    """The batch size in objects, summed over all ranks."""
     views_per_object: int = 2
+    """The number of views of each object in a batch."""
     renders_per_object: int | None = None
     """Draw each mesh's views only this many times, and then repeat them. By default every step draws new ones."""
     same_rotation: bool = False
-    """An object's views differ in everything but the rotation. Needs meshes, not stored images."""
+    """Give all of an object's views the same rotation, and vary the rest. This needs meshes."""
     mirror: bool = False
-    """Half of the objects are seen in a mirror, all their views alike. Needs the camera frame."""
+    """Flip all the views of half of the objects from left to right. This needs the camera frame."""
     epochs: int = 2000
-    """In an epoch every object is seen once. As a flag, it takes the place of the recipe's steps."""
+    """The number of passes over the objects. Giving this flag replaces the recipe's number of steps."""
     steps: int | None = None
-    """Takes the place of epochs."""
+    """The number of training steps. If it is set, the number of epochs is not used."""
     optimizer: Literal["adam", "muon"] = "adam"
     """muon orthogonalises the updates of the head's weight matrices, and leaves the other weights to Adam."""
     learning_rate: float = 1e-3
+    """The peak learning rate."""
     encoder_rate: float = 1.0
     """The encoder learns at this multiple of the learning rate."""
     weight_decay: float = 1e-6
+    """The optimiser's weight decay."""
     schedule: Literal["constant", "cosine", "plateau"] = "constant"
-    """plateau is constant, then falls in a straight line over the last 30% of the run."""
+    """The learning rate schedule. plateau is warm-up, stable, decay: it falls linearly over the last 30%."""
     warmup: float = 0.0
-    """The fraction of the run over which the rate rises from zero."""
+    """The fraction of the run over which the learning rate rises from zero."""
     precision: Literal["full", "fast"] = "fast"
     """fast uses bf16 or fp16 where the hardware has it. Routing and losses stay in fp32."""
     seed: int = 0
+    """The random seed of the initial weights and of the batches."""
 
     def __post_init__(self) -> None:
         views = 1 if self.method == "supervised-class" else 2

@@ -43,15 +43,15 @@ def fit(
         finetune: Also train a copy of the model, which is slower and often more accurate.
         label_column: The heading of the table's labels. By default label or class, or else its only other column.
         task: By default, labels that are all numbers, some with a fraction, are regressed. Any others are classes.
-        features: What the head reads. By default the embedding, or the primary capsules for the capsule head.
+        features: The model's output that the head learns from. By default the embedding, or primary for a capsule head.
         head: The network on top of the features.
         epochs: Passes over the examples; with --finetune, those of the fine-tuning.
         learning_rate: Adam's learning rate; with --finetune, that of the fine-tuning.
-        validation: The share of each class to hold out and score.
-        seed: Decides the held-out examples and the order of training.
+        validation: The fraction of each class to hold out for the validation score.
+        seed: The random seed that chooses the held-out examples and the order of training.
         device: Such as cpu, cuda or auto.
         crop: Find the object in each picture and crop to it. The model must have masks, as capsie-dino does.
-        skip_unreadable: List damaged and non-image files and go on, instead of stopping.
+        skip_unreadable: Report and skip files that are damaged or are not images, instead of stopping.
         overwrite: Replace a probe that is already there.
     """
     from capsie_hub.commands.bulk import printable, read_files, stream_files
@@ -117,7 +117,7 @@ def predict(
         csv: Also write the labels into this file.
         device: Such as cpu, cuda or auto.
         crop: Find the object in each picture and crop to it. The model must have masks, as capsie-dino does.
-        skip_unreadable: List damaged and non-image files and go on, instead of stopping.
+        skip_unreadable: Report and skip files that are damaged or are not images, instead of stopping.
         overwrite: Replace that file if it exists.
     """
     from capsie_hub.commands.bulk import cell_text, printable, stream_files, write_csv

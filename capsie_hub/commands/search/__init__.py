@@ -49,7 +49,7 @@ def search(
         save_gallery: Save the gallery into this folder, to search it again without indexing.
         reindex: Read the folder's images again, although a gallery is saved in it.
         crop: Find the object in each picture and crop to it. The model must have masks, as capsie-dino does.
-        skip_unreadable: List damaged and non-image files and go on, instead of stopping.
+        skip_unreadable: Report and skip files that are damaged or are not images, instead of stopping.
         overwrite: Replace outputs that exist.
     """
     from capsie_hub.commands.bulk import encode_files

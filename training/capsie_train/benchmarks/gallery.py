@@ -24,7 +24,7 @@ def benchmark_gallery(
     Args:
         model: A zoo name, a folder or a Hub id. It sets the size of an entry.
         entries: The size of the gallery.
-        queries: How many are searched for at once.
+        queries: The number of queries in one search.
         k: Hits for each query.
         scratch: A folder with room for the saved gallery; the temporary folder if left out.
     """

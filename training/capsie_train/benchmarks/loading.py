@@ -31,12 +31,12 @@ def benchmark_loading(
     """Render built-in objects, then load random pairs from the files and from their pack, in turns. The cache is warm.
 
     Args:
-        size: Pixels a side.
-        objects: How many are rendered, with eight views each.
+        size: The side of the images in pixels.
+        objects: The number of objects to render, with eight views each.
         batch_size: Pairs in a batch.
         batches: Timed batches in a pass.
-        repeats: Passes, of which the median counts.
-        workers: Loader processes, for both sides alike.
+        repeats: The number of timed passes, of which the median is reported.
+        workers: The number of loader processes, both for the files and for the pack.
     """
     if min(objects, batch_size, batches, repeats) < 1 or workers < 0:
         raise CapsIEError("objects, batch_size, batches and repeats must be at least 1, and workers at least 0.")

@@ -39,11 +39,11 @@ def benchmark_routers(
     """Measure a training step of the paper's recipe with each router. Memory includes the weights and Adam's state.
 
     Args:
-        routers: Which to measure. Times are also given as a multiple of the first one's.
+        routers: The routing algorithms to measure. Times are also given as a multiple of the first one's.
         images: Images in a batch.
-        size: Their side in pixels.
-        capsules: Capsule types, and output capsules.
-        precision: Of the encoder. Routing is always in fp32.
+        size: The side of the images in pixels.
+        capsules: The number of primary capsules at each position, and of output capsules.
+        precision: The encoder's precision. Routing is always in fp32.
         repeats: Timed steps of each, of which the median counts.
         device: Where to run.
     """

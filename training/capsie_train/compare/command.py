@@ -52,18 +52,18 @@ def compare(
 
     Args:
         recipes: Names of recipes, as `capsie-train pretrain --help` lists them.
-        out: Gets a run folder for each recipe, and comparison.json, .md and .png.
-        steps: Training steps of every recipe.
-        data: What to train on and, by its held-out objects, to score on.
-        images_per_step: Each recipe divides them into objects by its own number of views.
-        encoder: In place of each recipe's own.
+        out: The folder for each recipe's run, and for comparison.json, .md and .png.
+        steps: The number of training steps of every recipe.
+        data: The data to train on. Its held-out objects are scored.
+        images_per_step: The batch size in images. Each recipe keeps its own number of views of an object.
+        encoder: Use this encoder in every recipe.
         encoder_weights: Start every encoder from these timm weights. By default all start at random.
-        image_size: In place of each recipe's own.
-        capsules: In place of each recipe's own.
-        projector_width: Of the baselines' MLPs, in place of each recipe's own.
-        seed: Of every training run.
-        preset: The evaluation's, as in `capsie-train evaluate`.
-        tasks: Score only these, as in `capsie-train evaluate`.
+        image_size: Use this image size in every recipe.
+        capsules: Use this number of capsules in every recipe that has them.
+        projector_width: Use this width for the MLP projectors of the baselines.
+        seed: The random seed of every training run.
+        preset: The evaluation's preset, as in `capsie-train evaluate`.
+        tasks: Score only these tasks, as in `capsie-train evaluate`.
         device: Where to train and score.
     """
     if not recipes:

@@ -45,12 +45,12 @@ def evaluate(
         model: A zoo name, a folder, a Hub id, or a plain encoder such as timm:resnet18.a1_in1k.
         out: The folder for results.json, results.md and the pictures.
         data: Any of: a 3DIEBench folder, a pack, a folder with views.csv, meshes, or builtin.
-        preset: quick caps the objects, views and epochs; paper is the paper's protocol.
+        preset: quick limits the numbers of objects, views and epochs; paper follows the paper's protocol.
         tasks: Run only these, such as retrieval, rotation or rotation/embedding.
         skip: Leave these tasks out.
-        photographs: A folder with views.csv, for the photographs tasks. By default the first one in --data.
-        photograph_split: Which of its objects to score. Choose val if the model trained on the others.
-        gallery_view: The file name of the one view that stands for each photographed object. By default its first.
+        photographs: A folder with views.csv, or ETH-80, for the tasks on photographs. By default the first in --data.
+        photograph_split: Which photographed objects to score. Choose val if the model trained on the others.
+        gallery_view: The file name of each object's reference view in the identity task. By default its first.
         rivals: Also score frozen DINOv2, which is downloaded, and raw pixels on the photographs.
         print_photographs: A folder of pictures to print on rendered cans and boxes, for the task printed.
         image_size: The input size of a timm encoder. By default the size it was trained at.

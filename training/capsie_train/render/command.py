@@ -41,13 +41,13 @@ def render(
     Args:
         meshes: Mesh files (OBJ, GLB, glTF, STL, PLY, OFF, 3MF, DAE, STEP), Sweet Home 3D libraries, folders of
             either, or "builtin".
-        out: The folder to fill.
-        views: Views of each object.
+        out: The folder to write the data set into.
+        views: The number of views of each object.
         size: Width and height in pixels.
         scene: 3DIEBench's scene, or a randomised one for transfer to photographs.
         translation: Also move the object, and store ten latents as 3DIEBench-T does.
         up: The axis that points up in the mesh files; often z for CAD. Write a negative one as --up=-y.
-        seed: Decides the views, and not the split.
+        seed: The random seed of the views. It does not change which objects are held out.
         workers: Processes to use; by default one for each core, up to 32.
         overwrite: Replace objects in the folder that came from other settings, or from meshes that have changed.
     """

@@ -31,8 +31,8 @@ def export(
     Args:
         run: The run's folder, or its state file.
         folder: Where to write the model.
-        capsules: Which model, if the run trains several. By default the first.
-        dtype: How the weights are stored.
+        capsules: The number of capsules of the model to export, if the run trains several. By default the first.
+        dtype: The number format in which the weight matrices are stored.
         overwrite: Replace a model that is already there.
     """
     state = read_state(run)
