@@ -6,9 +6,11 @@ edges, as PIL's do: (0, 0, width, height) is the whole picture.
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
+from scipy.spatial.transform import Rotation
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom
 
@@ -41,6 +43,21 @@ def facing(ray: np.ndarray) -> np.ndarray:
     x, y, z = ray / np.linalg.norm(ray)
     bend = 1 / (1 + z)
     return np.array([[1 - x * x * bend, -x * y * bend, -x], [-x * y * bend, 1 - y * y * bend, -y], [x, y, z]])
+
+
+def rolls(angles: np.ndarray) -> np.ndarray:
+    """(N, 3, 3): rotations about the z axis, in radians."""
+    return np.asarray(Rotation.from_rotvec(angles[:, None] * [0, 0, 1]).as_matrix())
+
+
+def distinct(rotations: np.ndarray, count: int, degrees: float) -> list[int]:
+    """The first `count` of the rotations or poses that are further than `degrees` from every earlier choice."""
+    chosen: list[int] = []
+    is_free = np.ones(len(rotations), bool)
+    while len(chosen) < count and is_free.any():
+        chosen.append(int(is_free.argmax()))
+        is_free &= degrees_between(rotations, rotations[chosen[-1]]) > degrees
+    return chosen
 
 
 def cell_places(side: int) -> np.ndarray:
@@ -83,11 +100,28 @@ class Window:
         return np.array([[focal, 0, centre], [0, focal, centre], [0, 0, 1]])
 
 
-class Photograph:
-    """An upright picture with its intrinsics."""
+class Place(NamedTuple):
+    """A box, in the middle of the window that frames it."""
 
-    def __init__(self, image: Image.Image, intrinsics: np.ndarray) -> None:
+    window: Window
+    sides: np.ndarray  # (2,): its width and height, where the window's are 2
+
+    @classmethod
+    def around(cls, rays: np.ndarray) -> "Place":
+        window = Window.around(rays)
+        return cls(window, np.ptp(window.project(rays), axis=0))
+
+    def is_near(self, other: "Place") -> bool:
+        offset = np.abs(self.window.project(other.window.turn[2])).max()
+        return bool(offset < 0.25 and abs(math.log(other.window.reach / self.window.reach)) < 0.2)
+
+
+class Photograph:
+    """An upright picture with its intrinsics, and perhaps the user's mask of the object in mode L."""
+
+    def __init__(self, image: Image.Image, intrinsics: np.ndarray, mask: Image.Image | None = None) -> None:
         self.image = image
+        self.mask: Photograph | None = None if mask is None else Photograph(mask, intrinsics)
         self.intrinsics = intrinsics
         self._to_edges = np.array([[1, 0, 0.5], [0, 1, 0.5], [0, 0, 1]]) @ intrinsics
         self._reduced = {1: image}
@@ -115,6 +149,9 @@ class Photograph:
     def window(self, box: Box) -> Window:
         return Window.around(self.side_rays(box))
 
+    def place(self, box: Box) -> Place:
+        return Place.around(self.side_rays(box))
+
     def pixels_across(self, window: Window) -> float:
         """How many of the photograph's pixels the window spans, at the rate of its centre."""
         centre, *steps = self.project(window.rays(np.array([[0, 0], [0.01, 0], [0, 0.01]])))
@@ -123,7 +160,7 @@ class Photograph:
     def crop(self, window: Window, size: int) -> np.ndarray:
         """uint8 (size, size, 3), or (size, size) if the picture is a mask."""
         excess = self.pixels_across(window) / size
-        factor = 2 ** max(0, math.floor(math.log2(excess)))
+        factor = 2 ** math.floor(math.log2(min(max(excess, 1), *self.image.size)))
         if factor not in self._reduced:
             self._reduced[factor] = self.image.reduce(factor)
         samples = 2 if excess > 1.2 * factor else 1  # PIL's warp has no filter against aliasing

@@ -19,22 +19,25 @@ class Drawing(NamedTuple):
 
     window: Window
     pose: np.ndarray
-    colours: np.ndarray  # (DRAWN_SIZE, DRAWN_SIZE, 3) uint8
-    depth: np.ndarray  # (DRAWN_SIZE, DRAWN_SIZE), 0 off the shape
+    colours: np.ndarray  # (S, S, 3) uint8
+    depth: np.ndarray  # (S, S), 0 off the shape
 
-    def picture(self, size: int, *, background: tuple[int, ...] = GREY, detail: float = DRAWN_SIZE) -> np.ndarray:
+    @property
+    def mask(self) -> np.ndarray:
+        return self.depth > 0
+
+    def picture(self, size: int, *, detail: float = DRAWN_SIZE) -> np.ndarray:
         """uint8 (size, size, 3), as blurred as a photograph that has `detail` pixels across the window."""
-        image = Image.fromarray(np.where(self.depth[..., None] > 0, self.colours, np.array(background, np.uint8)))
+        image = Image.fromarray(np.where(self.mask[..., None], self.colours, np.array(GREY, np.uint8)))
         coarse = max(8, min(size, round(detail)))
         image = image.resize((coarse, coarse), Image.Resampling.BILINEAR)
         return np.array(image.resize((size, size), Image.Resampling.BICUBIC))
 
     def cells(self, side: int) -> tuple[np.ndarray, np.ndarray]:
         """For each cell of a grid, row by row: the share that the shape covers, and the (3,) point at its centre."""
-        mask = (self.depth > 0).astype(np.float32)
         cover, depth = (
             np.asarray(Image.fromarray(values).resize((side, side), Image.Resampling.BOX)).ravel()
-            for values in (mask, self.depth)
+            for values in (self.mask.astype(np.float32), self.depth)
         )
         depth = np.where(cover > 0, depth / np.maximum(cover, 1e-6), np.linalg.norm(self.pose[:3, 3]))
         return cover, self.points(cell_places(side), depth)
@@ -45,13 +48,17 @@ class Drawing(NamedTuple):
 
 
 class Shape:
-    """The mesh, centred on its surface's centroid, along its principal axes, and just inside the unit sphere."""
+    """The mesh, centred on its surface's centroid, along its principal axes, and just inside the unit sphere.
 
-    def __init__(self, mesh: TriangleMesh) -> None:
+    Rounding decides the axes of a symmetric mesh, so a saved estimator gives the `axes` that its templates used.
+    """
+
+    def __init__(self, mesh: TriangleMesh, axes: np.ndarray | None = None) -> None:
         self.mesh = mesh
         is_used = np.zeros(len(mesh.vertices), bool)
         is_used[mesh.faces] = True
-        centre, axes = _principal_frame(mesh)
+        centre, principal = _principal_frame(mesh)
+        self.axes = axes = principal if axes is None else axes
         vertices = (mesh.vertices[is_used] - centre) @ axes.T
         self.radius = float(np.linalg.norm(vertices, axis=1).max())
         if np.ptp(vertices, axis=0).min() < FLATTEST * self.radius:
@@ -66,9 +73,9 @@ class Shape:
     def window(self, pose: np.ndarray) -> Window:
         return Window.around(moved(pose, self.extremes))
 
-    def draw(self, pose: np.ndarray, window: Window) -> Drawing:
+    def draw(self, pose: np.ndarray, window: Window, size: int = DRAWN_SIZE) -> Drawing:
         to_window = rigid(window.turn) @ pose @ self.from_file
-        view = render(self.mesh, to_window, window.intrinsics(DRAWN_SIZE), (DRAWN_SIZE, DRAWN_SIZE))
+        view = render(self.mesh, to_window, window.intrinsics(size), (size, size))
         return Drawing(window, pose, view.image, view.depth)
 
 

@@ -1,0 +1,78 @@
+"""What the estimator asks of a model. The model is shared, so nothing here changes it."""
+
+import copy
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from timm.layers import Format, PatchEmbed
+from timm.models import VisionTransformer
+from torch import Tensor
+
+from capsie_hub.errors import CapsIEError
+from capsie_hub.inference import in_eval_mode
+from capsie_hub.layers.encoders.backbones import encoder_features
+from capsie_hub.model import CapsIE
+
+BATCH_TOKENS = 1024
+
+
+class Look(NamedTuple):
+    """Of N pictures at the model's own size. The cells of its parts lie on a grid twice as fine as the tokens'."""
+
+    tokens: Tensor  # (N, side, side, channels)
+    foreground: Tensor  # (N, cells) in 0..1
+    descriptors: Tensor  # (N, cells, 48)
+    poses: Tensor  # (N, C, 4, 4)
+
+
+class Network:
+    def __init__(self, model: CapsIE) -> None:
+        encoder = getattr(model.encoder, "_orig_mod", model.encoder)
+        is_plain_vit = isinstance(encoder, VisionTransformer) and isinstance(encoder.patch_embed, PatchEmbed)
+        if model.config.projector != "geometric" or not is_plain_vit:
+            raise CapsIEError(
+                "This model cannot estimate a mesh's pose, which needs geometric capsules on a vision transformer. "
+                "Use capsie-dino, or a model adapted from it."
+            )
+        self.model = model
+        self.size = model.config.image_size
+        self.patch = encoder.patch_embed.patch_size[0]
+        self.side = model.map_shape[1]
+        self.cells = model.projector.grid[0]
+        self._blocks = model.config.blocks or (len(encoder.blocks),)
+        self._early_blocks = self._blocks[: math.ceil(len(self._blocks) * 2 / 3)]
+        early_channels = len(self._early_blocks) * encoder.embed_dim
+        self.locating_channels = slice(early_channels - encoder.embed_dim, early_channels)  # the last early block
+        self.ranking_channels = slice(-encoder.embed_dim, None)
+        self._encoder = _for_any_size(in_eval_mode(encoder))
+        self._projector = in_eval_mode(model.projector)
+
+    @torch.no_grad()
+    def tokens(self, images: np.ndarray, *, early: bool = False) -> Tensor:
+        """uint8 (N, H, W, 3) to (N, H / patch, W / patch, channels). Early blocks cost less, and place parts better."""
+        blocks = self._early_blocks if early else self._blocks
+        count = max(1, BATCH_TOKENS * self.patch**2 // math.prod(images.shape[1:3]))
+        batches = (self.model.normalize(pixels) for pixels in torch.from_numpy(images).split(count))
+        maps = [encoder_features(self._encoder, batch, blocks, embed=False).maps for batch in batches]
+        return torch.cat(maps).permute(0, 2, 3, 1).to("cpu", torch.float32)
+
+    @torch.no_grad()
+    def look(self, images: np.ndarray) -> Look:
+        tokens = self.tokens(images)
+        parts = self._projector.parts(tokens.permute(0, 3, 1, 2).to(self.model.pixel_mean))
+        outputs = parts.foreground.sigmoid(), parts.descriptors, self._projector.route(parts)[1]
+        return Look(tokens, *(output.to("cpu", torch.float32) for output in outputs))
+
+
+def _for_any_size(encoder: Any) -> Any:
+    """A twin that shares the weights, set up as timm's `dynamic_img_size` does: it resamples the positions."""
+    embed = copy.copy(encoder.patch_embed)
+    embed.strict_img_size = False
+    embed.flatten = False
+    embed.output_fmt = Format.NHWC
+    twin = copy.copy(encoder)
+    twin._modules = {**encoder._modules, "patch_embed": embed}
+    twin.dynamic_img_size = True
+    return twin

@@ -1,0 +1,51 @@
+"""An estimator's folder: the model, the mesh and the templates, so that it needs no other file."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from capsie_hub.errors import CapsIEError
+from capsie_hub.mesh.triangle_mesh import Paint, TriangleMesh
+from capsie_hub.model import CapsIE
+from capsie_hub.pose.network import Network
+from capsie_hub.pose.search.finder import Finder
+from capsie_hub.pose.shape import Shape
+from capsie_hub.pose.templates import Templates
+from capsie_hub.precision import resolve_device
+from capsie_hub.store.checkpoint import load_model
+from capsie_hub.store.storage import RESTORE, read_manifest, write_folder
+
+KIND = "estimator"
+PREFIX = "estimator."
+
+
+def save_finder(finder: Finder, folder: str | Path, *, overwrite: bool) -> Path:
+    mesh = finder.shape.mesh
+    arrays = {"vertices": mesh.vertices, "faces": mesh.faces, "colours": mesh.colours, **vars(mesh.paint)}
+    arrays |= {"axes": finder.shape.axes, "up": finder.up}
+    own = {name: torch.from_numpy(np.array(array)) for name, array in arrays.items() if array is not None}
+    own |= finder.templates._asdict()
+    model = finder.network.model
+    fields = {"model": model.config.to_dict(), "shapes": {name: list(tensor.shape) for name, tensor in own.items()}}
+    tensors = model.state_dict() | {PREFIX + name: tensor for name, tensor in own.items()}
+    return write_folder(folder, KIND, fields, tensors, overwrite=overwrite)
+
+
+def load_finder(folder: str | Path, device: str | torch.device) -> Finder:
+    target = resolve_device(device)
+    manifest = read_manifest(folder, KIND)
+    try:
+        shapes = {PREFIX + name: tuple(shape) for name, shape in manifest.field("shapes", dict).items()}
+        model, tensors = load_model(CapsIE, manifest, shapes)
+        own = {name.removeprefix(PREFIX): tensor.clone() for name, tensor in tensors.items()}
+        templates = Templates._make(own.pop(name) for name in Templates._fields)
+        arrays = {name: tensor.numpy() for name, tensor in own.items()}
+        paint = Paint(arrays["uv"], arrays.get("textures"), arrays["face_textures"], arrays["opacity"])
+        mesh = TriangleMesh(arrays["vertices"], arrays["faces"], arrays["colours"], paint=paint)
+        textures = 0 if paint.textures is None else len(paint.textures)
+        if paint.face_textures.shape != (len(mesh.faces),) or paint.face_textures.max() >= textures:
+            raise CapsIEError(f"The textures in {folder} do not fit its mesh. {RESTORE}")
+        return Finder(Network(model.to(target)), Shape(mesh, arrays["axes"]), templates, arrays.get("up"))
+    except (KeyError, TypeError) as error:
+        raise CapsIEError(f"{manifest.path} does not describe a whole estimator ({error}). {RESTORE}") from None

@@ -1,0 +1,77 @@
+"""Comparing the tokens of a drawing with those of the photograph, through the same window.
+
+Tokens are (side, side, channels).
+"""
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from capsie_hub.pose.camera import cell_places
+from capsie_hub.pose.search.fitting import Matches
+from capsie_hub.pose.shape import Drawing
+
+LEAST_COVER = 0.2  # of a token that is matched
+REACH = 2  # in tokens
+PULL = 0.005  # off the cosine for each squared token of movement, which settles ties
+GAIN = 1.4  # tokens also encode their place, so that a match covers only part of the way
+TEMPERATURE = 0.15
+LEAST_VARIANCE = 0.15  # of a match's place, in square tokens
+NEIGHBOURS = np.stack(np.meshgrid([-1, 0, 1], [-1, 0, 1]), axis=2).reshape(9, 2)  # across and down
+
+
+def agreement(drawing: Drawing, drawn: Tensor, seen: Tensor) -> float:
+    """The mean cosine between the tokens that the shape covers, after subtracting the drawing's mean token."""
+    weights = _weights(drawing.cells(len(seen))[0])
+    mean = weights @ drawn.flatten(0, 1)
+    return float(weights @ torch.cosine_similarity(drawn - mean, seen - mean, dim=2).flatten())
+
+
+def token_matches(drawing: Drawing, drawn: Tensor, seen: Tensor) -> Matches:
+    """Where each token on the shape is in the photograph, to a fraction of a token."""
+    side = len(seen)
+    cover, points = drawing.cells(side)
+    cells = np.flatnonzero(cover >= LEAST_COVER * cover.max())
+    drawn, seen = (normalize(tokens - _weights(cover) @ tokens) for tokens in (drawn.flatten(0, 1), seen.flatten(0, 1)))
+    volume = _by_shift((drawn @ seen.T).numpy(), cells, side)
+    shifts = np.arange(-REACH, REACH + 1)
+    inner = volume[:, 1:-1, 1:-1] - PULL * (shifts[:, None] ** 2 + shifts**2)
+    rows, columns = np.divmod(inner.reshape(len(cells), -1).argmax(1), len(shifts))
+    around = sliding_window_view(volume, (3, 3), axis=(1, 2))[np.arange(len(cells)), rows, columns].reshape(-1, 9)
+
+    peak = around[:, [4]]
+    before, after = around[:, [3, 1]], around[:, [5, 7]]
+    fractions = (after - before) / (2 * np.maximum(peak - np.minimum(before, after), 1e-3))  # the tip of a V
+    flow = np.stack([shifts[columns], shifts[rows]], axis=1) + fractions.clip(-0.5, 0.5)
+    shares = np.exp(np.minimum(around - peak, 0) / TEMPERATURE)
+    shares /= shares.sum(1, keepdims=True)
+    spread = NEIGHBOURS - (shares @ NEIGHBOURS)[:, None]
+    covariances = (shares[:, :, None] * spread).swapaxes(1, 2) @ spread + LEAST_VARIANCE * np.eye(2)
+    matches = Matches(points[cells], cell_places(side)[cells] + GAIN * flow * 2 / side, np.linalg.inv(covariances))
+    return matches.scaled(cover[cells] * np.maximum(peak[:, 0], 0))
+
+
+def _weights(cover: np.ndarray) -> Tensor:
+    return normalize(torch.tensor(cover), p=1, dim=0)
+
+
+def _by_shift(cosines: np.ndarray, cells: np.ndarray, side: int) -> np.ndarray:
+    """(cells, shift down, shift across): the mean of looking from the drawing and of looking from the photograph.
+
+    Tokens on the outline resemble their inner neighbours more than their outer ones. Matched one way only, they all
+    move inwards, and the object comes out too far away. Between the two ways this cancels.
+    """
+    own = cells[:, None, None]
+    rows, columns = np.divmod(own, side)
+
+    def shifted(shifts: np.ndarray) -> np.ndarray:
+        return _mirrored(rows + shifts[:, None], side) * side + _mirrored(columns + shifts, side)
+
+    shifts = np.arange(-REACH - 1, REACH + 2)
+    return np.asarray((cosines[own, shifted(shifts)] + cosines[shifted(-shifts), own]) / 2)
+
+
+def _mirrored(indices: np.ndarray, count: int) -> np.ndarray:
+    return np.asarray(np.abs(count - 1 - np.abs(count - 1 - indices)).clip(0, count - 1))

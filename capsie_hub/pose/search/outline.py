@@ -1,0 +1,85 @@
+"""Matching a drawing's outline to the photograph's edges, which settles the distance far better than tokens do."""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from scipy import ndimage
+
+from capsie_hub.pose.camera import Photograph, Window
+from capsie_hub.pose.search.fitting import Matches
+from capsie_hub.pose.shape import DRAWN_SIZE, Drawing
+
+POINTS = 160  # at most, on the outline
+REACH = 6  # steps along the normal, each way
+EXPECTED_STEPS = 4
+SPAN = 4  # steps on each side of an edge that tell the object from the background
+LEAST_VARIANCE = 0.5  # of an edge's place, in square steps
+NOISE = 3  # in grey levels
+BINS = 16  # of each colour channel
+RING = 0.05  # of the window's width: the background that is sampled around the shape
+
+
+class Edges:
+    """The photograph in a window, and how likely each pixel is to show the object.
+
+    That comes from the colours inside and around `expected`, a rough (S, S) mask, and from the user's mask if any.
+    """
+
+    def __init__(self, photograph: Photograph, window: Window, expected: np.ndarray) -> None:
+        self._photograph = photograph
+        self.picture = photograph.crop(window, DRAWN_SIZE)
+        inside = expected.repeat(DRAWN_SIZE // len(expected), 0).repeat(DRAWN_SIZE // len(expected), 1)
+        chances = _chances_by_colour(self.picture, inside)
+        if photograph.mask is not None:
+            chances = (chances + photograph.mask.crop(window, DRAWN_SIZE) / 255) / 2
+        self._layers = np.concatenate([chances[None], self.picture.transpose(2, 0, 1)], dtype=np.float32)
+
+    def matches(self, drawing: Drawing, stride: float) -> Matches:
+        """Where each point of the outline lies along its normal, looked for in steps of `stride` in the window."""
+        places, normals, depth = _outline(drawing)
+        steps = np.arange(-REACH - SPAN, REACH + SPAN) + 0.5
+        lines = places[:, None] + stride * steps[:, None] * normals[:, None]
+        pixels = ((lines + 1) * DRAWN_SIZE / 2 - 0.5).transpose(2, 0, 1)[::-1]
+        chances, *colours = (ndimage.map_coordinates(layer, pixels, order=1, mode="nearest") for layer in self._layers)
+
+        # An edge is likely where the object's colours lie inside it, others lie outside, and the colour changes fast.
+        is_inner = 0.5 - 0.4 * np.tanh(np.arange(-SPAN, SPAN) + 0.5)
+        nearby = sliding_window_view(chances, 2 * SPAN, axis=1)
+        regions = np.log(is_inner * nearby + (1 - is_inner) * (1 - nearby)).sum(2)
+        slopes = np.linalg.norm(np.diff(colours, axis=2), axis=0)[:, SPAN - 1 : SPAN + 2 * REACH]
+        shifts = np.arange(-REACH, REACH + 1)
+        logits = regions + 2 * np.log(slopes + NOISE) - 0.5 * (shifts / EXPECTED_STEPS) ** 2
+        shares = np.exp(logits - logits.max(1, keepdims=True))
+        shares /= shares.sum(1, keepdims=True)
+        near_peak = shares * (np.abs(shifts - shifts[shares.argmax(1), None]) <= 1)
+        shift = near_peak @ shifts / near_peak.sum(1)
+        variance = (shares * (shifts - shift[:, None]) ** 2).sum(1) + LEAST_VARIANCE
+
+        found = places + stride * shift[:, None] * normals
+        is_shown = self._photograph.shows(drawing.window.rays(found + stride * normals))  # the border is no edge
+        matches = Matches(drawing.points(places, depth), found, normals[:, :, None] * normals[:, None])
+        return matches.scaled(is_shown / variance)
+
+
+def _chances_by_colour(picture: np.ndarray, inside: np.ndarray) -> np.ndarray:
+    bins = (picture // (256 // BINS)).astype(np.intp) @ [BINS * BINS, BINS, 1]
+    around = ndimage.maximum_filter(inside, 1 + 2 * round(RING * len(inside))) & ~inside
+
+    def histogram(where: np.ndarray) -> np.ndarray:
+        counts = np.bincount(bins[where], minlength=BINS**3) / max(where.sum(), 1)
+        return np.asarray(ndimage.gaussian_filter(counts.reshape(BINS, BINS, BINS), 0.7).ravel() + 1e-6)
+
+    of_object = histogram(inside)
+    return np.asarray((of_object / (of_object + histogram(around)))[bins])
+
+
+def _outline(drawing: Drawing) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Places along the outline, with their outward normals and depths."""
+    mask = drawing.mask
+    rows, columns = np.nonzero(mask & ~ndimage.binary_erosion(mask, border_value=1))
+    kept = slice(None, None, 1 + len(rows) // POINTS)
+    rows, columns = rows[kept], columns[kept]
+    down, across = np.gradient(ndimage.gaussian_filter(mask.astype(np.float32), 1.5))
+    normals = -np.stack([across[rows, columns], down[rows, columns]], axis=1)
+    normals /= np.linalg.norm(normals, axis=1, keepdims=True) + 1e-9
+    pixels = np.stack([columns, rows], axis=1) + 0.45 * normals  # from a pixel's centre to the edge, on average
+    return (2 * pixels + 1) / len(mask) - 1, normals, drawing.depth[rows, columns]
