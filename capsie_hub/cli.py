@@ -18,6 +18,7 @@ from capsie_hub.errors import CapsIEError
 COMMANDS = {
     "demo": ("capsie_hub.commands.demo:demo", "retrieve turned views of sample objects, and draw the result"),
     "list": ("capsie_hub.commands.list_models:list_zoo", "list the zoo's models, and what each is for"),
+    "pose": ("capsie_hub.commands.pose:pose", "estimate the rotation and translation of a mesh in photographs"),
     "embed": ("capsie_hub.commands.embed:embed", "embed images into a .npz or .safetensors file"),
     "search": ("capsie_hub.commands.search:search", "find the same object, the same pose, or an object turned"),
     "rotation": ("capsie_hub.commands.rotation:rotation", "estimate the rotation between two views"),

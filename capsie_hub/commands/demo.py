@@ -4,6 +4,7 @@ import math
 from itertools import count
 from pathlib import Path
 
+from capsie_hub.commands.pose import POSE_MODEL
 from capsie_hub.errors import CapsIEError
 from capsie_hub.store.files import atomic_path, refuse_existing
 
@@ -11,14 +12,30 @@ SHOWN = 3  # retrieved views in a row
 ASKED_DEGREES = 70  # a turn that is plain to see
 
 
-def demo(*, model: str = "capsie-32", out: Path | None = None, overwrite: bool = False) -> None:
+def demo(*, pose: bool = False, model: str | None = None, out: Path | None = None, overwrite: bool = False) -> None:
     """Turn the poses of sample objects by a rotation, retrieve the nearest of their 50 views, and draw the result.
 
     Args:
-        model: A zoo name, a folder or a Hub id.
+        pose: Instead, estimate the pose of a sample mesh in a rendered picture. This needs the mesh extra.
+        model: A zoo name, a folder or a Hub id. By default capsie-32, or capsie-dino with --pose.
         out: The picture to write; by default capsie-demo.png, or the next free name like it.
         overwrite: Replace that picture if it exists.
     """
+    names = (Path(f"capsie-demo{f'-{number}' if number > 1 else ''}.png") for number in count(1))
+    out = out or next(name for name in names if overwrite or not name.exists())
+    if out.suffix.lower() not in ("", ".png", ".jpg", ".jpeg", ".webp"):
+        raise CapsIEError(f"--out is {out}; its name must end in .png, .jpg or .webp.")
+    if not overwrite:
+        refuse_existing(out)
+    if pose:
+        from capsie_hub.commands.pose_demo import pose_demo
+
+        pose_demo(model or POSE_MODEL, out, overwrite=overwrite)
+    else:
+        _retrieval_demo(model or "capsie-32", out, overwrite=overwrite)
+
+
+def _retrieval_demo(model: str, out: Path, *, overwrite: bool) -> None:
     import torch
 
     from capsie_hub.gallery import Gallery
@@ -27,12 +44,6 @@ def demo(*, model: str = "capsie-32", out: Path | None = None, overwrite: bool =
     from capsie_hub.samples import load_samples
     from capsie_hub.sheet import Cell, contact_sheet
 
-    names = (Path(f"capsie-demo{f'-{number}' if number > 1 else ''}.png") for number in count(1))
-    out = out or next(name for name in names if overwrite or not name.exists())
-    if out.suffix.lower() not in ("", ".png", ".jpg", ".jpeg", ".webp"):
-        raise CapsIEError(f"--out is {out}; its name must end in .png, .jpg or .webp.")
-    if not overwrite:
-        refuse_existing(out)
     loaded = CapsIE.from_pretrained(model)
     rows: list[list[Cell]] = []
     places = []

@@ -64,6 +64,24 @@ def read_image(source: ImageSource, *, name: str | None = None, min_size: int | 
     )
 
 
+def read_header(source: ImageSource, name: str = "The image") -> Image.Image | None:
+    """The picture as it is stored, not yet decoded or turned, for its tags and its mode. An array has no header."""
+    if isinstance(source, str | os.PathLike):
+        name = os.fspath(source)
+        source = Path(source).read_bytes()
+    if isinstance(source, bytes):
+        with _refusing_damage(name):
+            return _open(io.BytesIO(source), name)
+    return source if isinstance(source, Image.Image) else None
+
+
+def read_alpha(image: Image.Image, name: str) -> Image.Image:
+    """How opaque each pixel of the upright picture is."""
+    _check_size(image.size, name)
+    with _refusing_damage(name):
+        return _upright(image).convert("RGBA").getchannel("A")
+
+
 def from_channels_last(array: Array, name: str) -> Image.Image:
     _check_size((array.shape[1], array.shape[0]), name)
     pixels = to_bytes(array, name)

@@ -85,7 +85,7 @@ class PoseEstimator:
         return described(finding.pose, finding.confidence, tuple(described(*other) for other in finding.alternatives))
 
     def overlay(self, image: ImageSource, found: Pose) -> Image.Image:
-        """The picture with the mesh's outline, orange if the confidence is low, and x, y and z in red, green and blue."""
+        """The picture with the outline, orange if the confidence is low, and x, y and z in red, green and blue."""
         return draw_overlay(_one_picture(image), self._finder.shape, found)
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> Path:

@@ -10,7 +10,7 @@ import torch
 from PIL import ExifTags, Image
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.images.read import ImageSource, read_header, read_image
+from capsie_hub.images.read import ImageSource, read_alpha, read_header, read_image
 from capsie_hub.pose.camera import Box
 
 IntrinsicsSource = Literal["given", "exif", "guess"]
@@ -62,9 +62,11 @@ def _mask_values(mask: ImageSource) -> np.ndarray:
         array = mask.detach().cpu().float().numpy() if isinstance(mask, torch.Tensor) else mask
         if array.squeeze().ndim == 2 and array.dtype.kind in "biuf":
             return array.squeeze()
-    elif (header := read_header(mask, "The mask")).has_transparency_data:
-        alpha = header.convert("RGBA").getchannel("A")
-        mask = alpha if np.ptp(alpha) else mask
+        if array.ndim == 3 and array.shape[2] == 4 and np.ptp(array[..., 3]):
+            return array[..., 3]
+    image = read_header(mask, "The mask")
+    if image is not None and image.has_transparency_data and np.ptp(alpha := read_alpha(image, "The mask")):
+        return np.asarray(alpha)
     return np.asarray(read_image(mask, name="The mask")).max(2)
 
 
@@ -92,7 +94,8 @@ def checked_intrinsics(intrinsics: Any, size: tuple[int, int]) -> np.ndarray:
 
 def assumed_intrinsics(source: ImageSource, size: tuple[int, int]) -> tuple[np.ndarray, IntrinsicsSource]:
     """From the picture's EXIF focal length, or else a guess. The principal point is taken to be the middle."""
-    focal = None if isinstance(source, np.ndarray | torch.Tensor) else _exif_focal(read_header(source), size)
+    header = read_header(source)
+    focal = None if header is None else _exif_focal(header, size)
     length = focal or GUESSED_LENS / FILM_DIAGONAL * math.hypot(*size)
     return _camera_matrix(length, length, (size[0] - 1) / 2, (size[1] - 1) / 2), "exif" if focal else "guess"
 
@@ -104,7 +107,9 @@ def _exif_focal(header: Image.Image, size: tuple[int, int]) -> float | None:
         tags = header.getexif().get_ifd(ExifTags.IFD.Exif)
         focal = float(tags.get(names.FocalLengthIn35mmFilm, 0)) / FILM_DIAGONAL * math.hypot(*size)
         if not focal:
-            density = float(tags[names.FocalPlaneXResolution]) / MILLIMETRES[tags.get(names.FocalPlaneResolutionUnit, 2)]
+            density = (
+                float(tags[names.FocalPlaneXResolution]) / MILLIMETRES[tags.get(names.FocalPlaneResolutionUnit, 2)]
+            )
             taken = max(tags.get(names.ExifImageWidth, 0), tags.get(names.ExifImageHeight, 0)) or max(size)
             focal = float(tags[names.FocalLength]) * density * max(size) / taken
         if SHORTEST_FOCAL <= focal / max(size) <= 100:

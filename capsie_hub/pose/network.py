@@ -14,6 +14,7 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.inference import in_eval_mode
 from capsie_hub.layers.encoders.backbones import encoder_features
 from capsie_hub.model import CapsIE
+from capsie_hub.precision import autocast, compute_dtype
 
 BATCH_TOKENS = 1024
 
@@ -55,7 +56,8 @@ class Network:
         blocks = self._early_blocks if early else self._blocks
         count = max(1, BATCH_TOKENS * self.patch**2 // math.prod(images.shape[1:3]))
         batches = (self.model.normalize(pixels) for pixels in torch.from_numpy(images).split(count))
-        maps = [encoder_features(self._encoder, batch, blocks, embed=False).maps for batch in batches]
+        with autocast(self.model.device, compute_dtype(self.model.device, "fast")):
+            maps = [encoder_features(self._encoder, batch, blocks, embed=False).maps for batch in batches]
         return torch.cat(maps).permute(0, 2, 3, 1).to("cpu", torch.float32)
 
     @torch.no_grad()

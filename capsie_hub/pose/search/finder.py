@@ -111,11 +111,15 @@ class Finder:
         window = place.window
         angles = np.arange(LOOKS) * 2 * np.pi / LOOKS
         look = self._look(photograph, [Window(roll @ window.turn, window.reach) for roll in rolls(angles)])
-        capsules, combined = (scores[self._is_allowed] for scores in self._ranker.scores(look, angles, place.sides))
+        patches, capsules, combined = (
+            scores[self._is_allowed] for scores in self._ranker.scores(look, angles, place.sides)
+        )
         rotations = self._ranker.rotations[self._is_allowed]
         order = np.argsort(-combined, kind="stable")
         order = order[distinct(rotations[order], count, SEPARATION)]
-        proposed, *ranked = filling(rotations[[capsules.argmax(), *order]], self.shape.extremes, place)
+        by_patches, proposed, *ranked = filling(
+            rotations[[patches.argmax(), capsules.argmax(), *order]], self.shape.extremes, place
+        )
 
         # A drawing that is 15 degrees off agrees little better than a wrong one, so each is fitted first.
         drawings = [self.shape.draw(pose, window, DRAWN_SIZE // 2) for pose in ranked]
@@ -133,7 +137,10 @@ class Finder:
             for drawing, tokens, score in zip(drawings, drawn, combined[order], strict=True)
         ]
         candidates.sort(key=lambda candidate: -candidate.score)
-        return _Verified(candidates, {"proposed": proposed, "ranked": ranked[0], "verified": candidates[0].pose})
+        return _Verified(
+            candidates,
+            {"patches": by_patches, "proposed": proposed, "ranked": ranked[0], "verified": candidates[0].pose},
+        )
 
     def _finished(self, photograph: Photograph, verified: _Verified) -> Finding:
         best, *others = verified.candidates

@@ -25,6 +25,7 @@ ASPECT_WEIGHT = 0.06  # against the logarithm of the ratio between a candidate's
 class Scores(NamedTuple):
     """One for each of the ranker's rotations."""
 
+    patches: np.ndarray
     capsules: np.ndarray
     combined: np.ndarray
 
@@ -61,6 +62,7 @@ class Ranker:
         capsules = (poses.mean(0).T @ self._poses).flatten(1) @ self._roll_matrices.T
         aspects = (self._sides[..., 0] / self._sides[..., 1] * (sides[1] / sides[0])).log().abs()
         combined = CAPSULE_WEIGHT * capsules - ASPECT_WEIGHT * aspects
+        patches = torch.zeros_like(combined)
         # The encoder's features change as the picture rolls, so each is compared where the rolls nearly agree.
         shares = torch.from_numpy(ROLL_FOCUS * np.cos(self._angles + angles[:, None])).float().softmax(0)
         for index, roll in enumerate(torch.from_numpy(rolls(angles)[:, :2, :2] * sides.sum()).float()):
@@ -69,9 +71,12 @@ class Ranker:
             parts = _cosines_at(self._descriptors, look.descriptors[index], places)
             seen = normalize(look.tokens[index].flatten(0, 1)[:, self._channels] - self._means)
             tokens = _cosines_at(self._tokens, seen, self._token_places[:, near] @ roll.T)
-            cosines = DESCRIPTOR_WEIGHT * parts.view(len(combined), -1, len(near)).mean(1)
-            combined[:, near] += shares[index, near] * cosines.index_add(0, self._token_owners, TOKEN_WEIGHT * tokens)
-        return Scores(capsules.flatten().numpy(), combined.flatten().numpy())
+            by_template = parts.view(len(combined), -1, len(near)).mean(1)
+            combined[:, near] += DESCRIPTOR_WEIGHT * shares[index, near] * by_template
+            patches[:, near] += shares[index, near] * torch.zeros_like(by_template).index_add(
+                0, self._token_owners, tokens
+            )
+        return Scores._make(score.flatten().numpy() for score in (patches, capsules, combined + TOKEN_WEIGHT * patches))
 
     def _wigner(self, rotations: np.ndarray) -> Tensor:
         return self._predictor.matrices(from_matrix(torch.from_numpy(rotations)).float())

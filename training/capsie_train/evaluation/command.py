@@ -60,6 +60,7 @@ def evaluate(
         bop_templates: Templates of each mesh. By default the estimator's number, and 42 for proposals.
         device: Such as cpu, cuda or auto.
         workers: Loader processes for each rank. By default none on a CPU, and up to 8 beside a GPU.
+            With --bop, the threads that each take a frame; by default up to 4.
         overwrite: Replace earlier results and pictures in the folder.
     """
     if (bop, bop_task, bop_every, bop_templates) != (None, "boxes", 1, None):
@@ -67,13 +68,19 @@ def evaluate(
 
         others = {"data": data, "preset": preset != "quick", "tasks": tasks, "skip": skip, "photographs": photographs}
         others |= {"photograph-split": photograph_split != "all", "gallery-view": gallery_view}
-        others |= {
-            "image-size": image_size,
-            "workers": workers,
-            "rivals": rivals,
-            "print-photographs": print_photographs,
-        }
-        return evaluate_bop(model, bop, out, bop_task, bop_every, bop_templates, device, overwrite, others)
+        others |= {"image-size": image_size, "rivals": rivals, "print-photographs": print_photographs}
+        return evaluate_bop(
+            model,
+            bop,
+            out,
+            task=bop_task,
+            every=bop_every,
+            templates=bop_templates,
+            device=device,
+            workers=workers,
+            overwrite=overwrite,
+            other_flags=others,
+        )
     with _claim(out, overwrite=overwrite):
         results = evaluate_model(
             model,

@@ -1,27 +1,34 @@
 """`capsie-train evaluate --bop`"""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+
+import torch
 
 from capsie_hub import CapsIE, CapsIEError
+from capsie_hub.pose.templates import TEMPLATES
 from capsie_hub.store.files import locked, refuse_existing, write_text
+from capsie_train.data.readers.bop_files import Benchmark
 from capsie_train.distributed import starts_as_first_rank
-from capsie_train.evaluation.bop.proposals import TEMPLATES, score_proposals
-from capsie_train.evaluation.report import format_table
+from capsie_train.evaluation.bop import proposals
+from capsie_train.evaluation.bop.poses import estimate_poses, result_rows, score_poses
+from capsie_train.evaluation.bop.report import poses_report, proposals_report
 
-ROTATION_HEADINGS = ["Median error, degrees", "Within 15", "Within 30"]
+MOST_WORKERS = 4  # by default. More threads mostly wait for Python's lock
 
 
 def evaluate_bop(
     model: str,
     data: Path | None,
     out: Path,
+    *,
     task: str,
     every: int,
     templates: int | None,
     device: str,
+    workers: int | None,
     overwrite: bool,
     other_flags: Mapping[str, object],
 ) -> None:
@@ -30,37 +37,41 @@ def evaluate_bop(
         raise CapsIEError("--bop-task, --bop-every and --bop-templates need a data set. Add --bop FOLDER.")
     if ignored := [flag for flag, value in other_flags.items() if value]:
         raise CapsIEError(f"--{ignored[0]} does not apply to --bop. Leave it out, or evaluate twice.")
-    if task != "proposals":
-        raise CapsIEError("Only proposals are scored so far. Add --bop-task proposals.")
-    results_path = out / f"bop-{task}.json"
-    report_path = out / f"bop-{task}.md"
+    if workers is not None and task == "proposals":
+        raise CapsIEError("--workers does not apply to --bop-task proposals. Leave it out.")
+    if workers is not None and workers < 1:
+        raise CapsIEError(f"--workers is {workers}. With --bop, give 1 or more.")
     if not starts_as_first_rank():  # the work is not shared
         return
+    benchmark = Benchmark(data)
+    names = [f"bop-{task}.md", f"bop-{task}.json", *([] if task == "proposals" else [_csv_name(benchmark, task)])]
     with locked(out / "evaluation", out):  # it also makes the folder
         if not overwrite:
-            for path in (results_path, report_path):
-                refuse_existing(path)
+            for name in names:
+                refuse_existing(out / name)
+        frames = benchmark.frames(every)
         loaded = CapsIE.from_pretrained(model, device=device)
-        results = score_proposals(loaded, data, every=every, templates=TEMPLATES if templates is None else templates)
-        report = "\n".join([f"# {model} on {data}", "", *_proposals_report(results), ""])
-        write_text(report_path, report)
-        write_text(results_path, json.dumps({"model": model, "task": task, "every": every, **results}, indent=2) + "\n")
-    print(f"{report}\nWrote {results_path.name} and {report_path.name} in {out}")
+        if task == "proposals":
+            count = proposals.TEMPLATES if templates is None else templates
+            results = proposals.score_proposals(loaded, data, every=every, templates=count)
+            lines = proposals_report(results)
+        else:
+            count = TEMPLATES if templates is None else templates
+            workers = workers or min(torch.get_num_threads(), MOST_WORKERS)
+            search = task == "search"
+            answers = estimate_poses(loaded, benchmark, frames, search=search, templates=count, workers=workers)
+            write_text(out / names[2], "\n".join([*result_rows(answers), ""]))
+            results = {"templates": count, "true_boxes": not search, "vsd": False, **score_poses(benchmark, answers)}
+            lines = poses_report(results)
+        report = "\n".join([f"# {model} on {data}", "", *lines, ""])
+        write_text(out / names[0], report)
+        write_text(
+            out / names[1], json.dumps({"model": model, "task": task, "every": every, **results}, indent=2) + "\n"
+        )
+    print(f"{report}\nWrote {', '.join(names)} in {out}")
 
 
-def _proposals_report(results: Mapping[str, Any]) -> list[str]:
-    return [
-        f"Rotations from {results['templates']} templates, neither verified nor refined, for the "
-        f"{results['targets']:,} targets in {results['frames']:,} frames that are at least 70% visible.",
-        "The true boxes were used, and errors respect the objects' symmetries.",
-        "",
-        *_rotation_table("Method", results["methods"]),
-    ]
-
-
-def _rotation_table(heading: str, summaries: Mapping[str, Mapping[str, float]]) -> list[str]:
-    rows = [
-        [name, f"{row['median_degrees']:.1f}", f"{row['within_15']:.2f}", f"{row['within_30']:.2f}"]
-        for name, row in summaries.items()
-    ]
-    return format_table([heading, *ROTATION_HEADINGS], rows, text_columns=1)
+def _csv_name(benchmark: Benchmark, task: str) -> str:
+    """bop_toolkit reads the method, the data set and the split from the name: METHOD_DATASET-SPLIT[-TYPE].csv."""
+    data_set = re.sub(r"[\W_]", "", benchmark.root.resolve().name.lower())
+    return f"capsie{'-true-boxes' if task == 'boxes' else ''}_{data_set}-{benchmark.split.replace('_', '-')}.csv"

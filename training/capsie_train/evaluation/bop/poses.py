@@ -1,0 +1,168 @@
+"""Running the pose estimator over a BOP data set, and scoring each of its stages."""
+
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from capsie_hub import CapsIE
+from capsie_hub.mesh import load_mesh
+from capsie_hub.pose.estimator import prepare
+from capsie_hub.pose.search.finder import Finder
+from capsie_hub.pose.search.locating import FrameTokens
+from capsie_train.data.readers.bop_files import WELL_VISIBLE, Benchmark, Frame
+from capsie_train.evaluation.bop import errors
+from capsie_train.evaluation.metrics import area_under_curve
+
+FINAL = "outlined"  # the stage that gives the estimator's answer
+RIGHT_DEGREES = 15  # of a pose that the confidence should vouch for
+
+
+class Estimate(NamedTuple):
+    object_id: int
+    confidence: float
+    poses: dict[str, np.ndarray]  # after each stage, from the mesh file to the camera
+
+
+class Answers(NamedTuple):
+    frame: Frame
+    width: int
+    estimates: list[Estimate]
+    seconds: float
+
+
+class TargetScore(NamedTuple):
+    """Of one stage on one instance. Without an estimate it is 180 degrees off, with no confidence."""
+
+    object_id: int
+    visibility: float
+    confidence: float
+    degrees: float
+    mssd_recall: float
+    mspd_recall: float
+
+
+def estimate_poses(
+    model: CapsIE, benchmark: Benchmark, frames: Sequence[Frame], *, search: bool, templates: int, workers: int
+) -> list[Answers]:
+    """One estimate for each true box, or with `search` one for each object that is listed for a frame."""
+    object_ids = sorted({target.object_id for frame in frames for target in frame.instances})
+    paths = [benchmark.mesh_path(object_id) for object_id in object_ids]
+    threads = torch.get_num_threads()
+    # An estimate is many small steps, so threads do better on a frame each than together on one.
+    pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(max(1, threads // workers),))
+    try:
+        finders = dict(zip(object_ids, pool.map(partial(prepare, model, templates=templates), paths), strict=True))
+        answers = pool.map(partial(_answer, finders, search=search), frames)
+        return list(tqdm(answers, total=len(frames), unit="frame", disable=None, leave=False))
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)
+
+
+def _answer(finders: Mapping[int, Finder], frame: Frame, *, search: bool) -> Answers:
+    photograph = frame.photograph()
+    start = time.perf_counter()
+    if search:
+        object_ids = sorted({target.object_id for target in frame.instances})
+        tokens = FrameTokens(finders[object_ids[0]].network, photograph)
+        findings = [(object_id, finders[object_id].anywhere(tokens)) for object_id in object_ids]
+    else:
+        boxes = [(target.object_id, target.box) for target in frame.instances if target.box]
+        findings = [(object_id, finders[object_id].at(photograph, photograph.place(box))) for object_id, box in boxes]
+    estimates = []
+    for object_id, finding in findings:
+        poses = {stage: finders[object_id].shape.file_pose(pose) for stage, pose in finding.stages.items()}
+        estimates.append(Estimate(object_id, finding.confidence, poses))
+    return Answers(frame, photograph.image.width, estimates, time.perf_counter() - start)
+
+
+def score_poses(benchmark: Benchmark, answers: Sequence[Answers]) -> dict[str, Any]:
+    """A summary for each of the `stages`, and of the final poses for each of the `objects`."""
+    stages = list(dict.fromkeys(stage for one in answers for estimate in one.estimates for stage in estimate.poses))
+    scores: dict[str, list[TargetScore]] = {stage: [] for stage in stages or [FINAL]}
+    object_ids = sorted({target.object_id for one in answers for target in one.frame.instances})
+    for object_id in object_ids:
+        scorer = _Scorer(benchmark, object_id)
+        for stage, found in scores.items():
+            found.extend(score for one in answers for score in scorer.scores(one, stage))
+    final = scores[FINAL]
+    well_visible = [score for score in final if score.visibility >= WELL_VISIBLE]
+    return {
+        "frames": len(answers),
+        "targets": len(final),
+        "well_visible_targets": len(well_visible),
+        "confidence_auc": _confidence_auc(final),
+        "well_visible_confidence_auc": _confidence_auc(well_visible),
+        "stages": {stage: _summary(found) for stage, found in scores.items()},
+        "objects": {str(one): _summary([score for score in final if score.object_id == one]) for one in object_ids},
+    }
+
+
+def result_rows(answers: Sequence[Answers]) -> list[str]:
+    """BOP's result CSV. Its `time` is the whole picture's, and so the same in each of the picture's rows."""
+    rows = ["scene_id,im_id,obj_id,score,R,t,time"]
+    for frame, _, estimates, seconds in answers:
+        for object_id, confidence, poses in estimates:
+            pose = poses[FINAL]
+            rotation, translation = (" ".join(map(str, part.ravel().tolist())) for part in (pose[:3, :3], pose[:3, 3]))
+            rows.append(
+                f"{frame.scene_id},{frame.image_id},{object_id},{confidence},{rotation},{translation},{seconds}"
+            )
+    return rows
+
+
+class _Scorer:
+    def __init__(self, benchmark: Benchmark, object_id: int) -> None:
+        self._object_id = object_id
+        self._vertices = load_mesh(benchmark.mesh_path(object_id, for_scoring=True)).vertices
+        self._symmetries = benchmark.symmetries(object_id)
+        self._diameter = benchmark.diameter(object_id)
+
+    def scores(self, answers: Answers, stage: str) -> list[TargetScore]:
+        targets = [target for target in answers.frame.instances if target.object_id == self._object_id]
+        if not targets:
+            return []
+        estimates = [estimate for estimate in answers.estimates if estimate.object_id == self._object_id]
+        estimates.sort(key=lambda estimate: -estimate.confidence)
+        distances = np.empty((len(estimates), len(targets)))
+        pixels = np.empty_like(distances)
+        for row, column in np.ndindex(distances.shape):
+            pair = estimates[row].poses[stage], targets[column].pose, self._symmetries, self._vertices
+            distances[row, column] = errors.mssd(*pair) / self._diameter
+            pixels[row, column] = errors.mspd(*pair, answers.frame.intrinsics) * errors.MSPD_WIDTH / answers.width
+        mssd_recalls = errors.recalled(distances, errors.MSSD_THRESHOLDS)
+        mspd_recalls = errors.recalled(pixels, errors.MSPD_THRESHOLDS)
+
+        confidences = np.zeros(len(targets))
+        degrees = np.full(len(targets), 180.0)
+        is_taken = np.zeros(len(targets), bool)
+        for estimate, row in zip(estimates, pixels, strict=True):
+            nearest = np.where(is_taken, np.inf, row).argmin()
+            is_taken[nearest] = True
+            confidences[nearest] = estimate.confidence
+            degrees[nearest] = errors.rotation_error(estimate.poses[stage], targets[nearest].pose, self._symmetries)
+        columns = zip(targets, confidences, degrees, mssd_recalls, mspd_recalls, strict=True)
+        return [TargetScore(self._object_id, target.visibility, *map(float, rest)) for target, *rest in columns]
+
+
+def _summary(scores: Sequence[TargetScore]) -> dict[str, float]:
+    """Rotation errors are of the well visible targets, and are left out if there are none. Recalls are of all."""
+    degrees = [score.degrees for score in scores if score.visibility >= WELL_VISIBLE]
+    mssd = float(np.mean([score.mssd_recall for score in scores]))
+    mspd = float(np.mean([score.mspd_recall for score in scores]))
+    recalls = {"mssd_recall": mssd, "mspd_recall": mspd, "mean_recall": (mssd + mspd) / 2}
+    return errors.summarise_degrees(degrees) | recalls if degrees else recalls
+
+
+def _confidence_auc(scores: Sequence[TargetScore]) -> float | None:
+    is_right = [score.degrees < RIGHT_DEGREES for score in scores]
+    if len(set(is_right)) < 2:
+        return None
+    confidences = torch.tensor([score.confidence for score in scores], dtype=torch.float64)
+    return area_under_curve(confidences, torch.tensor(is_right))

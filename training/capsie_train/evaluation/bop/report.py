@@ -1,0 +1,63 @@
+"""The scores on a BOP data set, in Markdown."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from capsie_train.evaluation.bop.poses import RIGHT_DEGREES
+from capsie_train.evaluation.report import format_table
+
+ROTATION_COLUMNS = {"median_degrees": "Median error, degrees", "within_15": "Within 15", "within_30": "Within 30"}
+POSE_COLUMNS = ROTATION_COLUMNS | {"mssd_recall": "MSSD recall", "mspd_recall": "MSPD recall", "mean_recall": "Mean"}
+STAGES = {
+    "patches": "Encoder's patches alone, from the same templates",
+    "proposed": "1. Proposed by the capsules and the predictor alone",
+    "ranked": "2. Ranked by capsules, parts and patches",
+    "verified": "3. Fitted, drawn and verified",
+    "matched": "4. Refined by matching patches",
+    "outlined": "5. Refined on the outline: the answer",
+}
+
+
+def proposals_report(results: Mapping[str, Any]) -> list[str]:
+    return [
+        f"Rotations from {results['templates']} templates, neither verified nor refined, for the "
+        f"{results['targets']:,} targets in {results['frames']:,} frames that are at least 70% visible.",
+        "The true boxes were used, and errors respect the objects' symmetries.",
+        "",
+        *_table("Method", results["methods"], ROTATION_COLUMNS),
+    ]
+
+
+def poses_report(results: Mapping[str, Any]) -> list[str]:
+    if results["true_boxes"]:
+        boxes = "The true boxes were used, which BOP's leaderboards do not allow."
+    else:
+        boxes = "No boxes were used. Each object listed for a frame was searched for once, so at most one instance of "
+        boxes += "it is found. Every stage is scored at the place that the whole search chose."
+    aucs = [_cell(results[key]) for key in ("confidence_auc", "well_visible_confidence_auc")]
+    return [
+        f"Poses from {results['templates']} templates, for {results['targets']:,} targets in {results['frames']:,} "
+        f"frames. Recalls are of all targets, and rotation errors of the {results['well_visible_targets']:,} that are "
+        "at least 70% visible. All respect the objects' symmetries.",
+        boxes,
+        "VSD is left out, so the mean is not BOP's average recall.",
+        "",
+        *_table("Stage", {STAGES[stage]: row for stage, row in results["stages"].items()}, POSE_COLUMNS),
+        "",
+        f"As a detector of poses within {RIGHT_DEGREES} degrees, the confidence has an AUC of {aucs[0]} on all "
+        f"targets, and {aucs[1]} on the well visible ones.",
+        "",
+        *_table("Object", results["objects"], POSE_COLUMNS),
+    ]
+
+
+def _table(heading: str, summaries: Mapping[str, Mapping[str, float]], columns: Mapping[str, str]) -> list[str]:
+    rows = [
+        [name, *(_cell(row.get(key), 1 if key == "median_degrees" else 2) for key in columns)]
+        for name, row in summaries.items()
+    ]
+    return format_table([heading, *columns.values()], rows, text_columns=1)
+
+
+def _cell(value: float | None, digits: int = 2) -> str:
+    return "n/a" if value is None else f"{value:.{digits}f}"
