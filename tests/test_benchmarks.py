@@ -4,13 +4,18 @@ import platform
 import re
 import runpy
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
+from PIL import Image
 
 from capsie_hub import CapsIE, Gallery
+from capsie_hub.images import read_image
 from capsie_hub.layers.routing import SelfRouting
-from capsie_train.benchmarks import gallery, scaling, speed
+from capsie_hub.mesh import load_mesh, render
+from capsie_hub.pose.sample import load_pose_sample
+from capsie_train.benchmarks import measure, pose, scaling, speed
 from capsie_train.benchmarks.measure import Cost, cost
 from capsie_train.cli import main
 from tiny import tiny_model
@@ -93,6 +98,32 @@ def test_scaling_measures_each_work_at_ten_times_its_size(monkeypatch):
 
 def test_the_gallery_benchmark_needs_no_unix_module(monkeypatch):
     monkeypatch.setitem(sys.modules, "resource", None)
-    peak_gigabytes = runpy.run_path(gallery.__file__)["_peak_gigabytes"]
+    peak_gigabytes = runpy.run_path(measure.__file__)["peak_gigabytes"]
     monkeypatch.setattr(sys, "platform", "win32")
     assert math.isnan(peak_gigabytes())
+
+
+def test_the_pose_benchmark_times_a_large_mesh_and_a_large_picture(monkeypatch, capsys):
+    sample = load_pose_sample()
+    calls = []
+
+    class Recorder:
+        def __init__(self, model, mesh, templates=None):
+            self.mesh = mesh if templates else load_mesh(mesh)
+
+        def estimate(self, image, box, intrinsics=None):
+            calls.append((self.mesh, read_image(image).size, box, intrinsics))
+            return SimpleNamespace(matrix=sample.pose)
+
+    monkeypatch.setattr(pose, "PoseEstimator", Recorder)
+    monkeypatch.setattr(CapsIE, "from_pretrained", lambda *args, **options: SimpleNamespace(device="cpu"))
+    main(["benchmark", "pose", "--faces", "30000", "--megapixels", "1.2288", "--repeats", "1"])
+    assert [(size[0], box is None) for _, size, box, _ in calls[1:]] == [
+        (width, is_search) for width in (640, 1280, 640) for is_search in (False, True, True)
+    ]
+    _, _, box, intrinsics = calls[4]
+    large = calls[-1][0]
+    assert len(large.faces) >= 30_000
+    drawn = Image.fromarray(render(large, sample.pose, intrinsics, (1280, 960)).mask)
+    assert drawn.getbbox() == pytest.approx(box, abs=1)
+    assert "1280 x 960" in capsys.readouterr().out

@@ -9,10 +9,12 @@ from scipy.spatial.transform import Rotation
 from capsie_hub import CapsIEError
 from capsie_hub.pose.camera import degrees_between, facing, moved, rigid
 from capsie_hub.pose.proposals import Proposer, upright_views
+from capsie_hub.pose.search import finder, locating
+from capsie_hub.pose.search.finder import Finder, Finding
 from capsie_train.cli import main
 from capsie_train.data.readers.bop_files import Benchmark
 from capsie_train.data.sources import open_views
-from capsie_train.evaluation.bop import errors, proposals
+from capsie_train.evaluation.bop import errors, proposals, report
 from pose_samples import INTRINSICS, bracket, placed, tiny_model, write_bop
 
 HALF_TURN = np.diag([-1.0, -1, 1, 1])
@@ -149,3 +151,48 @@ def test_no_flag_is_ignored(tmp_path, capsys, flags, message):
     with pytest.raises(SystemExit):
         main(["evaluate", "capsie-32", "--out", str(tmp_path), *flags])
     assert message in capsys.readouterr().err
+
+
+def test_the_estimators_stages_are_scored_and_written_as_bops_csv(data, tmp_path, monkeypatch, capsys):
+    """The answers for frames 0, 1 and 3 are right, 12 mm too far, and turned by 90 degrees with little confidence."""
+    quarter_turn = rigid(Rotation.from_euler("x", 90, degrees=True).as_matrix())
+    answers = [placed(0), rigid(np.eye(3), (0, 0, 12)) @ placed(1), placed(3) @ quarter_turn]
+    queue = list(zip(answers, (0.9, 0.8, 0.1), strict=True))
+
+    def at(self, photograph, place):
+        answer, confidence = queue.pop(0)
+        pose = np.diag([*[1 / self.shape.radius] * 3, 1]) @ answer @ np.linalg.inv(self.shape.from_file)
+        return Finding(pose, confidence, [], {"proposed": pose @ HALF_TURN, "outlined": pose})
+
+    monkeypatch.setattr(Finder, "at", at)
+    model = tiny_model().save_pretrained(tmp_path / "model")
+    main(["evaluate", str(model), "--bop", str(data), "--bop-templates", "2", "--workers", "1", "--out", str(tmp_path)])
+    results = json.loads((tmp_path / "bop-boxes.json").read_text())
+    assert (results["targets"], results["well_visible_targets"], results["confidence_auc"]) == (3, 2, 1)
+    final = results["stages"]["outlined"]
+    # 12 mm is 0.11 diameters, which passes 8 thresholds of 10, and it moves no vertex by 5 pixels.
+    assert [final["mssd_recall"], final["mspd_recall"]] == pytest.approx([1.8 / 3, 2 / 3])
+    assert [final["median_degrees"], final["within_15"]] == pytest.approx([45, 0.5], abs=0.01)
+    assert results["stages"]["proposed"]["within_30"] == 0
+    header, *rows = (line.split(",") for line in (tmp_path / "capsie-true-boxes_toy-test.csv").read_text().splitlines())
+    assert header == ["scene_id", "im_id", "obj_id", "score", "R", "t", "time"]
+    assert rows[1][:4] == ["2", "1", "7", "0.8"]
+    rotation, translation = (np.array(cell.split(), float) for cell in rows[1][4:6])
+    assert rigid(rotation.reshape(3, 3), translation) == pytest.approx(answers[1])
+    printed = capsys.readouterr().out
+    assert "true boxes were used" in printed and "VSD is left out" in printed
+
+
+def test_a_search_never_sees_the_true_boxes(data, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(Finder, "at", None)
+    monkeypatch.setattr(locating, "LEVELS", (48,))
+    monkeypatch.setattr(finder, "PLACES", 1)
+    model = tiny_model().save_pretrained(tmp_path / "model")
+    flags = ["--bop-task", "search", "--bop-every", "2", "--bop-templates", "4", "--workers", "2"]
+    threads = torch.get_num_threads()
+    main(["evaluate", str(model), "--bop", str(data), *flags, "--out", str(tmp_path)])
+    assert torch.get_num_threads() == threads
+    rows = (tmp_path / "capsie_toy-test.csv").read_text().splitlines()[1:]
+    assert [row.split(",")[1] for row in rows] == ["0", "3"]
+    assert list(json.loads((tmp_path / "bop-search.json").read_text())["stages"]) == list(report.STAGES)
+    assert "No boxes were used" in capsys.readouterr().out

@@ -1,42 +1,24 @@
-"""`capsie demo --pose`, on a mesh and a picture that are both made here."""
+"""`capsie demo --pose`"""
 
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFilter
+from PIL import ImageDraw
 
 from capsie_hub.commands.pose import describe
-from capsie_hub.mesh import TriangleMesh, render
 from capsie_hub.model import CapsIE
-from capsie_hub.pose.camera import degrees_between, rigid
+from capsie_hub.pose.camera import degrees_between
 from capsie_hub.pose.estimator import PoseEstimator
-from capsie_hub.pose.proposals import upright_views
+from capsie_hub.pose.sample import load_pose_sample
 from capsie_hub.sheet import caption_font
 from capsie_hub.store.files import atomic_path
 
-SIZE = (640, 480)
-INTRINSICS = np.array([[600, 0, 319.5], [0, 600, 239.5], [0, 0, 1]])
-SIDES = 24  # of a cylinder
-# A toy engine, in millimetres with z up. Each part is a box or a cylinder along an axis: corners, axis and colour.
-ENGINE = [
-    ((0, -25, 12), (140, 25, 24), None, (60, 60, 70)),
-    ((0, -25, 24), (45, 25, 80), None, (200, 50, 40)),
-    ((-6, -30, 80), (52, 30, 87), None, (60, 60, 70)),
-    ((10, -26, 52), (35, 26, 72), None, (190, 225, 240)),
-    ((45, -22, 24), (132, 22, 68), 0, (40, 110, 190)),
-    ((104, -9, 64), (122, 9, 100), 2, (235, 190, 50)),
-    ((4, -32, 0), (46, 32, 42), 1, (235, 190, 50)),
-    ((62, -31, 0), (88, 31, 26), 1, (235, 190, 50)),
-    ((102, -31, 0), (128, 31, 26), 1, (235, 190, 50)),
-]
-
 
 def pose_demo(model: str, out: Path, *, overwrite: bool) -> None:
-    mesh = sample_mesh()
-    estimator = PoseEstimator(CapsIE.from_pretrained(model), mesh)
-    picture, truth = sample_picture(mesh)
-    found = estimator.estimate(picture, intrinsics=INTRINSICS)
-    overlay = estimator.overlay(picture, found)
+    sample = load_pose_sample()
+    estimator = PoseEstimator(CapsIE.from_pretrained(model), sample.mesh)
+    found = estimator.estimate(sample.image, intrinsics=sample.intrinsics)
+    overlay = estimator.overlay(sample.image, found)
     caption = "A render, not a photograph. The outline and the axes show the estimated pose."
     ImageDraw.Draw(overlay).text((8, 6), caption, "white", caption_font(), stroke_width=2, stroke_fill="black")
     with atomic_path(out, overwrite=overwrite) as partial:
@@ -44,50 +26,6 @@ def pose_demo(model: str, out: Path, *, overwrite: bool) -> None:
     print(f"{model} searched a picture for a toy engine, given only its mesh and the camera.")
     print("The sample is a render, which is easier than a photograph.")
     print(f"Found: {describe(found)}")
-    distance = np.linalg.norm(found.translation - truth[:3, 3])
-    print(f"That is {degrees_between(found.matrix, truth):.1f} degrees and {distance:.1f} mm from the true pose.")
+    distance = np.linalg.norm(found.translation - sample.pose[:3, 3])
+    print(f"That is {degrees_between(found.matrix, sample.pose):.1f} degrees and {distance:.1f} mm from the true pose.")
     print(f"Wrote {out}")
-
-
-def sample_mesh() -> TriangleMesh:
-    return _joined([_prism(*part) for part in ENGINE])
-
-
-def sample_picture(mesh: TriangleMesh) -> tuple[Image.Image, np.ndarray]:
-    """The mesh on a table among blocks, and its true pose."""
-    view = upright_views(20)[4]
-    pose = rigid(view, np.array([45, 25, 520]) - view @ (70, 0, 40))
-    rng = np.random.default_rng(0)
-    parts = []
-    for angle in np.linspace(0, 2 * np.pi, 11, endpoint=False):
-        corner = np.array([50 + 190 * np.cos(angle), 170 * np.sin(angle) - 20, 0])
-        axis = 2 if rng.random() < 0.5 else None
-        parts.append(_prism(corner, corner + rng.uniform(25, 65, 3), axis, rng.integers(40, 230, 3)))
-    for left in range(-1200, 1200, 80):
-        parts.append(_prism((left, -1500, -9), (left + 80, 1500, 0), None, rng.uniform(0.85, 1) * np.r_[225, 190, 145]))
-    doubled = np.array([[2, 0, 0.5], [0, 2, 0.5], [0, 0, 1]]) @ INTRINSICS
-    drawn = render(_joined([mesh, *parts]), pose, doubled, (2 * SIZE[0], 2 * SIZE[1])).image
-    return Image.fromarray(drawn).filter(ImageFilter.GaussianBlur(1)).reduce(2), pose
-
-
-def _prism(low: object, high: object, axis: int | None, colour: object) -> TriangleMesh:
-    count = 4 if axis is None else SIDES
-    angles = (np.arange(count) + 0.5) * 2 * np.pi / count
-    ring = np.stack([np.cos(angles), np.sin(angles)], axis=1) / np.cos(np.pi / count)
-    corners = np.concatenate([np.insert(ring, axis or 0, end, axis=1) for end in (-1, 1)])
-    faces = []
-    for index in range(count):
-        following = (index + 1) % count
-        faces += [(index, following, count + following), (index, count + following, count + index)]
-    faces += [(start, start + index, start + index + 1) for start in (0, count) for index in range(1, count - 1)]
-    bounds = np.array([low, high])
-    return TriangleMesh(bounds.mean(0) + corners * np.ptp(bounds, axis=0) / 2, faces, np.array(colour) / 255)
-
-
-def _joined(meshes: list[TriangleMesh]) -> TriangleMesh:
-    starts = np.cumsum([0] + [len(mesh.vertices) for mesh in meshes[:-1]])
-    return TriangleMesh(
-        np.concatenate([mesh.vertices for mesh in meshes]),
-        np.concatenate([mesh.faces + start for mesh, start in zip(meshes, starts, strict=True)]),
-        np.concatenate([mesh.colours for mesh in meshes]),
-    )

@@ -11,7 +11,7 @@ from PIL import Image
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images.read import ImageSource, read_image
-from capsie_hub.mesh import TriangleMesh, load_mesh  # before SciPy, since its error names the missing extra
+from capsie_hub.mesh import TriangleMesh, load_mesh
 from capsie_hub.model import CapsIE, checked_model
 from capsie_hub.pose.camera import Photograph, moved
 from capsie_hub.pose.found import Pose, draw_overlay

@@ -65,8 +65,10 @@ def _mask_values(mask: ImageSource) -> np.ndarray:
         if array.ndim == 3 and array.shape[2] == 4 and np.ptp(array[..., 3]):
             return array[..., 3]
     image = read_header(mask, "The mask")
-    if image is not None and image.has_transparency_data and np.ptp(alpha := read_alpha(image, "The mask")):
-        return np.asarray(alpha)
+    if image is not None and image.has_transparency_data:
+        alpha = np.asarray(read_alpha(image, "The mask"))
+        if np.ptp(alpha):
+            return alpha
     return np.asarray(read_image(mask, name="The mask")).max(2)
 
 

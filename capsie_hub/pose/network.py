@@ -30,7 +30,7 @@ class Look(NamedTuple):
 
 class Network:
     def __init__(self, model: CapsIE) -> None:
-        encoder = getattr(model.encoder, "_orig_mod", model.encoder)
+        encoder: Any = getattr(model.encoder, "_orig_mod", model.encoder)
         is_plain_vit = isinstance(encoder, VisionTransformer) and isinstance(encoder.patch_embed, PatchEmbed)
         if model.config.projector != "geometric" or not is_plain_vit:
             raise CapsIEError(
@@ -39,7 +39,7 @@ class Network:
             )
         self.model = model
         self.size = model.config.image_size
-        self.patch = encoder.patch_embed.patch_size[0]
+        self.patch: int = encoder.patch_embed.patch_size[0]
         self.side = model.map_shape[1]
         self.cells = model.projector.grid[0]
         self._blocks = model.config.blocks or (len(encoder.blocks),)

@@ -58,7 +58,7 @@ class Shape:
         is_used = np.zeros(len(mesh.vertices), bool)
         is_used[mesh.faces] = True
         centre, principal = _principal_frame(mesh)
-        self.axes = axes = principal if axes is None else axes
+        self.axes = axes = np.ascontiguousarray(principal) if axes is None else axes
         vertices = (mesh.vertices[is_used] - centre) @ axes.T
         self.radius = float(np.linalg.norm(vertices, axis=1).max())
         if np.ptp(vertices, axis=0).min() < FLATTEST * self.radius:

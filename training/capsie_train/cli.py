@@ -29,6 +29,7 @@ BENCHMARKS = {
         "render": "views a second",
         "loading": "pairs a second from a pack",
         "gallery": "a million entries",
+        "pose": "preparing a mesh, and estimating its pose",
         "onnx": "ONNX Runtime beside PyTorch",
     }.items()
 }

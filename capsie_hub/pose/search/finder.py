@@ -69,6 +69,7 @@ class Finder:
         self.network = network
         self.shape = shape
         self.templates = templates
+        self.up = up
         self._ranker = Ranker(templates, shape.extremes, network.ranking_channels)
         self._words = template_words(templates, network.locating_channels)
         self._is_allowed = np.ones(len(self._ranker.rotations), bool)

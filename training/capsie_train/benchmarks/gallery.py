@@ -1,7 +1,5 @@
 """A large gallery's memory, and its search time beside a bare matrix product and top-k."""
 
-import math
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -12,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from capsie_hub import CapsIE, CapsIEError, Encoding, Gallery
+from capsie_train.benchmarks.measure import peak_gigabytes
 
 BARE_QUERIES_AT_ONCE = 250  # against a million entries, their scores alone take 1 GB
 
@@ -34,13 +33,13 @@ def benchmark_gallery(
     gallery = Gallery(loaded)
     for encoding in _random_encodings(loaded, entries, batch_size=64, seed=0):
         gallery.add(encoding)
-    figures = {"peak GB after adding": _peak_gigabytes()}
+    figures = {"peak GB after adding": peak_gigabytes()}
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         gallery.save(folder)
-        figures["peak GB after saving"] = _peak_gigabytes()
+        figures["peak GB after saving"] = peak_gigabytes()
         del gallery
         gallery = Gallery.load(folder)
-    figures["peak GB after loading"] = _peak_gigabytes()
+    figures["peak GB after loading"] = peak_gigabytes()
 
     asked = next(_random_encodings(loaded, queries, batch_size=queries, seed=1))
     start = time.perf_counter()
@@ -50,7 +49,7 @@ def benchmark_gallery(
         start = time.perf_counter()
         gallery.search(asked, rotation=(0, 1, 0, 3), k=k)
         figures["turned search seconds"] = time.perf_counter() - start
-    figures["peak GB after searching"] = _peak_gigabytes()
+    figures["peak GB after searching"] = peak_gigabytes()
     del gallery
 
     figures["bare seconds"], bare_scores = _bare_search(loaded, entries, normalize(asked.embedding), k)
@@ -77,12 +76,3 @@ def _random_encodings(model: CapsIE, count: int, *, batch_size: int, seed: int) 
         yield Encoding._make(
             None if like is None else torch.randn(rows, *like.shape[1:], generator=generator) for like in empty
         )
-
-
-def _peak_gigabytes() -> float:
-    """The most that this whole process has held so far. Windows has no such count in the standard library."""
-    if sys.platform == "win32":
-        return math.nan
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9

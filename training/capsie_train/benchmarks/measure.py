@@ -6,6 +6,7 @@ import math
 import platform
 import re
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -34,6 +35,15 @@ def cost(work: Callable[[], object], device: torch.device) -> Cost:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
     return Cost(time.perf_counter() - start, (_peak(device) - before) / 1e9)
+
+
+def peak_gigabytes() -> float:
+    """The most that this whole process has held so far. Windows has no such count in the standard library."""
+    if sys.platform == "win32":
+        return math.nan
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
 def _restart_peak(device: torch.device) -> float:
