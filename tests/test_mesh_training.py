@@ -26,6 +26,20 @@ def test_a_z_up_file_gives_the_views_of_its_y_up_twin(tmp_path):
     assert not np.array_equal(told, untold)
 
 
+def test_a_comparison_and_an_evaluation_score_the_meshes_as_they_were_trained_on(tmp_path):
+    for name in ("door", "window", "wedge"):
+        data = wedge(tmp_path / "data" / f"{name}.obj")
+    shared = ["--data", str(data), "--up", "z", "--tasks", "retrieval", "--device", "cpu"]
+    sizes = ["--steps", "1", "--images-per-step", "16", "--encoder", "test_resnet", "--image-size", "16"]
+    main(["compare", "quick", *shared, *sizes, "--out", str(tmp_path / "runs")])
+    main(["evaluate", str(tmp_path / "runs/quick/model"), *shared, "--out", str(tmp_path / "scores")])
+    compared = json.loads((tmp_path / "runs/comparison.json").read_text())["recipes"]["quick"]
+    evaluated = json.loads((tmp_path / "scores/results.json").read_text())
+    upright, lying = (open_views([data], "val", image_size=16, up=up).fingerprint for up in "zy")
+    assert compared["sets"]["val"]["fingerprint"] == evaluated["sets"]["val"]["fingerprint"] == upright != lying
+    assert read_state(tmp_path / "runs/quick")["inputs"]["up"] == "z"
+
+
 def test_up_without_mesh_files_is_named(tmp_path, caplog):
     open_views([write_views(tmp_path)], "train", image_size=16, up="z")
     assert "--up z has no effect" in caplog.text

@@ -23,6 +23,7 @@ from capsie_train.recipe import Recipe
 from capsie_train.recipes import RECIPES, named_recipe
 from capsie_train.recipes.corrections import TIMM_RESNET, with_timm_resnet
 from capsie_train.run.folder import RECIPE_NAME
+from capsie_train.views.view_set import Up
 
 FORMAT, FORMAT_VERSION = "capsie-comparison", 1
 JSON_NAME, TABLE_NAME, PLOT_NAME = "comparison.json", "comparison.md", "comparison.png"
@@ -35,6 +36,7 @@ def compare(
     out: Path,
     steps: int,
     data: tuple[str, ...] = ("builtin",),
+    up: Up = "y",
     images_per_step: int = 2048,
     encoder: str | None = None,
     encoder_weights: str | None = None,
@@ -55,6 +57,7 @@ def compare(
         out: The folder for each recipe's run, and for comparison.json, .md and .png.
         steps: The number of training steps of every recipe.
         data: The data to train on. Its held-out objects are scored.
+        up: The axis that points up in the mesh files of the data.
         images_per_step: The batch size in images. Each recipe keeps its own number of views of an object.
         encoder: Use this encoder in every recipe.
         encoder_weights: Start every encoder from these timm weights. By default all start at random.
@@ -78,7 +81,7 @@ def compare(
         for recipe in plans.values():
             select_tasks(CapsIE(recipe.model), tasks, ())
     _warn_of_unused_sizes(plans, model)
-    training = {"data": list(data), "images_per_step": images_per_step, **shared, **sizes}
+    training = {"data": list(data), "up": up, "images_per_step": images_per_step, **shared, **sizes}
     with locked(out / "comparison", out):  # a second command waits, and then adds its rows to these
         comparison = _resume(out, training, {"preset": preset, "tasks": list(tasks)})
         if encoder is None and _began_with_timm_resnet(out):
@@ -105,15 +108,16 @@ def _recipe_of_run(folder: Path) -> dict[str, Any]:
 
 def _train_and_score(plans: dict[str, Recipe], comparison: dict[str, Any], out: Path, device: str) -> None:
     data = tuple(comparison["training"]["data"])
+    up = comparison["training"]["up"]
     failed = comparison["failed"] = {}
     for number, (name, recipe) in enumerate(plans.items(), 1):
         print(f"\n{name} ({number} of {len(plans)})", flush=True)
         try:
-            pretrain(recipe, RunOptions(out=out / name, data=data, device=device, evaluate_objects=0))
+            pretrain(recipe, RunOptions(out=out / name, data=data, up=up, device=device, evaluate_objects=0))
             checksums = find_model(out / name / "model").checksums
             if comparison["recipes"].get(name, {}).get("checksums") != checksums:
                 results = evaluate_model(
-                    out / name / "model", data, **comparison["evaluation"], device=device, workers=None
+                    out / name / "model", data, up=up, **comparison["evaluation"], device=device, workers=None
                 )
                 scores = {part: results[part] for part in ("scores", "chance", "skipped", "warnings", "sets")}
                 comparison["recipes"][name] = {"recipe": _recipe_of_run(out / name), "checksums": checksums, **scores}
@@ -155,8 +159,9 @@ def _resume(out: Path, training: dict[str, Any], evaluation: dict[str, Any]) -> 
                 raise FileExistsError(f"{other} exists, with no {JSON_NAME} to resume from. Choose another --out.")
         return fresh | {"recipes": {}}
     stored = read_comparison(path)
-    if changed := [name for name, value in training.items() if stored["training"].get(name) != value]:
-        before = ", ".join(f"--{name.replace('_', '-')} was {stored['training'].get(name)}" for name in changed)
+    began = {"up": "y"} | stored["training"]  # the first release had no --up
+    if changed := [name for name, value in training.items() if began.get(name) != value]:
+        before = ", ".join(f"--{name.replace('_', '-')} was {began.get(name)}" for name in changed)
         raise CapsIEError(f"{out} holds another comparison: {before}. Repeat its settings, or choose another --out.")
     return fresh | {"recipes": stored["recipes"] if stored["evaluation"] == evaluation else {}}
 

@@ -11,7 +11,7 @@ from capsie_train.distributed import starts_as_first_rank
 from capsie_train.evaluation.pictures import PICTURES
 from capsie_train.evaluation.protocol import evaluate_model
 from capsie_train.evaluation.report import format_report
-from capsie_train.views.view_set import Split
+from capsie_train.views.view_set import Split, Up
 
 RESULTS_NAME, REPORT_NAME = "results.json", "results.md"
 
@@ -22,6 +22,7 @@ def evaluate(
     *,
     out: Path,
     data: tuple[str, ...] = (),
+    up: Up = "y",
     preset: Literal["quick", "paper"] = "quick",
     tasks: tuple[str, ...] = (),
     skip: tuple[str, ...] = (),
@@ -45,6 +46,7 @@ def evaluate(
         model: A zoo name, a folder, a Hub id, or a plain encoder such as timm:resnet18.a1_in1k.
         out: The folder for results.json, results.md and the pictures.
         data: Any of: a 3DIEBench folder, a pack, a folder with views.csv, meshes, or builtin.
+        up: The axis that points up in the mesh files of the data, as in training.
         preset: quick limits the numbers of objects, views and epochs; paper follows the paper's protocol.
         tasks: Run only these, such as retrieval, rotation or rotation/embedding.
         skip: Leave these tasks out.
@@ -67,7 +69,7 @@ def evaluate(
         from capsie_train.evaluation.bop.command import evaluate_bop  # numba is slow to import
 
         others = {"data": data, "preset": preset != "quick", "tasks": tasks, "skip": skip, "photographs": photographs}
-        others |= {"photograph-split": photograph_split != "all", "gallery-view": gallery_view}
+        others |= {"photograph-split": photograph_split != "all", "gallery-view": gallery_view, "up": up != "y"}
         others |= {"image-size": image_size, "rivals": rivals, "print-photographs": print_photographs}
         return evaluate_bop(
             model,
@@ -85,6 +87,7 @@ def evaluate(
         results = evaluate_model(
             model,
             data,
+            up=up,
             preset=preset,
             tasks=tasks,
             skip=skip,

@@ -12,7 +12,7 @@ from capsie_train.data.readers import find_reader
 from capsie_train.data.sources import open_views
 from capsie_train.evaluation.made_sets import PrintedContainers, UpsideDown
 from capsie_train.evaluation.presets import Preset, choose
-from capsie_train.views.view_set import Split, ViewSet
+from capsie_train.views.view_set import Split, Up, ViewSet
 
 
 @dataclass
@@ -42,23 +42,26 @@ def open_inputs(
     config: ModelConfig,
     preset: Preset,
     data: Sequence[str | Path],
+    up: Up,
     photographs: str | Path | None,
     photograph_split: Split,
     gallery_view: str | None,
     print_photographs: str | Path | None,
 ) -> Inputs:
-    def opened(sources: Sequence[str | Path], split: Split) -> ViewSet:
-        return open_views(sources, split, image_size=config.image_size, resize=config.resize)
+    def opened(sources: Sequence[str | Path], split: Split, up: Up = "y") -> ViewSet:
+        return open_views(sources, split, image_size=config.image_size, resize=config.resize, up=up)
 
     inputs = Inputs()
     if data:
-        inputs.add("val", opened(data, "val"), preset.val_objects)
+        inputs.add("val", opened(data, "val", up), preset.val_objects)
         if not (inputs.sets["val"].labels >= 0).any():
             inputs.lacking["labels"] = "the data has no labels"
         try:
-            inputs.add("train", opened(data, "train"), preset.train_objects, preset.train_views)
+            inputs.add("train", opened(data, "train", up), preset.train_objects, preset.train_views)
         except CapsIEError as error:  # the sources have just opened, so all of their objects are held out
             inputs.lacking["train"] = str(error)
+    elif up != "y":
+        raise CapsIEError("--up applies to mesh files. Name some in --data, or leave it out.")
     else:
         inputs.lacking |= dict.fromkeys(("train", "val"), "no --data was given")
     if photographs is not None:

@@ -25,7 +25,7 @@ from capsie_train.evaluation.tasks.invariance import collapse_warnings
 from capsie_train.evaluation.tasks.rival_scores import TaskScores, check_rivals_fit, score_rivals
 from capsie_train.evaluation.tasks.scores import Unsupported
 from capsie_train.evaluation.tasks.table import PRINTED_TASK, Evaluation, Task, lacking_in, select_tasks
-from capsie_train.views.view_set import Split
+from capsie_train.views.view_set import Split, Up
 
 FORMAT_VERSION = 1
 GPU_WORKERS = 8
@@ -35,6 +35,7 @@ def evaluate_model(
     model: CapsIE | str | Path,
     data: Sequence[str | Path] | str | Path = (),
     *,
+    up: Up = "y",
     preset: Literal["quick", "paper"] | Preset = "quick",
     tasks: Sequence[str] = (),
     skip: Sequence[str] = (),
@@ -71,7 +72,7 @@ def evaluate_model(
             subject = load_subject(model, image_size, world.device)
             chosen = select_tasks(subject, tasks, skip)
             inputs = open_inputs(
-                subject.config, settings, data, photographs, photograph_split, gallery_view, print_photographs
+                subject.config, settings, data, up, photographs, photograph_split, gallery_view, print_photographs
             )
         if rivals:
             check_rivals_fit(inputs.sets["photographs"])
@@ -101,6 +102,7 @@ def evaluate_model(
         "format_version": FORMAT_VERSION,
         "model": {"source": None if model is subject else str(model), "key": model_key(subject)},
         "data": [str(source) for source in data],
+        "up": up,
         "photographs": photographs and {"source": str(photographs), "split": photograph_split, "gallery": gallery_view},
         "preset": {"name": preset if isinstance(preset, str) else "custom", **asdict(settings)},
         "sets": {name: inputs.sizes[name] | {"fingerprint": sets[name].views.fingerprint} for name in sets},
