@@ -191,7 +191,8 @@ class CapsIE(nn.Module):
 
         Give one rotation for all the poses, one for each, or many for a single sample's poses.
         """
-        predictor, shape = self._rotation_predictor(), self.projector.pose_shape
+        predictor = self._rotation_predictor()
+        shape = self.projector.pose_shape
         try:
             poses = poses if isinstance(poses, Tensor) else torch.from_numpy(np.array(poses, dtype=np.float32))
         except (TypeError, ValueError):

@@ -59,7 +59,8 @@ def write_onnx(model: CapsIE, folder: str | Path, *, overwrite: bool = False) ->
         graphs["predictor.onnx"] = (_FromAnyQuaternion(model.predictor), inputs, ["predicted"])
 
     folder = Path(folder).expanduser()
-    paths, predictor_path = [folder / name for name in graphs], folder / "predictor.onnx"
+    paths = [folder / name for name in graphs]
+    predictor_path = folder / "predictor.onnx"
     if not overwrite:
         for path in (*paths, predictor_path):
             refuse_existing(path)

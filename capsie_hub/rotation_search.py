@@ -19,10 +19,15 @@ from capsie_hub.rotations import angle_between, canonical, multiply
 MAX_MODES = 64
 MODE_SEPARATION = 20  # degrees; nearer peaks are one mode
 
-_GRID_STEPS, _GRID_NEIGHBOURS = 9, 14  # 4 * 9^3 rotations, 20 degrees apart
+_GRID_STEPS = 9  # 4 * 9^3 rotations, 20 degrees apart
+_GRID_NEIGHBOURS = 14
 _GRID_SHORTFALL = 0.25  # how far below a peak its nearest grid point may score
-_PROBE, _FIRST_RADIUS, _TOLERANCE, _MAX_STEPS = 0.02, 0.3, 1e-3, 20  # the first three in radians
-_PAIRS_AT_ONCE, _PREDICTIONS_AT_ONCE = 512, 4096
+_PROBE = 0.02  # radians, as are the next two
+_FIRST_RADIUS = 0.3
+_TOLERANCE = 1e-3
+_MAX_STEPS = 20
+_PAIRS_AT_ONCE = 512
+_PREDICTIONS_AT_ONCE = 4096
 
 Predictor = Callable[[Tensor, Tensor], Tensor]
 
@@ -43,7 +48,8 @@ def search_rotations(predictor: Predictor, poses_a: Tensor, poses_b: Tensor, *, 
         raise CapsIEError(f"The poses have shapes {tuple(poses_a.shape)} and {tuple(poses_b.shape)}. Pass pairs.")
     if not (poses_a.isfinite().all() and poses_b.isfinite().all()):
         raise CapsIEError("The poses hold NaN or infinity. Pass what poses() returned.")
-    predictor, device = _in_float32(predictor), poses_a.device
+    predictor = _in_float32(predictor)
+    device = poses_a.device
     found = RotationModes(*(torch.empty(len(poses_a), modes, *rest, device=device).float() for rest in ([4], [])))
     with torch.autocast(device.type, enabled=False):
         for start in range(0, len(poses_a), _PAIRS_AT_ONCE):
@@ -70,7 +76,9 @@ class _Scorer:
     """Scores rotations for any predictor, by running it on each."""
 
     def __init__(self, predictor: Predictor, a: Tensor, b: Tensor) -> None:
-        self.predictor, self.a, self.b = predictor, a, normalize(b.flatten(1))
+        self.predictor = predictor
+        self.a = a
+        self.b = normalize(b.flatten(1))
         self.device = a.device
 
     def everywhere(self, grid: Tensor) -> Tensor:
@@ -96,7 +104,9 @@ class _WignerScorer:
 
     def __init__(self, predictor: WignerPredictor, a: Tensor, b: Tensor) -> None:
         a, b = (normalize(poses.flatten(1)).view(len(poses), -1, 16) for poses in (a, b))
-        self.matrices, self.correlation, self.device = predictor.matrices, b.mT @ a, a.device
+        self.matrices = predictor.matrices
+        self.correlation = b.mT @ a
+        self.device = a.device
 
     def everywhere(self, grid: Tensor) -> Tensor:
         return self.matrices(grid).flatten(1) @ self.correlation.flatten(1).T
@@ -108,8 +118,10 @@ class _WignerScorer:
 def _solve_linear(predictor: HypernetworkPredictor, a: Tensor, b: Tensor) -> RotationModes:
     """A prediction linear in q has one peak, at the least-squares q, or else on the edge w = 0 of the allowed half."""
     terms = (a.flatten(1) @ predictor.weight.flatten(0, 1).T).view(len(a), 4, -1).cpu().double()
-    terms, target = normalize(terms, dim=(1, 2)), normalize(b.flatten(1)).cpu().double()  # type: ignore[arg-type]
-    gram, overlap = terms @ terms.mT + 1e-14 * torch.eye(4), (terms @ target[..., None])[..., 0]
+    terms = normalize(terms, dim=(1, 2))  # type: ignore[arg-type]
+    target = normalize(b.flatten(1)).cpu().double()
+    gram = terms @ terms.mT + 1e-14 * torch.eye(4)
+    overlap = (terms @ target[..., None])[..., 0]
     free = normalize(torch.linalg.solve(gram, overlap))
     axis = normalize(torch.linalg.solve(gram[:, :3, :3], overlap[:, :3]))
     edge = nn.functional.pad(axis, (0, 1), value=1e-6)  # at exactly w = 0 the predictor might flip the sign
@@ -140,7 +152,8 @@ def _find_peaks(scorer: _Scorer | _WignerScorer, modes: int) -> RotationModes:
     scores, starts = on_grid.masked_fill_(on_grid < surroundings, -math.inf).T.contiguous().topk(2 * modes + 10)
     if modes == 1:
         scores[scores < scores[:, :1] - _GRID_SHORTFALL] = -math.inf
-    rotations, live = grid[starts], scores.isfinite()
+    rotations = grid[starts]
+    live = scores.isfinite()
     rotations[live], scores[live] = _climb(scorer, live.nonzero()[:, 0], rotations[live])
     return RotationModes(rotations, scores)
 
@@ -159,7 +172,8 @@ def _climb(scorer: _Scorer | _WignerScorer, pairs: Tensor, rotations: Tensor) ->
         trial = normalize(multiply(_from_rotation_vector(step), rotations[active]))
         tried = scorer.around(pairs[active], trial, nudges)
         better = tried[:, 0] >= values[active, 0]
-        rotations[active[better]], values[active[better]] = trial[better], tried[better]
+        rotations[active[better]] = trial[better]
+        values[active[better]] = tried[better]
         radius[active[~better]] = length[~better] / 4
         active = active[length[:, 0] > _TOLERANCE]
         if not len(active):
@@ -186,7 +200,8 @@ def _from_rotation_vector(vectors: Tensor) -> Tensor:
 
 
 def _distinct(peaks: RotationModes, modes: int) -> RotationModes:
-    rows, remaining = torch.arange(len(peaks.scores), device=peaks.scores.device), peaks.scores
+    rows = torch.arange(len(peaks.scores), device=peaks.scores.device)
+    remaining = peaks.scores
     rotations: list[Tensor] = []
     scores = []
     for _ in range(modes):

@@ -10,7 +10,9 @@ from capsie_hub.images.read import ImageSource
 
 Cell = tuple[ImageSource | None, str]  # a picture, or None for a gap, and a caption of any number of lines
 
-_GAP, _LINE_HEIGHT, _FONT_SIZE = 8, 15, 12
+_GAP = 8
+_LINE_HEIGHT = 15
+_FONT_SIZE = 12
 
 
 def contact_sheet(rows: Sequence[Sequence[Cell]], *, size: int = 128, headings: Sequence[str] = ()) -> Image.Image:
@@ -24,7 +26,8 @@ def contact_sheet(rows: Sequence[Sequence[Cell]], *, size: int = 128, headings: 
     draw = ImageDraw.Draw(sheet)
 
     def write(text: str, x: int, y: int) -> None:
-        shown, kept = text, min(len(text), size)
+        shown = text
+        kept = min(len(text), size)
         while kept and font.getlength(shown) > size:  # keep the end, which is where file names differ
             kept -= 1
             shown = "..." + text[len(text) - kept :]

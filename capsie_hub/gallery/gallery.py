@@ -176,8 +176,10 @@ class Gallery:
     @classmethod
     def load(cls, folder: str | Path, *, device: str | torch.device = "cpu") -> "Gallery":
         """The saved gallery, with its model on `device`."""
-        target, manifest = resolve_device(device), read_manifest(folder, "gallery")
-        keys, widths = _as_keys(manifest.field("keys", list), str(manifest.path)), manifest.field("widths", dict)
+        target = resolve_device(device)
+        manifest = read_manifest(folder, "gallery")
+        keys = _as_keys(manifest.field("keys", list), str(manifest.path))
+        widths = manifest.field("widths", dict)
         sizes = [min(BLOCK_ROWS, len(keys) - start) for start in range(0, len(keys), BLOCK_ROWS)]
         shapes = {f"gallery.{name}.{n}": (size, widths[name]) for n, size in enumerate(sizes) for name in widths}
         if manifest.field("has_rotations", bool):
@@ -231,7 +233,8 @@ class Gallery:
     def _checked_columns(self, encoding: Encoding) -> Block:
         if encoding.embedding.ndim != 2:
             raise CapsIEError("The encoding has no batch axis. Pass what the gallery's model.encode returns.")
-        columns, count = self._columns(encoding), len(encoding.embedding)
+        columns = self._columns(encoding)
+        count = len(encoding.embedding)
         if any(name not in columns or columns[name].shape != (count, width) for name, width in self._widths.items()):
             raise CapsIEError("The encoding has other shapes than this model's. Use the gallery's model.encode.")
         if not all(rows.sum().isfinite() for rows in columns.values()):
@@ -247,7 +250,8 @@ class Gallery:
         k = indices.shape[1]
         if self.model.predictor is None or not len(indices):
             return orientations
-        predictor, step = in_eval_mode(self.model.predictor), max(1, BLOCK_ROWS // k)
+        predictor = in_eval_mode(self.model.predictor)
+        step = max(1, BLOCK_ROWS // k)
         query_poses = query_poses.expand(len(indices), *query_poses.shape[1:])  # one query may have many rotations
         for rows, poses, out in zip(*(part.split(step) for part in (indices, query_poses, orientations)), strict=True):
             unit, length = (take_rows(entries.blocks, name, rows.flatten()) for name in ("poses", "pose_length"))

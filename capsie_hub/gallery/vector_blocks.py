@@ -16,7 +16,8 @@ Block = dict[str, Tensor]  # named columns with equally many rows
 
 def append_rows(blocks: list[Block], rows: Block) -> None:
     """Every block but the last stays full. No tensor is changed in place, so a copy of the list is a snapshot."""
-    start, count = 0, _length(rows)
+    start = 0
+    count = _length(rows)
     while start < count:
         partial = [blocks.pop()] if blocks and _length(blocks[-1]) < BLOCK_ROWS else []
         stop = start + BLOCK_ROWS - sum(map(_length, partial))
@@ -53,7 +54,8 @@ def largest_products(blocks: Sequence[Block], column: str, queries: Tensor, k: i
     """The k largest dot products of each query with the rows, best first, and those rows' indices."""
     all_scores, all_indices = [], []
     for some in queries.split(QUERIES_AT_ONCE):
-        scores, indices = some[:, :0], torch.empty(len(some), 0, dtype=torch.long)
+        scores = some[:, :0]
+        indices = torch.empty(len(some), 0, dtype=torch.long)
         for number, block in enumerate(blocks):
             best = (some @ block[column].T).topk(min(k, _length(block)), sorted=False)
             scores = torch.cat([scores, best.values], dim=1)

@@ -69,7 +69,9 @@ def _float_white(array: np.ndarray, name: str) -> int:
 def _integer_white(array: np.ndarray, name: str) -> int:
     if array.dtype.kind == "b":
         return 1
-    low, high, limit = int(array.min()), int(array.max()), int(np.iinfo(array.dtype).max)
+    low = int(array.min())
+    high = int(array.max())
+    limit = int(np.iinfo(array.dtype).max)
     if low < 0:
         raise CapsIEError(f"{name} holds negative integers (down to {low}). Convert it to uint8, from 0 to 255.")
     if array.dtype.itemsize <= 2 or high > limit >> 8:

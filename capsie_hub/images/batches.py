@@ -103,7 +103,9 @@ class _Queue:
     """Images in their order: files while threads decode them, the rest already fitted."""
 
     def __init__(self, size: int, resize: Resize, on_error: OnError | None) -> None:
-        self.size, self.resize, self.on_error = size, resize, on_error
+        self.size = size
+        self.resize = resize
+        self.on_error = on_error
         self.threads = ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1), thread_name_prefix="capsie-decode")
         self.waiting: deque[np.ndarray | tuple[str, Future[np.ndarray]]] = deque()
 

@@ -71,7 +71,8 @@ class WignerPredictor(nn.Module):
         # Harmonics of turned directions are a fixed linear mix of the unturned ones: Y(R p) = D(R) Y(p). Any well
         # spread directions give the same D by least squares; these lie on a golden-angle spiral.
         index = np.arange(24)
-        height, azimuth = 1 - (2 * index + 1) / len(index), index * np.pi * (3 - np.sqrt(5))
+        height = 1 - (2 * index + 1) / len(index)
+        azimuth = index * np.pi * (3 - np.sqrt(5))
         radius = np.sqrt(1 - height**2)
         directions = torch.from_numpy(np.stack([radius * np.cos(azimuth), radius * np.sin(azimuth), height]))
         self.register_buffer("directions", directions.float(), persistent=False)

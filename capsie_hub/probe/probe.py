@@ -40,9 +40,12 @@ class Probe:
     def __init__(
         self, model: CapsIE, head: nn.Module, targets: Classes | Numbers, layout: dict[str, Any], validation: dict
     ) -> None:
-        self.model, self.validation = model, validation
+        self.model = model
+        self.validation = validation
         self.held_out: list[tuple[Hashable, Hashable]] = []
-        self._head, self._targets, self._layout = head, targets, layout
+        self._head = head
+        self._targets = targets
+        self._layout = layout
 
     @classmethod
     def fit(
@@ -71,12 +74,14 @@ class Probe:
         `loss` gives the capsule head the margin or the spread loss in place of the cross entropy.
         `finetune` goes on to train a copy of the model, and `epochs` and `learning_rate` then apply to that.
         """
-        model, labels = checked_model(model), as_list(labels)
+        model = checked_model(model)
+        labels = as_list(labels)
         task = task or guess_task(labels)
         features = features or ("primary" if head == "capsule" else "embedding")
         _check_choices(task, features, head)
         _check_numbers(len(labels), epochs, learning_rate, validation)
-        feature, criterion = _feature_name(features, head), _named_loss(loss, head)
+        feature = _feature_name(features, head)
+        criterion = _named_loss(loss, head)
         with seeded(seed):
             kind = Classes.of(labels) if task == "classification" else Numbers.of(labels)
             targets = kind.encode(labels)
@@ -119,7 +124,8 @@ class Probe:
 
     @classes.setter
     def classes(self, names: Iterable[Hashable]) -> None:
-        renamed, count = as_list(names), self._classifier().outputs
+        renamed = as_list(names)
+        count = self._classifier().outputs
         if len(renamed) != count or (kind := Classes.of(renamed)).outputs != count:
             raise CapsIEError(f"This probe has {count} classes. Give as many different names.")
         self._targets = kind
@@ -155,7 +161,8 @@ class Probe:
     @classmethod
     def from_pretrained(cls, folder: str | Path, *, device: str | torch.device = "cpu") -> "Probe":
         """The probe that `save_pretrained` wrote, with its model on `device`."""
-        target, manifest = resolve_device(device), read_manifest(folder, "probe")
+        target = resolve_device(device)
+        manifest = read_manifest(folder, "probe")
         stored = manifest.field("probe", dict)
         try:
             with torch.device("meta"):  # no memory is taken until the files are known to fit

@@ -14,7 +14,8 @@ from capsie_hub.probe.labels import as_numbers, distinct_classes, to_json
 class Classes(nn.Module):
     def __init__(self, classes: list[Hashable]) -> None:
         super().__init__()
-        self.classes, self.outputs = classes, len(classes)
+        self.classes = classes
+        self.outputs = len(classes)
 
     @classmethod
     def of(cls, labels: list[Any]) -> "Classes":
@@ -41,7 +42,8 @@ class Classes(nn.Module):
 class Numbers(nn.Module):
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
-        self.shape, self.outputs = shape, shape[0] if shape else 1
+        self.shape = shape
+        self.outputs = shape[0] if shape else 1
         self.standardize = Standardize(self.outputs)
 
     @classmethod
@@ -76,5 +78,6 @@ def top1(logits: Tensor, classes: Tensor) -> Tensor:
 
 def r2(predictions: Tensor, targets: Tensor) -> float:
     """The mean over columns of each one's R^2, so no constant scores above 0. NaN if no column varies."""
-    errors, spreads = (predictions - targets).double().square().mean(0), targets.double().var(0, correction=0)
+    errors = (predictions - targets).double().square().mean(0)
+    spreads = targets.double().var(0, correction=0)
     return (1 - errors / spreads)[spreads > 0].mean().item()

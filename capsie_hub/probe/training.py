@@ -14,8 +14,11 @@ from capsie_hub.probe.losses import Loss, standard_loss
 
 BATCH_SIZE = 32
 HEAD_RATES = {"linear": 1e-2, "mlp": 1e-3, "capsule": 3e-2}
-HEAD_EPOCHS, HEAD_STEPS = 10, 300  # by default a head trains for at least both
-FINETUNE_RATE, FINETUNE_EPOCHS = 1e-4, 10
+# By default a head trains for at least this many epochs, and at least this many steps.
+HEAD_EPOCHS = 10
+HEAD_STEPS = 300
+FINETUNE_RATE = 1e-4
+FINETUNE_EPOCHS = 10
 
 
 def hold_out(targets: Tensor, share: float) -> Tensor:
@@ -41,7 +44,8 @@ def fit_head(
     learning_rate: float | None = None,
     progress: bool,
 ) -> nn.Module:
-    head, count = head_for(kind, features, outputs).to(device), len(features)
+    head = head_for(kind, features, outputs).to(device)
+    count = len(features)
     fit(
         head,
         lambda indices: (features[indices], targets[indices]),
@@ -60,7 +64,9 @@ def fit_head(
 class _EndToEnd(nn.Module):
     def __init__(self, model: CapsIE, feature: str, head: nn.Module) -> None:
         super().__init__()
-        self.model, self.feature, self.head = model, feature, head
+        self.model = model
+        self.feature = feature
+        self.head = head
 
     def forward(self, pixels: Tensor) -> Tensor:
         features = read_features(self.model, self.model.normalize(pixels.flatten(0, 1)), [self.feature])

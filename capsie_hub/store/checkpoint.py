@@ -28,7 +28,8 @@ def load_model(
     build: Callable[[ModelConfig], Model], manifest: Manifest, others: Shapes | None = None
 ) -> tuple[Model, dict[str, Tensor]]:
     """The stored model in eval mode, and the `others` that a gallery or probe keeps beside the model's tensors."""
-    config, others = stored_config(manifest), others or {}
+    config = stored_config(manifest)
+    others = others or {}
     with torch.device("meta"):  # no memory is taken until the files are known to fit
         shapes = {name: tensor.shape for name, tensor in build(config).state_dict().items()}
     downloaded = {name: shapes.pop(name) for name in list(shapes) if manifest.backbone and name.startswith(ENCODER)}

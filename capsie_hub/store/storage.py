@@ -206,7 +206,8 @@ def reduce_precision(tensors: Mapping[str, Tensor], dtype: str) -> dict[str, Ten
             continue
         if dtype == "int8":
             scale = tensor.float().abs().amax(tuple(range(1, tensor.ndim)), keepdim=True).clamp_min(1e-30) / 127
-            stored[name], stored[name + SCALE_SUFFIX] = (tensor / scale).round().to(torch.int8), scale
+            stored[name] = (tensor / scale).round().to(torch.int8)
+            stored[name + SCALE_SUFFIX] = scale
         else:
             stored[name] = tensor.to(getattr(torch, dtype))
     return stored

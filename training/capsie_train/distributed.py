@@ -145,7 +145,8 @@ def _global_batch_norm(
     momentum: float,
     eps: float,
 ) -> Tensor:
-    axes, per_channel = [0, *range(2, values.ndim)], [-1] + [1] * (values.ndim - 2)
+    axes = [0, *range(2, values.ndim)]
+    per_channel = [-1] + [1] * (values.ndim - 2)
     precise = at_least_float32(values)
     sums = _SumOverRanks.apply(torch.cat([precise.sum(axes), precise.new_full((1,), values[:, 0].numel())]))
     count = sums[-1].detach()

@@ -21,7 +21,9 @@ class Router(nn.Module, ABC):
         for name, count in {"inputs": inputs, "outputs": outputs, "pose_values": pose_values, **counts}.items():
             if count < 1:
                 raise CapsIEError(f"{name} is {count}; it must be at least 1.")
-        self.inputs, self.outputs, self.pose_values = inputs, outputs, pose_values
+        self.inputs = inputs
+        self.outputs = outputs
+        self.pose_values = pose_values
 
     def forward(self, activations: Tensor, poses: Tensor) -> Capsules:
         """(N, inputs) and (N, inputs, pose_values) to the same for the outputs, in at least fp32. Rows sum to 1."""

@@ -35,7 +35,8 @@ class EMRouting(Router):
 
     @in_chunks
     def route(self, activations: Tensor, poses: Tensor) -> Capsules:
-        votes, presence = matrix_votes(self.pose_weight, poses), as_shares(activations)
+        votes = matrix_votes(self.pose_weight, poses)
+        presence = as_shares(activations)
         shares = presence.expand(-1, self.outputs, -1) / self.outputs
         for iteration in range(1, self.iterations + 1):
             mean, variance, squares = fit_gaussians(shares, votes)

@@ -23,14 +23,16 @@ class SlotAttentionRouting(Router):
         self.iterations = iterations
         self.first_slots = nn.Parameter(torch.randn(outputs, pose_values))
         self.positions = nn.Parameter(torch.zeros(inputs, pose_values))
-        self.input_norm, self.mlp_norm = LayerNorm(pose_values), LayerNorm(pose_values)
+        self.input_norm = LayerNorm(pose_values)
+        self.mlp_norm = LayerNorm(pose_values)
         self.slot_norm = LayerNorm(pose_values, bias=False)  # a shift of all queries cancels in the softmax
         self.query, self.key, self.value = (Linear(pose_values, pose_values, bias=False) for _ in range(3))
         self.gru_input, self.gru_state = (Linear(pose_values, 3 * pose_values) for _ in range(2))
         self.mlp = perceptron(pose_values, 2 * pose_values)
 
     def route(self, activations: Tensor, poses: Tensor) -> Capsules:
-        features, presence = self.input_norm(poses + self.positions), as_shares(activations)
+        features = self.input_norm(poses + self.positions)
+        presence = as_shares(activations)
         keys, values = self.key(features) / math.sqrt(self.pose_values), self.value(features)
         slots = self.first_slots.to(poses).expand(poses.shape[0], -1, -1)
         for _ in range(self.iterations):

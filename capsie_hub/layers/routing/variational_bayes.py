@@ -35,8 +35,11 @@ class VariationalBayesRouting(Router):
 
     @in_chunks
     def route(self, activations: Tensor, poses: Tensor) -> Capsules:
-        votes, presence, values = matrix_votes(self.pose_weight, poses), activations.unsqueeze(1), self.pose_values
-        shares, ranks = presence.expand(-1, self.outputs, -1) / self.outputs, torch.arange(values, device=poses.device)
+        votes = matrix_votes(self.pose_weight, poses)
+        presence = activations.unsqueeze(1)
+        values = self.pose_values
+        shares = presence.expand(-1, self.outputs, -1) / self.outputs
+        ranks = torch.arange(values, device=poses.device)
         for iteration in range(1, self.iterations + 1):
             count = 1 + shares.sum(2, keepdim=True)  # (N, J, 1): both alpha and kappa
             freedom = values + count

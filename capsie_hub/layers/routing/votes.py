@@ -71,7 +71,8 @@ class _ChunkedSums(torch.autograd.Function):
         with no_autocast(poses.device):
             for part in _chunks(weight, poses):
                 couplings = _couplings(route_weight[part], route_bias[part], poses[part])
-                shares, votes = couplings * activations[part].unsqueeze(1), _votes(weight[part], poses[part])
+                shares = couplings * activations[part].unsqueeze(1)
+                votes = _votes(weight[part], poses[part])
                 shares_grad = votes.mul_(total_grad).sum(2).add_(routed_grad)
                 votes_grad = torch.mul(shares.unsqueeze(2), total_grad, out=votes).flatten(1, 2)
                 torch.bmm(votes_grad, poses[part].mT, out=weight_grad[part].flatten(1, 2))

@@ -41,7 +41,8 @@ def benchmark_loading(
     if min(objects, batch_size, batches, repeats) < 1 or workers < 0:
         raise CapsIEError("objects, batch_size, batches and repeats must be at least 1, and workers at least 0.")
     with tempfile.TemporaryDirectory() as folder:
-        files, packed = Path(folder) / "files", Path(folder) / "pack"
+        files = Path(folder) / "files"
+        packed = Path(folder) / "pack"
         folders = _render(files, objects, size)
         pack(files, out=packed)
         views = open_views([packed], "all", image_size=size)
@@ -87,18 +88,21 @@ class _FilePairs(_Pairs):
     """The usual way. It is spared working out the rotation, which the pack delivers."""
 
     def __init__(self, folders: list[Path], count: int) -> None:
-        self.folders, self.count = folders, count
+        self.folders = folders
+        self.count = count
         self.transform = Compose([ToTensor(), Normalize(MEAN, STD)])
 
     def __getitem__(self, index: int) -> tuple[Tensor, ...]:
-        folder, views = self.folders[index % len(self.folders)], np.random.default_rng(index).permutation(VIEWS)[:2]
+        folder = self.folders[index % len(self.folders)]
+        views = np.random.default_rng(index).permutation(VIEWS)[:2]
         images = [self.transform(Image.open(folder / f"image_{view}.jpg").convert("RGB")) for view in views]
         return *images, *(torch.from_numpy(np.load(folder / f"latent_{view}.npy")) for view in views)
 
 
 class _PackPairs(_Pairs):
     def __init__(self, views: ViewSet, count: int) -> None:
-        self.views, self.count = views, count
+        self.views = views
+        self.count = count
 
     def __getitem__(self, index: int) -> tuple[Tensor, ...]:
         pair = self.views.sample(index % len(self.views), 2, np.random.default_rng(index))

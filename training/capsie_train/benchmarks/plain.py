@@ -12,7 +12,9 @@ class PlainRouting(nn.Module):
 
     def __init__(self, layer: SelfRouting) -> None:
         super().__init__()
-        self.route_weight, self.route_bias, self.pose_weight = layer.route_weight, layer.route_bias, layer.pose_weight
+        self.route_weight = layer.route_weight
+        self.route_bias = layer.route_bias
+        self.pose_weight = layer.pose_weight
 
     def forward(self, activations: Tensor, poses: Tensor) -> tuple[Tensor, Tensor]:
         columns = poses.unsqueeze(3)  # (N, I, C, 1)

@@ -66,7 +66,8 @@ def benchmark_routers(
     results = {}
     for name, (seconds, gigabytes) in costs.items():
         model = trainers[name].method.models[0]
-        parameters, peak = _count(model.projector.routing), gigabytes + HELD_BYTES * _count(model) / 1e9
+        parameters = _count(model.projector.routing)
+        peak = gigabytes + HELD_BYTES * _count(model) / 1e9
         results[name] = RouterCost(parameters, seconds, peak)
         print(f"{name:<20}{parameters:>12,}{seconds:>9.2f}{seconds / costs[routers[0]].seconds:>9.2f}{peak:>9.2f}")
     return results

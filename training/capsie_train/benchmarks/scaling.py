@@ -46,7 +46,8 @@ def _gallery_work(model: CapsIE, entries: int) -> Work:
     def random_encoding(count: int) -> Encoding:
         return Encoding._make(torch.randn(count, *empty.shape[1:]) for empty in model.encode([]))
 
-    stored, queries = random_encoding(entries), random_encoding(100)
+    stored = random_encoding(entries)
+    queries = random_encoding(100)
     return lambda: Gallery(model, stored).search(queries)
 
 

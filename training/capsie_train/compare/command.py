@@ -25,8 +25,11 @@ from capsie_train.recipes.corrections import TIMM_RESNET, with_timm_resnet
 from capsie_train.run.folder import RECIPE_NAME
 from capsie_train.views.view_set import Up
 
-FORMAT, FORMAT_VERSION = "capsie-comparison", 1
-JSON_NAME, TABLE_NAME, PLOT_NAME = "comparison.json", "comparison.md", "comparison.png"
+FORMAT = "capsie-comparison"
+FORMAT_VERSION = 1
+JSON_NAME = "comparison.json"
+TABLE_NAME = "comparison.md"
+PLOT_NAME = "comparison.png"
 
 
 def compare(

@@ -13,7 +13,8 @@ from capsie_train.evaluation.protocol import evaluate_model
 from capsie_train.evaluation.report import format_report
 from capsie_train.views.view_set import Split, Up
 
-RESULTS_NAME, REPORT_NAME = "results.json", "results.md"
+RESULTS_NAME = "results.json"
+REPORT_NAME = "results.md"
 
 
 def evaluate(

@@ -77,7 +77,8 @@ def encode_objects(
     model: CapsIE, views: ViewSet, objects: range, names: Collection[str], *, workers: int = 0, progress: bool = False
 ) -> Iterator[dict[str, np.ndarray]]:
     """Each object's rows of every array."""
-    model, loader = in_eval_mode(model), read_ahead(views.read, objects, workers=workers)
+    model = in_eval_mode(model)
+    loader = read_ahead(views.read, objects, workers=workers)
     shown = tqdm(loader, "Encoding", len(objects), leave=False, unit="object", disable=None if progress else True)
     for index, seen in zip(objects, shown, strict=True):
         with torch.no_grad():

@@ -9,7 +9,8 @@ from scipy.spatial.transform import Rotation
 from capsie_train.views.fingerprints import fingerprint_of
 from capsie_train.views.view_set import Views, ViewSet
 
-PRINTED_OBJECTS, PRINTED_TURN = 200, 30
+PRINTED_OBJECTS = 200
+PRINTED_TURN = 30
 FIRST_SEED = 5000  # beyond those of the shapes that training sees
 
 

@@ -42,9 +42,11 @@ def nearest_payoff(
 
     The gallery comes in blocks of vectors and their tags. `payoff` turns a block's tags into (queries, entries).
     """
-    queries, start = normalize(queries), 0
+    queries = normalize(queries)
+    start = 0
     best = queries.new_full((len(queries),), -2)
-    total, count = torch.zeros_like(best), torch.zeros_like(best)
+    total = torch.zeros_like(best)
+    count = torch.zeros_like(best)
     for vectors, tags in gallery:
         cosines = queries @ normalize(vectors.to(queries)).T
         if own_places is not None:

@@ -37,7 +37,9 @@ class Monitor:
     """The final score uses `objects` held-out objects, and those on the way a fifth of them."""
 
     def __init__(self, train: ViewSet, val: ViewSet | None, objects: int) -> None:
-        self.train, self.val, self.objects = choose(train, 2 * objects, TRAIN_VIEWS), val, objects
+        self.train = choose(train, 2 * objects, TRAIN_VIEWS)
+        self.val = val
+        self.objects = objects
 
     def score(self, model: CapsIE, *, final: bool) -> Report:
         """Changes neither the model nor any random stream."""

@@ -15,8 +15,12 @@ from capsie_train.evaluation.tasks.retrieval import view_similarities
 from capsie_train.evaluation.tasks.table import Evaluation
 
 PICTURES = RETRIEVAL, CAPSULES, ERRORS = ("retrieval.png", "capsules.png", "error_by_angle.png")
-OBJECTS, RETRIEVED, EXCITERS, CAPSULES_ACROSS = 8, 3, 5, 2
-BIN_DEGREES, BIN_PAIRS = 10, 5  # a bin with fewer pairs is left out
+OBJECTS = 8
+RETRIEVED = 3
+EXCITERS = 5
+CAPSULES_ACROSS = 2
+BIN_DEGREES = 10
+BIN_PAIRS = 5  # a bin with fewer pairs is left out
 
 
 def draw_pictures(evaluation: Evaluation, unseen: Features, folder: Path) -> list[str]:
@@ -36,7 +40,8 @@ def draw_pictures(evaluation: Evaluation, unseen: Features, folder: Path) -> lis
 
 def retrieved_views(model: CapsIE, features: Features) -> Image.Image:
     """Objects and targets are drawn at random, so failures show as often as they happen."""
-    generator, sheet = torch.Generator().manual_seed(0), []
+    generator = torch.Generator().manual_seed(0)
+    sheet = []
     usable = (features.counts > 1).nonzero()[:, 0]
     for index in usable[torch.randperm(len(usable), generator=generator)[:OBJECTS]].tolist():
         rows = features.rows_of(index)

@@ -86,7 +86,8 @@ def evaluate_model(
         return {}
 
     evaluation = Evaluation(subject, settings, sets, inputs.gallery_views)
-    scores, chance = {}, {}
+    scores = {}
+    chance = {}
     for name, task in (bar := tqdm(possible.items(), leave=False, unit="task", disable=None)):
         bar.set_description(name)
         try:

@@ -44,7 +44,9 @@ def _clouds(rng: np.random.Generator, size: int) -> np.ndarray:
 
 def _pattern(rng: np.random.Generator, size: int) -> np.ndarray:
     """Stripes or checks, a little warped."""
-    angle, frequency, warp = rng.uniform(0, math.pi), rng.uniform(4, 25), rng.uniform(0, 2) * _noise(rng, size)
+    angle = rng.uniform(0, math.pi)
+    frequency = rng.uniform(4, 25)
+    warp = rng.uniform(0, 2) * _noise(rng, size)
     wave = np.sin(frequency * _ramp(angle, size) + rng.uniform(0, 7) + warp)
     if rng.random() < 0.5:
         wave *= np.sin(frequency * _ramp(angle + rng.uniform(1, 2), size) + rng.uniform(0, 7))
@@ -53,7 +55,8 @@ def _pattern(rng: np.random.Generator, size: int) -> np.ndarray:
 
 def _clutter(rng: np.random.Generator, size: int) -> np.ndarray:
     """Overlapping shapes, out of focus."""
-    base, variety = random_colour(rng), rng.uniform(0.3, 1)
+    base = random_colour(rng)
+    variety = rng.uniform(0.3, 1)
     canvas = Image.new("RGB", (size, size), tuple(int(255 * value) for value in base))
     pen = ImageDraw.Draw(canvas)
     for _ in range(rng.integers(4, 20)):
@@ -84,7 +87,8 @@ def _ramp(angle: float, size: int) -> np.ndarray:
 
 def _noise(rng: np.random.Generator, size: int) -> np.ndarray:
     """Three octaves, mostly within -1..1."""
-    total, roughness = np.zeros((size, size)), rng.uniform(0.3, 0.9)
+    total = np.zeros((size, size))
+    roughness = rng.uniform(0.3, 0.9)
     for octave, cells in enumerate((4, 11, 32)):
         grid = Image.fromarray(rng.standard_normal((cells, cells), dtype=np.float32))
         total += 0.45 * roughness**octave * np.asarray(grid.resize((size, size), Image.Resampling.BICUBIC))

@@ -18,7 +18,9 @@ from capsie_train.render.workers import parallel_map
 from capsie_train.views.view_set import Up
 
 SHEET = "contact_sheet.png"
-SHEET_OBJECTS, SHEET_VIEWS, SHEET_OBJECTS_A_ROW = 24, 4, 3
+SHEET_OBJECTS = 24
+SHEET_VIEWS = 4
+SHEET_OBJECTS_A_ROW = 3
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +82,8 @@ def render(
 
 
 def _write_sheet(out: Path, names: list[str], views: int) -> None:
-    count, shown = min(len(names), SHEET_OBJECTS), min(views, SHEET_VIEWS)
+    count = min(len(names), SHEET_OBJECTS)
+    shown = min(views, SHEET_VIEWS)
     cells = [
         (out / name / f"image_{view}.jpg", "" if view else name.replace("/", "\n"))
         for name in (names[index * len(names) // count] for index in range(count))

@@ -173,7 +173,8 @@ def is_complete(folder: Path, views: int) -> bool:
 
 def write_object(entry: MeshEntry, *, out: Path, settings: Settings) -> None:
     """The object's folder appears whole or not at all."""
-    partial, folder = out / f"{PARTIAL}{secrets.token_hex(6)}", out / entry.name
+    partial = out / f"{PARTIAL}{secrets.token_hex(6)}"
+    folder = out / entry.name
     partial.mkdir()
     try:
         for start in range(0, settings.views, VIEWS_AT_ONCE):

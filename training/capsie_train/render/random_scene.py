@@ -108,8 +108,10 @@ def world_to_camera(angles: np.ndarray) -> Rotation:
 
 
 def random_finish(rng: np.random.Generator) -> Finish:
-    kind, grey = rng.random(), np.full((3, 3), 1 / 3)
-    mixing, lift = np.eye(3), np.zeros(3)
+    kind = rng.random()
+    grey = np.full((3, 3), 1 / 3)
+    mixing = np.eye(3)
+    lift = np.zeros(3)
     if kind < 0.3:  # other hues
         hue_shift = Rotation.from_rotvec(np.full(3, rng.uniform(0, 2 * math.pi) / math.sqrt(3))).as_matrix()
         mixing = grey + rng.uniform(0.5, 1.6) * (hue_shift - grey)

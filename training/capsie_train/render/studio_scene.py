@@ -21,14 +21,18 @@ CAMERA_DISTANCE = math.hypot(1.77, 1.77)
 FOCAL = 50 / 18  # a 50 mm lens on 36 mm film
 RADIUS = 0.85  # the object's bounding sphere just fills the frame
 MOVING_RADIUS = 0.5  # leaves room for a translation
-SPOT_DISTANCE, SPOT_CONE = 4.0, math.pi / 8
+SPOT_DISTANCE = 4.0
+SPOT_CONE = math.pi / 8
 
 LOWEST = np.array([-math.pi / 2] * 3 + [0, 0, 0, 0] + [-0.5] * 3)
 HIGHEST = np.array([math.pi / 2] * 3 + [1, math.pi / 4, 2 * math.pi, 1] + [0.5] * 3)
 
-_TO_CAMERA, _ORIGIN = WORLD_TO_CAMERA.as_matrix(), np.array([0, 0, CAMERA_DISTANCE])
+_TO_CAMERA = WORLD_TO_CAMERA.as_matrix()
+_ORIGIN = np.array([0, 0, CAMERA_DISTANCE])
 _FLOOR = Floor(vector(_TO_CAMERA[:, 2]), float(_ORIGIN @ _TO_CAMERA[:, 2]) - 1, is_lit=True, shadow=1.0)
-_AMBIENT, _SUN, _TOWARDS_SUN = vector(0.17), vector(0.6), vector(_TO_CAMERA @ direction(math.pi / 6, math.pi / 3))
+_AMBIENT = vector(0.17)
+_SUN = vector(0.6)
+_TOWARDS_SUN = vector(_TO_CAMERA @ direction(math.pi / 6, math.pi / 3))
 
 
 def random_latent(rng: np.random.Generator, *, translation: bool = False, rotation_range: float = 90) -> np.ndarray:
@@ -43,7 +47,8 @@ def views(
 ) -> Views:
     """The pictures that (V, 7) or (V, 10) latents describe. 3DIEBench-T translates along the object's own `axes`."""
     rotations = rotations_from_latents(latents)
-    images, surfaces = [], []
+    images = []
+    surfaces = []
     for latent, matrix in zip(latents, Rotation.from_quat(rotations).as_matrix(), strict=True):
         shot = _shot(latent, matrix, size, axes)
         drawn = draw(mesh, shot)

@@ -52,7 +52,8 @@ def run_loop(
                         save()
                     if scoring:
                         evaluate()
-                pending, reported_at = [], time.monotonic()
+                pending = []
+                reported_at = time.monotonic()
                 saved_at = reported_at if saving else saved_at
             if stopping:
                 break

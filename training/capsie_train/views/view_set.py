@@ -17,7 +17,12 @@ PROCEDURAL = BUILTIN, SHAPES = ("builtin", "builtin-shapes")  # the words that n
 UNLABELLED = "unlabelled"  # the class folder of objects that have no class
 
 # Columns of a 3DIEBench latent.
-EULER_ANGLES, FLOOR_HUE, LIGHT_THETA, LIGHT_PHI, LIGHT_HUE, TRANSLATION = slice(0, 3), 3, 4, 5, 6, slice(7, 10)
+EULER_ANGLES = slice(0, 3)
+FLOOR_HUE = 3
+LIGHT_THETA = 4
+LIGHT_PHI = 5
+LIGHT_HUE = 6
+TRANSLATION = slice(7, 10)
 
 # Channels of a view's geometry, all 0 off the object. Positions and normals have the camera's axes.
 MASK = 0

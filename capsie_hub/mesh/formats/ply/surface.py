@@ -41,7 +41,8 @@ def read_ply(content: bytes, assets: Assets) -> list[Part]:
         faces = corners.values[triangles]
     else:
         faces = _strip_faces(_corners(strips))
-        triangles, owners = faces, np.zeros(len(faces), np.int64)
+        triangles = faces
+        owners = np.zeros(len(faces), np.int64)
     check_indices(faces, len(vertices))
 
     materials = _colours(header.elements.get("material", Element(0)), None)

@@ -52,8 +52,13 @@ class _Bounded:
     """A stream that refuses large reads: tarfile takes a header's word for how much to read."""
 
     def __init__(self, stream: IO[bytes], path: Path) -> None:
-        self._stream, self.path, self.limit, self.at_zeros = stream, path, MAX_HEADER_BYTES, False
-        self.seek, self.tell, self.seekable = stream.seek, stream.tell, stream.seekable
+        self._stream = stream
+        self.path = path
+        self.limit = MAX_HEADER_BYTES
+        self.at_zeros = False
+        self.seek = stream.seek
+        self.tell = stream.tell
+        self.seekable = stream.seekable
 
     def read(self, size: int) -> bytes:
         if not 0 <= size <= self.limit:

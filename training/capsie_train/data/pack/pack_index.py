@@ -68,7 +68,8 @@ def plan_files(journal: Journal, source: Path) -> Plan:
     catalogue = layout.catalogue_of(counts, content, source)
 
     def views(index: int) -> Iterator[tuple[str, str]]:
-        folder, count = folders[catalogue.names[index]], counts[catalogue.names[index]]
+        folder = folders[catalogue.names[index]]
+        count = counts[catalogue.names[index]]
         return ((f"{folder}/image_{view}.jpg", f"{folder}/latent_{view}.npy") for view in range(count))
 
     return Plan(catalogue, views)
@@ -154,10 +155,13 @@ class _RowReader:
         if self.first_latent is None:
             rows["rotation"] = poses
         else:
-            rows["rotation"], rows["latent"][:, : poses.shape[1]] = rotations_from_latents(poses), poses
+            rows["rotation"] = rotations_from_latents(poses)
+            rows["latent"][:, : poses.shape[1]] = poses
         for row, (record, pose) in zip(rows, found, strict=True):
-            row["offset"], row["length"] = record.start, record.length
-            row["side"], row["encoding"] = record.side, record.encoding
+            row["offset"] = record.start
+            row["length"] = record.length
+            row["side"] = record.side
+            row["encoding"] = record.encoding
             row["checksum"] = row_checksum(row, record.checksum)
             digest(record.checksum.to_bytes(4, "little") + pose.tobytes())  # not the offset, which follows the order
             self.reshaped |= bool(record.reshaped)

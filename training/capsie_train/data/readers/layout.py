@@ -55,7 +55,8 @@ def listed_objects(split_files: Mapping[str, bytes], source: Path) -> dict[str, 
     """For each object that the split files name: whether it is for validation, and its label if they give one."""
     listed: dict[str, tuple[bool, int | None]] = {}
     for split in ("train", "val"):
-        images, labels = f"{split}_images.npy", f"{split}_labels.npy"
+        images = f"{split}_images.npy"
+        labels = f"{split}_labels.npy"
         if images not in split_files:
             continue
         paths = _parse_array(split_files[images], f"{images} of {source}")

@@ -34,7 +34,8 @@ def _identify(
 ) -> Scores:
     if len(features.counts) < 2 or not len(queries):
         raise Unsupported("it takes two objects, and two views of one of them")
-    hits, owners = [], features.owners
+    hits = []
+    owners = features.owners
     for part in torch.arange(len(queries)).split(BLOCK):
         blocks = ((features.take(name, rows), owners[rows]) for rows in gallery.split(BLOCK))
         same_object = partial(torch.eq, owners[queries[part]].unsqueeze(1))
@@ -53,7 +54,8 @@ def capsules_in_use(features: Features) -> Scores:
 def collapse_warnings(features: Features) -> list[str]:
     stride = math.ceil(len(features.owners) / COLLAPSE_ROWS)  # the first objects alone may be all of one class
     rows = (features.owners % stride == 0).nonzero()[:, 0]
-    owners, warnings = features.owners[rows] // stride, []
+    owners = features.owners[rows] // stride
+    warnings = []
     if owners[-1] > 0 and "activations" in features.arrays:
         activations = features.take("activations", rows)
         moved = (activations - activations.mean(0)).abs().sum(1).mean() / 2  # the share of activation that moves

@@ -17,7 +17,8 @@ from capsie_train.evaluation.tasks.scores import Score, Scores, Unsupported
 from capsie_train.views.latents import rotations_from_latents
 from capsie_train.views.view_set import FLOOR_HUE, LIGHT_HUE
 
-BATCH, LINEAR_CLASSIFIER_BATCH = 256, 64
+BATCH = 256
+LINEAR_CLASSIFIER_BATCH = 64
 SCALING_EXAMPLES = 4096
 
 Target = Callable[[Features, Tensor], Tensor]  # from rows of shape (N, views)
@@ -25,7 +26,10 @@ Target = Callable[[Features, Tensor], Tensor]  # from rows of shape (N, views)
 
 class Probes:
     def __init__(self, train: Features, val: Features, preset: Preset, device: torch.device) -> None:
-        self.train, self.val, self.preset, self.device = train, val, preset, device
+        self.train = train
+        self.val = val
+        self.preset = preset
+        self.device = device
 
     def classification(self, name: str) -> Scores:
         """Chance is always answering the commonest class of the training objects."""
@@ -56,7 +60,9 @@ class Probes:
         self, name: str, kind: HeadKind, target: Target, usable: list[Tensor], views: int, epochs: int
     ) -> tuple[Tensor, Tensor]:
         """Outputs and targets for every view of the usable held-out objects, paired at random if `views` is 2."""
-        train, val, preset = self.train, self.val, self.preset
+        train = self.train
+        val = self.val
+        preset = self.preset
         objects = usable[0].nonzero()[:, 0]
 
         def examples(indices: Tensor) -> tuple[Tensor, Tensor]:
@@ -85,7 +91,8 @@ class Probes:
 def object_frame_rotations(features: Features, pairs: Tensor) -> Tensor:
     """With the signs that Euler angles give, as in the papers, where there are latents; otherwise with w >= 0."""
     first, second = features.take("rotations", pairs).unbind(1)
-    turns, latents = relative(first, second, "object"), features.take("latents", pairs)
+    turns = relative(first, second, "object")
+    latents = features.take("latents", pairs)
     if (known := latents.isfinite().flatten(1).all(1)).any():
         first, second = (torch.from_numpy(rotations_from_latents(side.numpy())) for side in latents[known].unbind(1))
         turns[known] = multiply(inverse(first), second)
@@ -109,7 +116,8 @@ def _with_partners(features: Features, rows: Tensor, views: int) -> Tensor:
     """(N, views): each row and, for two views, another of the same object."""
     if views == 1:
         return rows.unsqueeze(1)
-    counts, own = features.counts[features.owners[rows]], features.view_numbers[rows]
+    counts = features.counts[features.owners[rows]]
+    own = features.view_numbers[rows]
     return torch.stack([rows, rows - own + (own + 1 + _below(counts - 1)) % counts], dim=1)
 
 

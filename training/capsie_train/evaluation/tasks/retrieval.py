@@ -19,7 +19,8 @@ from capsie_train.evaluation.tasks.scores import Score, Scores, Unsupported
 
 PHOTOGRAPH_DEGREES = (20, 60)
 GALLERY_BLOCK = 1024
-CPU_QUERY_BLOCK, GPU_QUERY_BLOCK = 2048, 65536  # each block of queries reads the whole gallery
+CPU_QUERY_BLOCK = 2048  # each block of queries reads the whole gallery
+GPU_QUERY_BLOCK = 65536
 
 
 def from_first_view(features: Features) -> Tensor:
@@ -60,9 +61,11 @@ def view_retrieval(model: CapsIE, features: Features, pairs: Tensor) -> Scores:
     """The second view of each pair, ranked among all of its object's views."""
     if features.counts.max() < 2:
         raise Unsupported("no object has two views")
-    found, chance = [], []
+    found = []
+    chance = []
     for part in pairs.split(features.owners[pairs[:, 0]].unique_consecutive(return_counts=True)[1].tolist()):
-        similarities, targets = view_similarities(model, features, part), features.view_numbers[part[:, 1]]
+        similarities = view_similarities(model, features, part)
+        targets = features.view_numbers[part[:, 1]]
         found.append(rank_scores(similarities, targets))
         chance.append(rank_scores(torch.zeros_like(similarities), targets))
     return {
@@ -79,7 +82,8 @@ def prediction_retrieval_error(model: CapsIE, source: Features, galleries: Seque
             for rows in torch.arange(len(features.owners)).split(GALLERY_BLOCK):
                 yield observed_poses(model, features, rows).flatten(1), features.take("rotations", rows)
 
-    errors, device = [], model.device
+    errors = []
+    device = model.device
     for pairs in from_first_view(source).split(CPU_QUERY_BLOCK if device.type == "cpu" else GPU_QUERY_BLOCK):
         distances = partial(rotation_distances, source.take("rotations", pairs[:, 1]).to(device))
         errors.append(nearest_payoff(predicted_poses(model, source, pairs).flatten(1).to(device), gallery(), distances))
@@ -92,7 +96,8 @@ def rotation_errors(model: CapsIE, features: Features, pairs: Tensor) -> tuple[T
     pairs = pairs[pairs[:, 0] != pairs[:, 1]]
     if not len(pairs):
         raise Unsupported("no object has two views")
-    predictor, found = in_eval_mode(cast(nn.Module, model.predictor)), []
+    predictor = in_eval_mode(cast(nn.Module, model.predictor))
+    found = []
     first, second = features.take("rotations", pairs).unbind(1)
     for part in pairs.split(CPU_QUERY_BLOCK):
         poses = (observed_poses(model, features, rows).to(model.device) for rows in part.unbind(1))

@@ -54,7 +54,8 @@ def score_vectors(features: Features, gallery_views: Tensor) -> TaskScores:
     vectors, rotations = (torch.from_numpy(features.arrays[name]) for name in ("embedding", "rotations"))
     is_own = features.owners.unsqueeze(1) == features.owners
     guessed = rotations[(vectors @ vectors.T).masked_fill_(is_own, -2).argmax(1)]
-    ranks, errors = [], []
+    ranks = []
+    errors = []
     for index in features.owners[pairs[:, 0]].unique().tolist():
         own_pairs = pairs[features.owners[pairs[:, 0]] == index]
         first, second = own_pairs.unbind(1)

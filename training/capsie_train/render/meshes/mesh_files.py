@@ -41,9 +41,12 @@ class MeshFile(MeshEntry):
 def mesh_file(path: Path, root: Path, up: Up) -> MeshFile:
     """The first folder below `root` is the class, unless it is the object's own."""
     absolute = path.absolute()
-    parts, orientation = list(path.relative_to(root).with_suffix("").parts), ORIENTATIONS[up]
+    parts = list(path.relative_to(root).with_suffix("").parts)
+    orientation = ORIENTATIONS[up]
     if shapenet := SHAPENET.search(absolute.as_posix()):
-        parts, group, orientation = [shapenet[1], shapenet[2]], shapenet[2], SHAPENET_ORIENTATIONS[shapenet[3]]
+        parts = [shapenet[1], shapenet[2]]
+        group = shapenet[2]
+        orientation = SHAPENET_ORIENTATIONS[shapenet[3]]
     else:
         if len(parts) > 1 and parts[-1].lower() in (*GENERIC_STEMS, parts[-2].lower()):
             parts.pop()

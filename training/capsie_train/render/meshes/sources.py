@@ -21,8 +21,10 @@ from capsie_train.render.workers import Mapper
 from capsie_train.views.splits import held_out
 from capsie_train.views.view_set import BUILTIN, PROCEDURAL, SHAPES, Up
 
-BUILTIN_SEEDS, BUILTIN_TRAIN_SEEDS = 25, 20
-SHAPES_SEEDS, SHAPES_TRAIN_SEEDS = 250, 200
+BUILTIN_SEEDS = 25
+BUILTIN_TRAIN_SEEDS = 20
+SHAPES_SEEDS = 250
+SHAPES_TRAIN_SEEDS = 200
 LIBRARY_SUFFIX = ".sh3f"
 LATER_SUFFIXES = (".3mf", ".dae", ".step", ".stp")  # named last, so that part.stl keeps its name in stored renders
 NAMED_FILES = 10  # in a message
@@ -92,7 +94,8 @@ def collect(sources: Sequence[str | Path], *, image_size: int, up: Up, mapper: M
         parsed = mapper(partial(cache.prepare, image_size=image_size), [entries[index] for index in missing])
         known.update(zip(missing, tqdm(parsed, "Reading meshes", len(missing), leave=False, disable=None), strict=True))
 
-    readable, problems = [], []
+    readable = []
+    problems = []
     for index, entry in enumerate(_distinctly_named(entries)):
         if known[index].error:
             skipped.append(f"{entry.origin}: {known[index].error}")
