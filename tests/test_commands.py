@@ -188,7 +188,7 @@ def test_running_out_of_memory_is_one_line(allocate, monkeypatch, capsys):
 
 def test_rotation_of_a_view_to_itself_is_none(capsys):
     run("rotation --model model --modes 2", NAMES[0], NAMES[0])
-    frame, _, best, second = capsys.readouterr().out.splitlines()
+    frame, _, best, second, _ = capsys.readouterr().out.splitlines()
     assert "camera" in frame
     assert best.split()[:2] == ["1.000", "0.0"] and float(second.split()[1]) > 20
 

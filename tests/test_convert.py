@@ -20,6 +20,7 @@ from capsie_hub.cli import main
 from capsie_hub.convert import convert_checkpoint
 from capsie_hub.layers.predictors import comparable
 from capsie_hub.rotations import angle_between
+from capsie_hub.uncertainty import Seen
 
 REFERENCE = Path(__file__).parent / "reference"
 IMAGES = np.random.RandomState(0).randint(0, 256, (2, 16, 16, 3)).astype("uint8").repeat(16, 1).repeat(16, 2)
@@ -93,8 +94,9 @@ def test_rotations_work_in_the_objects_frame(converted, monkeypatch):
     if model.config.projector == "capsule":
         turned = turned * torch.linspace(0.1, 10, 32).view(32, 1, 1)
         torch.testing.assert_close(comparable(model.predictor, turned).norm(dim=(2, 3)), torch.ones(2, 32))
-    monkeypatch.setattr(model, "poses", {"a": encoding.poses, "b": turned}.get)
-    found = model.relative_rotation("a", "b", modes=1)
+    views = iter(Seen(poses, poses, torch.ones(2)) for poses in (encoding.poses, turned))
+    monkeypatch.setattr("capsie_hub.model.look_at", lambda *_: next(views))
+    found = model.relative_rotation([], [], modes=1)
     assert angle_between(found.rotations, torch.tensor(TURN.as_quat()).float()).max() < 0.5
     assert found.scores.min() > 0.999
 

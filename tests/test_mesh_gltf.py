@@ -1,5 +1,6 @@
 """glTF and GLB."""
 
+import json
 import math
 
 import DracoPy
@@ -59,6 +60,12 @@ def test_samples_of_equal_squares_in_a_row(name, colours):
 
 
 @pytest.mark.parametrize(("dtype", "top"), [("u1", 255), ("u2", 65535), ("f4", 1)])
+def test_whole_numbers_may_have_a_decimal_point(gltf, tmp_path):
+    gltf.material(gltf.texture())
+    gltf.json = json.loads(json.dumps(gltf.json), parse_int=float)
+    assert_shows(load(gltf.save(tmp_path)), QUADRANTS)
+
+
 def test_vertex_colours_are_linear_and_multiply_the_material(gltf, tmp_path, dtype, top):
     gltf.attributes["COLOR_0"] = gltf.accessor([(top, 0.22 * top, top, top)] * 4, dtype, normalized=top > 1)
     assert_shows(load(gltf.save(tmp_path)), (255, 128, 255))

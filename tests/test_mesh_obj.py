@@ -179,6 +179,12 @@ def test_what_is_not_drawn_is_named(tmp_path, material, extra, warning):
         load_mesh(write(poster(tmp_path, material), POSTER + extra))
 
 
+def test_an_empty_library_is_named(tmp_path):
+    write(tmp_path / "a.mtl", "")
+    with pytest.warns(UserWarning, match="paint is not defined"):
+        load_mesh(write(tmp_path / "a.obj", POSTER))
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

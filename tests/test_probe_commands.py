@@ -72,6 +72,11 @@ def test_tables_as_people_save_them(table, options, expected):
     assert examples(table, **options) == expected
 
 
+def test_labels_that_differ_only_in_case_are_named(capsys):
+    assert examples("file,label\n{0},cup\n{1},Cup") == ["cup", "Cup"]
+    assert "'cup' and 'Cup' differ only in case" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("table", "message"),
     [

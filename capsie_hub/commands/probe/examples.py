@@ -32,6 +32,10 @@ def read_examples(source: Path, column: str | None, task: str | None, *, without
         return {**numbers}
     advice = " To learn them as numbers, pass --task regression." if task is None and len(numbers) == len(texts) else ""
     note(f"Learning {len(set(texts.values()))} classes from {len(texts)} images.{advice}")
+    spellings: dict[str, str] = {}
+    for text in dict.fromkeys(texts.values()):
+        if (other := spellings.setdefault(text.casefold(), text)) != text:
+            note(f"Warning: the labels {other!r} and {text!r} differ only in case, and count as two classes.")
     return {**texts}
 
 

@@ -23,7 +23,7 @@ class Document:
         self.assets = assets
         text, self._binary = _chunks(content) if content[:4] == b"glTF"[: len(content)] else (content, None)
         try:
-            self.json: Json = json.loads(text)
+            self.json: Json = json.loads(text, parse_float=_number)
         except json.JSONDecodeError as error:
             if text.lstrip().startswith(b"{") and text.count(b"{") > text.count(b"}"):
                 raise truncated() from error
@@ -112,6 +112,12 @@ def embedded(uri: str) -> bytes:
 
 def extension(item: Json, name: str) -> Json:
     return (item.get("extensions") or {}).get(name) or {}
+
+
+def _number(text: str) -> float:
+    """The specification lets an index or a count be written as 12.0 or 1.2e1."""
+    value = float(text)
+    return int(value) if value.is_integer() and value < 2**53 and not text.startswith("-") else value
 
 
 def _chunks(content: bytes) -> tuple[bytes, memoryview | None]:

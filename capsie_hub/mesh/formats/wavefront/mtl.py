@@ -43,7 +43,7 @@ class Library:
     def __init__(self, lines: list[str], assets: Assets) -> None:
         self.assets = assets
         self.definitions: dict[str, _Definition] = {}
-        self.is_whole = True
+        self.is_whole = bool(lines)  # whether there are libraries, and all were found
         for line in dict.fromkeys(lines):
             for path, content in self._files(line):
                 self._add(posixpath.dirname(path), content)
@@ -55,7 +55,7 @@ class Library:
             is_implied = is_alone and len(self.definitions) == 1
             return self._material(*self.definitions.values()) if is_implied else None
         definition = self.definitions.get(name) or self.in_any_case.get(name.lower())
-        if definition is None and self.definitions and self.is_whole and name.lower() not in UNNAMED:
+        if definition is None and self.is_whole and name.lower() not in UNNAMED:
             self.assets.warn(f"the material {name} is not defined, so grey stands in")
         return None if definition is None else self._material(definition)
 
