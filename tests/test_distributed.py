@@ -5,7 +5,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import sys
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +21,7 @@ from capsie_train.methods.batches import StepBatches
 from capsie_train.recipes import RECIPES
 from capsie_train.run.state import read_state
 from capsie_train.run.trainer import Trainer, synchronize_batch_norms
-from tiny_runs import FIRST_STAGE, arguments, start, write_views
+from tiny_runs import FIRST_STAGE, arguments, start, torchrun, write_views
 
 LAUNCHER = Path(__file__).parents[1] / "training/pretrain.py"
 
@@ -100,22 +99,14 @@ def test_two_ranks_train_both_stages(data, tmp_path):
 
 
 def test_two_torchrun_nodes_train_together(data, tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1]}
+    job = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    environment = {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1]}
     script = [LAUNCHER, *arguments(data, tmp_path, 3)[1:]]
-    nodes = [
-        subprocess.Popen(
-            [*torchrun, f"--node-rank={rank}", *script], stdout=subprocess.PIPE, text=True, env=environment
-        )
-        for rank in range(2)
-    ]
-    try:
-        printed = [node.communicate(timeout=240)[0] for node in nodes]
-    finally:
-        for node in nodes:
-            node.terminate()
-    assert [node.returncode for node in nodes] == [0, 0]
+    logs = [tmp_path / f"node{rank}.log" for rank in range(2)]
+    for node in [start(torchrun, logs[rank], environment, *job, f"--node-rank={rank}", *script) for rank in range(2)]:
+        node.join(240)
+        assert node.exitcode == 0
+    printed = [log.read_text() for log in logs]
     assert "2 ranks take 3, 2 objects" in printed[0] and "Training" not in printed[1]
     assert CapsIE.from_pretrained(tmp_path).projector.pose_norm.num_batches_tracked == 3
 

@@ -2,8 +2,6 @@ import csv
 import json
 import os
 import shutil
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,6 +26,7 @@ from capsie_train.evaluation.subjects import load_subject
 from capsie_train.evaluation.tasks.table import TASKS
 from evaluation_sets import NoiseViews
 from tiny import random_images, tiny_model
+from tiny_runs import start, torchrun
 
 CPU = World(torch.device("cpu"))
 TINY = presets.Preset(classification_epochs=2, rotation_epochs=2, colour_epochs=2, mlp_width=8)
@@ -244,11 +243,12 @@ def test_encoder_passes_do_not_grow_with_epochs(model, benchmark):
 
 def test_two_ranks_fill_the_same_cache_as_one(saved, photographs, tmp_path):
     launcher = Path(__file__).parents[1] / "training" / "evaluate.py"
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    job = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     task = "photographs/retrieval"
     arguments = [saved, "--photographs", photographs, "--tasks", task, "--out", tmp_path / "out", "--device", "cpu"]
-    environment = os.environ | {"CAPSIE_CACHE": str(tmp_path / "two"), "OMP_NUM_THREADS": "1"}
-    subprocess.run([*torchrun, "--nproc-per-node=2", launcher, *arguments], env=environment, check=True, timeout=300)
+    ranks = start(torchrun, tmp_path / "log", {"CAPSIE_CACHE": str(tmp_path / "two")}, *job, launcher, *arguments)
+    ranks.join(240)
+    assert ranks.exitcode == 0
     alone = evaluate_model(saved, photographs=photographs, tasks=[task], device="cpu")
     together = json.loads((tmp_path / "out" / "results.json").read_text())
     assert together["scores"][task] == pytest.approx(alone["scores"][task], abs=0.02)

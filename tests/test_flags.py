@@ -16,7 +16,7 @@ from capsie_train.cli import main, run_with_recipe
 from capsie_train.data.sources import open_views
 from capsie_train.methods import METHODS
 from capsie_train.options import Flags, RunOptions
-from capsie_train.recipe import Recipe, _leaves
+from capsie_train.recipe import Objective, Recipe, _leaves
 from capsie_train.recipes import RECIPES
 from test_mesh_training import wedge
 from tiny import random_images, tiny_config
@@ -44,7 +44,7 @@ CHOICES = {
     "model.resize": ["pad", "stretch"],
     "model.mean": [(0.1, 0.2, 0.3)],
     "model.std": [(0.1, 0.2, 0.3)],
-    "model.projector": ["mlp", "capsule"],
+    "model.projector": ["capsule", "mlp"],
     "model.projector_width": [64],
     "model.pose_size": [3],
     "model.primary_kernel": [5],
@@ -160,6 +160,8 @@ def test_every_recipe_flag_either_changes_the_run_or_is_named(train, stored, mes
         (small("dino", frozen=("all",), renders_per_object=None), on_meshes, ""),
         (small("paper-16"), on_meshes, ("model.", "objective.", "rotation_range", "method")),
         (small("vicreg"), on_images, ("model.", "objective.")),
+        (small("supervised-class"), on_images, "model.projector"),
+        (small("paper-16", objective=Objective(target_sharpening=0.5)), on_images, "objective.final_target"),
         (small("finetune"), from_a_model, ("model.", "encoder_weights", "follows", "routing_noise")),
     ]
     effective = set()

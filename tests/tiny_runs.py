@@ -1,6 +1,7 @@
 """A tiny data set and command line for tests that train, and processes to train in."""
 
 import multiprocessing
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -19,6 +20,7 @@ FIRST_STAGE = replace(
     steps=3,
     precision="full",
 )
+PRELOADED = ["torch.distributed.run", "timm", "tyro", "scipy.spatial.transform", "matplotlib.figure"]
 
 
 def write_views(folder, seed=0):
@@ -40,7 +42,17 @@ def arguments(data, out, steps, *more):
 def start(function, *args):
     """A real process, forked from a server that has imported torch once for all the tests."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "timm", "tyro", "scipy.spatial.transform", "matplotlib.figure"])
+    context.set_forkserver_preload(PRELOADED)
     process = context.Process(target=function, args=args, daemon=True)
     process.start()
     return process
+
+
+def torchrun(log, environment, *arguments):
+    """For `start`. Its ranks are forked too, since a new interpreter takes seconds to import torch."""
+    from torch.distributed.run import main
+
+    multiprocessing.current_process().daemon = False  # or it could have no children
+    os.environ.update(environment)
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), 1)
+    main(["--start-method=fork", "--run-path", *map(str, arguments)])
