@@ -90,14 +90,14 @@ DINO = Recipe(
     scene="cluttered",
     objects_per_step=16,
     views_per_object=6,
-    renders_per_object=3,
-    epochs=12,
+    renders_per_object=8,
+    epochs=24,
     optimizer="muon",
     learning_rate=4e-3,
     weight_decay=0.05,
     schedule="plateau",
-    warmup=73 / 3129,
-    precision="full",
+    warmup=0.02,
+    precision="fast",
 )
 
 RECIPES = {
