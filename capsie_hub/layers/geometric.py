@@ -18,7 +18,7 @@ from capsie_hub.precision import at_least_float32, no_autocast
 
 CELLS_A_SIDE = 2  # each position of the feature map is divided into 2 x 2 cells
 DESCRIPTOR_SIZE = 48
-DEGREES = [0] + [1] * 3 + [2] * 5 + [3] * 7  # of each of a pose's 16 values
+DEGREE_SIZES = [1, 3, 5, 7]  # how many of a pose's 16 values each degree has
 EVEN_SHARE = 0.3  # a capsule with less than this part of an even share of the votes has a short pose
 ACTIVATION_CONTRAST = 0.5  # the root mean square of an image's activation logits
 TINY = 1e-6
@@ -47,6 +47,8 @@ class GeometricProjector(nn.Module):
         self.reduce = nn.Linear(channels, hidden)
         self.position_embedding = nn.Parameter(0.1 * torch.randn(height * width, hidden))
         layers = [Block(hidden, hidden // NECK_HEAD_WIDTH, 2.0, qkv_bias=True) for _ in range(config.neck_layers)]
+        for layer in layers:  # with so few tokens, plain attention trains faster than the fused kernel on a CPU
+            layer.attn.fused_attn = False
         self.neck = nn.Sequential(*layers, nn.LayerNorm(hidden))
         self.cells = nn.Linear(hidden, CELLS_A_SIDE**2 * (8 + 16 + DESCRIPTOR_SIZE))
         self.route_weight = nn.Parameter(1.5 * torch.randn(config.capsules, DESCRIPTOR_SIZE))
@@ -56,13 +58,15 @@ class GeometricProjector(nn.Module):
         # Uncertain depths are predicted too flat, which would make every turn look smaller than it is.
         self.axis_gains = nn.Buffer(torch.tensor([1, 1, 1.3]), persistent=False)
         self.pose_norm = nn.BatchNorm1d(config.capsules * 16, affine=False)
-        self.pose_gains = nn.Parameter(torch.tensor([0.7, 0.5, 1.0, 1.1]).repeat(config.capsules, 1))
+        # Degree 0 does not turn, so it says nothing about the view and starts small.
+        self.pose_gains = nn.Parameter(torch.tensor([0.1, 0.5, 1.0, 1.1]).repeat(config.capsules, 1))
+        self.mixing = nn.Parameter(torch.zeros(len(DEGREE_SIZES), config.capsules, config.capsules))
         self.identity = nn.Linear(channels + hidden, config.capsules, bias=False)
         self.identity_norm = nn.BatchNorm1d(config.capsules, affine=False)
         rows, columns = ((2 * torch.arange(count) + 1) / count - 1 for count in self.grid)
         places = torch.stack(torch.meshgrid(columns, rows, torch.zeros(1), indexing="xy"), dim=-1)
         self.places = nn.Buffer(places.view(-1, 3), persistent=False)
-        self.degrees = nn.Buffer(torch.tensor(DEGREES), persistent=False)
+        self.degrees = nn.Buffer(torch.arange(4).repeat_interleave(torch.tensor(DEGREE_SIZES)), persistent=False)
 
     def forward(self, maps: Tensor, embedding: Tensor | None = None) -> tuple[Tensor, Tensor]:
         return self.route(self.parts(maps))
@@ -107,6 +111,9 @@ class GeometricProjector(nn.Module):
             poses = (sums.unflatten(2, (3, 16)) * self.vote_gains[..., self.degrees]).sum(2)
             poses = poses * (routed + EVEN_SHARE / len(self.route_weight)).rsqrt()
             poses = self.pose_norm(poses.flatten(1).to(dtype)).view_as(poses) * self.pose_gains[:, self.degrees]
+            # A sum of capsules within one degree still turns as that degree does.
+            mixed = [mixing @ values for mixing, values in zip(self.mixing, poses.split(DEGREE_SIZES, 2), strict=True)]
+            poses = poses + torch.cat(mixed, dim=2)
         return activations.to(dtype), poses.unflatten(2, (4, 4))
 
     def primary_features(self, maps: Tensor) -> tuple[Tensor, Tensor]:

@@ -19,8 +19,8 @@ from capsie_train.views.view_set import GEOMETRY_CHANNELS, MASK, NORMAL, POINT, 
 class GeometricMethod(AllPairsMethod):
     loss_settings = {
         "equivariance": 1.5,
-        "temperature": 0.05,
-        "other_objects": 0.2,
+        "temperature": 0.03,
+        "other_objects": 0.02,
         "rotation": 1.5,
         "rotation_temperature": 0.04,
         "identity": 0.1,
