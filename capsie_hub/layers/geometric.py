@@ -66,7 +66,8 @@ class GeometricProjector(nn.Module):
         rows, columns = ((2 * torch.arange(count) + 1) / count - 1 for count in self.grid)
         places = torch.stack(torch.meshgrid(columns, rows, torch.zeros(1), indexing="xy"), dim=-1)
         self.places = nn.Buffer(places.view(-1, 3), persistent=False)
-        self.degrees = nn.Buffer(torch.arange(4).repeat_interleave(torch.tensor(DEGREE_SIZES)), persistent=False)
+        degrees = [degree for degree, size in enumerate(DEGREE_SIZES) for _ in range(size)]
+        self.degrees = nn.Buffer(torch.tensor(degrees), persistent=False)
 
     def forward(self, maps: Tensor, embedding: Tensor | None = None) -> tuple[Tensor, Tensor]:
         return self.route(self.parts(maps))
