@@ -65,6 +65,8 @@ def test_a_folder_for_each_class_then_a_table_of_numbers_in_its_place(model, cap
         ("My list\nid,Path,Class\n1,{0},a\n2,{1},b", {}, ["a", "b"]),
         ("file\tlabel\tWeight\n{0}\ta\t2\n{1}\tb\t3", {"column": "weight", "task": "regression"}, [2.0, 3.0]),
         ("file,label\n{0},0.5\n{1},x", {"task": "classification"}, ["0.5", "x"]),
+        ("file;label\n{0};1,200\n{1};0,5", {}, [1.2, 0.5]),
+        ("file,label\n{0},1.250\n{1},2.125", {}, [1.25, 2.125]),
         ("file,label\nphotos\\clär\\0.png,é".encode("cp1252"), {}, ["é"]),
     ],
 )
@@ -72,9 +74,18 @@ def test_tables_as_people_save_them(table, options, expected):
     assert examples(table, **options) == expected
 
 
-def test_labels_that_differ_only_in_case_are_named(capsys):
-    assert examples("file,label\n{0},cup\n{1},Cup") == ["cup", "Cup"]
-    assert "'cup' and 'Cup' differ only in case" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("label", "warning"),
+    [
+        ("Cup", "'cup' and 'Cup' differ only in case"),
+        ("cup.", "only one image, such as 'cup.'"),
+        ("NaN", "'NaN' counts as a class"),
+        ("#DIV/0!", "'#DIV/0!' counts as a class"),
+    ],
+)
+def test_doubtful_classes_are_named(label, warning, capsys):
+    assert examples("file,label\n{0},cup\n{1},cup\n{2}," + label) == ["cup", "cup", label]
+    assert warning in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -86,6 +97,9 @@ def test_labels_that_differ_only_in_case_are_named(capsys):
         ("file,label\n{0},a\n{1},", "line 3 has no label"),
         ("file,label\n{0},1,5", "line 2 has more cells"),
         ("file,label\n{0},0.5\n{1},n/a", "'n/a' .* is no number"),
+        ('file,label\n{0},950\n{1},"1,200"', "1,200 .* may mark thousands"),
+        ("file;label\n{0};-12.500\n{1};950", "-12.500 .* may mark thousands"),
+        ("target,kind\n{0},a", "'target' .* holds the files"),
         ("file,label\n{0},a\n{0},b", "a second time"),
         ("file,label\nabsent.png,a", "line 2: there is no file absent.png"),
     ],

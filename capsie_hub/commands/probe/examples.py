@@ -1,5 +1,8 @@
 """Labelled images: a folder for each class, or a table of files and labels."""
 
+import re
+from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 
 from capsie_hub.commands.bulk import named_images, note
@@ -9,6 +12,7 @@ from capsie_hub.store.spreadsheet import Row, locate, parse_number, read_rows, r
 
 LABEL_HEADINGS = ("label", "labels", "class", "category", "target")  # the earliest that a table has is taken
 SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test"}
+MISSING_VALUE = re.compile(r"-|na|n/a|nan|null|#n/a|#[a-z/0]+[!?]")  # as pandas, R and spreadsheets write one
 
 
 def read_examples(source: Path, column: str | None, task: str | None, *, without: Path) -> dict[Path, str | float]:
@@ -28,15 +32,36 @@ def read_examples(source: Path, column: str | None, task: str | None, *, without
                 f"The label {others[0]!r} in {source} is no number, so the labels cannot be regressed. "
                 "Correct it, or pass --task classification."
             )
+        _refuse_thousands(source, texts.values())
         note(f"Learning a number from {len(texts)} images.")
         return {**numbers}
     advice = " To learn them as numbers, pass --task regression." if task is None and len(numbers) == len(texts) else ""
     note(f"Learning {len(set(texts.values()))} classes from {len(texts)} images.{advice}")
-    spellings: dict[str, str] = {}
-    for text in dict.fromkeys(texts.values()):
-        if (other := spellings.setdefault(text.casefold(), text)) != text:
-            note(f"Warning: the labels {other!r} and {text!r} differ only in case, and count as two classes.")
+    _warn_of_doubtful_classes(Counter(texts.values()))
     return {**texts}
+
+
+def _refuse_thousands(source: Path, labels: Collection[str]) -> None:
+    """Beside 950, 1,200 is more or far less, unless another label shows that its mark is the decimal one."""
+    for mark in ".,":
+        marked = [label for label in labels if mark in label]
+        pattern = re.compile(rf"\D?[1-9][0-9]{{0,2}}[{mark}][0-9]{{3}}")
+        if 0 < len(marked) < len(labels) and all(map(pattern.fullmatch, marked)):
+            raise CapsIEError(
+                f"The {mark!r} in the label {marked[0]} in {source} may mark thousands. "
+                "Remove such marks, or add a decimal place."
+            )
+
+
+def _warn_of_doubtful_classes(counts: Counter[str]) -> None:
+    spellings: dict[str, str] = {}
+    for label in counts:
+        if (other := spellings.setdefault(label.casefold(), label)) != label:
+            note(f"Warning: the labels {other!r} and {label!r} differ only in case, and count as two classes.")
+        if MISSING_VALUE.fullmatch(label.casefold()):
+            note(f"Warning: the label {label!r} counts as a class. If it marks a missing value, remove those images.")
+    if single := [label for label, count in counts.items() if count == 1]:
+        note(f"Warning: {len(single)} of the classes have only one image, such as {single[0]!r}. Check the spelling.")
 
 
 def _from_folders(folder: Path, without: Path) -> dict[Path, str]:
@@ -96,6 +121,8 @@ def _columns(
         raise CapsIEError(f"{path} needs exactly one column of image files, such as cups/1.jpg, and one of labels.")
     if header:
         heading = next(heading for heading in headings if heading in header)
+        if header.index(heading) == images[0]:
+            raise CapsIEError(f"The column {heading!r} of {path} holds the files. Name another in --label-column.")
         if header.count(heading) > 1:
             raise CapsIEError(f"{path} has several columns headed {heading!r}. Rename all but one.")
         return images[0], header.index(heading)
