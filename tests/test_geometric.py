@@ -106,12 +106,18 @@ def test_a_model_without_masks_says_which_has_them():
             call(IMAGES)
 
 
-def test_the_transform_gives_what_the_reader_gives(model, tmp_path):
+def test_the_transform_gives_what_the_reader_gives(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
     Image.fromarray(random_images(1, 400)[0, :250]).save(tmp_path / "wide.jpg")
     transform = pickle.loads(pickle.dumps(model.transform))
-    for image in (tmp_path / "wide.jpg", IMAGES[0], Image.fromarray(IMAGES[1, :20])):
+    for image in ("~/wide.jpg", IMAGES[0], Image.fromarray(IMAGES[1, :20])):
         with torch.no_grad():
             torch.testing.assert_close(model(transform(image)[None]).poses, model.poses(image))
+    with (tmp_path / "wide.jpg").open("rb") as file:
+        assert transform(file).equal(transform(tmp_path / "wide.jpg"))
+    for other in (IMAGES, []):
+        with pytest.raises(CapsIEError, match="exactly one image"):
+            transform(other)
 
 
 def test_a_shared_error_of_position_counts_less():

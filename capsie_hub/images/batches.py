@@ -60,12 +60,6 @@ def image_batches(
         queue.threads.shutdown(cancel_futures=True)
 
 
-def fit_source(source: ImageSource, size: int, resize: Resize, name: str | None = None) -> np.ndarray:
-    """One image as (size, size, 3) uint8."""
-    min_size = _DRAFT_MARGIN * size if resize == "pad" else None
-    return fit_image(read_image(source, name=name, min_size=min_size), size, resize)
-
-
 def _flatten(images: Images, name: str) -> Iterator[tuple[str, ImageSource]]:
     """Each file, picture or array in `images`, with what an error message calls it."""
     if isinstance(images, str | os.PathLike):
@@ -131,7 +125,8 @@ class _Queue:
                 yield ImageBatch(torch.from_numpy(np.stack(pixels)), list(names))
 
     def _fit(self, source: ImageSource, name: str) -> np.ndarray:
-        return fit_source(source, self.size, self.resize, name)
+        min_size = _DRAFT_MARGIN * self.size if self.resize == "pad" else None
+        return fit_image(read_image(source, name=name, min_size=min_size), self.size, self.resize)
 
     def _take(self) -> tuple[str | None, np.ndarray] | None:
         item = self.waiting.popleft()

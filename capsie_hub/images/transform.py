@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from capsie_hub.images.batches import fit_source
+from capsie_hub.errors import CapsIEError
+from capsie_hub.images.batches import Images, image_batches
 from capsie_hub.images.fit import Resize
-from capsie_hub.images.read import ImageSource
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,9 @@ class Transform:
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
 
-    def __call__(self, image: ImageSource) -> torch.Tensor:
-        pixels = torch.from_numpy(fit_source(image, self.size, self.resize)).permute(2, 0, 1)
+    def __call__(self, image: Images) -> torch.Tensor:
+        batch = next(image_batches(image, self.size, self.resize, batch_size=2), None)
+        if batch is None or len(batch.pixels) != 1:
+            raise CapsIEError("transform takes exactly one image. For a folder or a batch, call it on each image.")
         mean, std = (255 * torch.tensor(values).view(3, 1, 1) for values in (self.mean, self.std))
-        return (pixels - mean) / std
+        return (batch.pixels[0].permute(2, 0, 1) - mean) / std
