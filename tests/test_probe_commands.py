@@ -46,8 +46,9 @@ def test_a_folder_for_each_class_then_a_table_of_numbers_in_its_place(model, cap
     assert Path("probe/confusion.png").exists()
     rows = predictions()
     assert [row["label"] for row in rows] == ["'=dark", "clär"] and float(rows[0]["probability"]) > 0.9
-    with pytest.raises(SystemExit):
-        main(f"{FIT} photos --skip-unreadable".split())
+    for refused in (f"{FIT} photos --skip-unreadable", f"probe predict probe {FILES[0]} --csv {FILES[1]} --overwrite"):
+        with pytest.raises(SystemExit):
+            main(refused.split())
 
     Path("table.csv").write_text("".join(f"{file};{n // 10 * 8},5\n" for n, file in enumerate(FILES)), encoding="utf-8")
     main(f"{FIT} table.csv --overwrite --finetune --epochs 1".split())

@@ -29,7 +29,7 @@ def test_results_and_pictures_come_from_one_evaluation(overwrite, tmp_path, monk
     def evaluate_model(model, meet, *, pictures, **_):
         (pictures / model).write_text(model)
         meet()
-        return {"pictures": [model]}
+        return {"format": "capsie-evaluation", "pictures": [model]}
 
     monkeypatch.setattr(evaluating, "evaluate_model", evaluate_model)
     monkeypatch.setattr(evaluating, "format_report", lambda results: results["pictures"][0])
@@ -41,6 +41,12 @@ def test_results_and_pictures_come_from_one_evaluation(overwrite, tmp_path, monk
     (picture,) = json.loads((tmp_path / "results.json").read_text())["pictures"]
     assert (tmp_path / "results.md").read_text() == picture
     assert {path.name for path in tmp_path.iterdir()} == {"results.json", "results.md", picture}
+
+
+def test_another_programs_results_are_not_replaced(tmp_path):
+    (tmp_path / "results.json").write_text('{"accuracy": 0.9}')
+    with pytest.raises(FileExistsError, match="belongs to no evaluation"):
+        evaluating.evaluate("capsie-16", out=tmp_path, overwrite=True)
 
 
 def test_two_comparisons_keep_both_rows(tmp_path, monkeypatch):

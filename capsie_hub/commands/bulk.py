@@ -9,12 +9,12 @@ from torch import Tensor
 from tqdm import tqdm
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.images.folders import image_files
+from capsie_hub.images.folders import SUFFIXES, image_files
 from capsie_hub.images.rendered import is_contact_sheet
 from capsie_hub.inference import model_batches
 from capsie_hub.model import CapsIE, Encoding
 from capsie_hub.precision import Precision
-from capsie_hub.store.files import atomic_path
+from capsie_hub.store.files import atomic_path, refuse_existing
 
 
 def named_images(path: Path) -> list[Path]:
@@ -85,6 +85,14 @@ def printable(text: str) -> str:
 def note(message: str) -> None:
     """Something the user should know, kept apart from the results on stdout."""
     print(printable(message), file=sys.stderr)
+
+
+def check_csv(path: Path, *, overwrite: bool) -> None:
+    """Before the work. A slip must not put a table in the place of a picture, or of a part of a saved folder."""
+    if not overwrite:
+        refuse_existing(path)
+    if path.exists() and path.suffix.lower() in {*SUFFIXES, ".json", ".npz", ".safetensors"}:
+        raise FileExistsError(f"{path} is no table, so --csv does not replace it. Choose another file.")
 
 
 def write_csv(path: Path, rows: Iterable[Sequence[object]], *, overwrite: bool) -> None:

@@ -19,7 +19,15 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from capsie_hub.errors import CapsIEError, refuse_newer_format
-from capsie_hub.store.files import atomic_path, locked, refuse_existing, remove_old_partials, sha256, write_text
+from capsie_hub.store.files import (
+    atomic_path,
+    locked,
+    refuse_existing,
+    refuse_other_kind,
+    remove_old_partials,
+    sha256,
+    write_text,
+)
 from capsie_hub.store.tensor_file import RESTORE, TensorFile, refuse_outside_link
 from capsie_hub.store.zoo import Backbone
 
@@ -78,15 +86,9 @@ def check_destination(folder: Path, kind: str, *, overwrite: bool) -> None:
     config = members[0]
     if link := next((path for path in members if path.is_symlink()), None):
         raise FileExistsError(f"{link} is a link to a file that may be shared. Remove it, or choose another folder.")
-    if not config.exists():
-        return
     if not overwrite:
         refuse_existing(config)
-    # Not parsed, so that a damaged config of the same kind can be replaced.
-    if not re.search(rf'"format":\s*"capsie-{kind}"'.encode(), config.read_bytes()):
-        raise FileExistsError(
-            f"{config} describes something other than a {kind}, and only a {kind} is replaced. Choose another folder."
-        )
+    refuse_other_kind(config, kind)
 
 
 def _members(folder: Path, kind: str) -> tuple[Path, Path, Path]:

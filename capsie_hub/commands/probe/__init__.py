@@ -120,11 +120,11 @@ def predict(
         skip_unreadable: Report and skip files that are damaged or are not images, instead of stopping.
         overwrite: Replace that file if it exists.
     """
-    from capsie_hub.commands.bulk import cell_text, printable, stream_files, write_csv
+    from capsie_hub.commands.bulk import cell_text, check_csv, printable, stream_files, write_csv
     from capsie_hub.probe import Probe
 
-    if csv and not overwrite:
-        refuse_existing(csv)
+    if csv:
+        check_csv(csv, overwrite=overwrite)
     loaded = Probe.from_pretrained(probe, device=device)
     classes = None
     with suppress(CapsIEError):  # a probe of numbers has none

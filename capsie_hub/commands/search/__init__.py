@@ -52,7 +52,7 @@ def search(
         skip_unreadable: Report and skip files that are damaged or are not images, instead of stopping.
         overwrite: Replace outputs that exist.
     """
-    from capsie_hub.commands.bulk import encode_files
+    from capsie_hub.commands.bulk import check_csv, encode_files
     from capsie_hub.commands.search.index import add_images, folders_of, open_gallery
     from capsie_hub.commands.search.report import print_hits, write_hits, write_sheet
     from capsie_hub.commands.search.turn import requested_turn
@@ -66,9 +66,10 @@ def search(
         {"--csv": csv, "--sheet": sheet, "--save-gallery": save_gallery and save_gallery / CONFIG_NAME},
         inputs=[*queries, gallery / CONFIG_NAME],
     )
-    for output in (sheet, csv):
-        if output and not overwrite:
-            refuse_existing(output)
+    if sheet and not overwrite:
+        refuse_existing(sheet)
+    if csv:
+        check_csv(csv, overwrite=overwrite)
     if save_gallery:
         check_destination(save_gallery, "gallery", overwrite=overwrite)
     turn = requested_turn(by, rotation, axis_angle)

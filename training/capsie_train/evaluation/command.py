@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Literal
 
-from capsie_hub.store.files import locked, refuse_existing, write_text
+from capsie_hub.store.files import locked, refuse_existing, refuse_other_kind, write_text
 from capsie_train.distributed import starts_as_first_rank
 from capsie_train.evaluation.pictures import PICTURES
 from capsie_train.evaluation.protocol import evaluate_model
@@ -118,4 +118,5 @@ def _claim(out: Path, *, overwrite: bool) -> Iterator[None]:
         if not overwrite:
             for name in (RESULTS_NAME, REPORT_NAME, *PICTURES):
                 refuse_existing(out / name)
+        refuse_other_kind(out / RESULTS_NAME, "evaluation")
         yield
