@@ -122,3 +122,11 @@ def test_the_confusion_matrix_has_true_classes_in_its_rows_and_a_bounded_size():
     wrong, right = (np.argwhere((pixels == colour).all(2)).min(0) for colour in (WRONG_COLOUR, RIGHT_COLOUR))
     assert (right - wrong).tolist() == [CELL, 0]
     assert max(draw_confusion([(n, n + 1) for n in range(5000)]).size) < (MAX_CLASSES + 5) * CELL
+
+
+def test_an_unwritable_folder_is_refused_before_the_fit(capsys, monkeypatch):
+    monkeypatch.setattr(Probe, "fit", lambda *_, **__: pytest.fail("the fit began"))
+    Path("probe").touch()
+    with pytest.raises(SystemExit):
+        main(f"{FIT} photos".split())
+    assert "Could not write probe" in capsys.readouterr().err

@@ -9,7 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from capsie_train.compare import command as comparing
+from capsie_train.data.pack import command as packing
 from capsie_train.evaluation import command as evaluating
+from data_samples import write_layout
 
 
 def in_two_threads(work, names):
@@ -68,3 +70,16 @@ def test_two_comparisons_keep_both_rows(tmp_path, monkeypatch):
     monkeypatch.setattr(comparing, "draw_plot", lambda *_: None)
     assert in_two_threads(compare, ["sie", "vicreg"]) == [None, None]
     assert set(comparing.read_comparison(tmp_path / "comparison.json")["recipes"]) == {"sie", "vicreg"}
+
+
+def test_of_two_packs_into_one_folder_the_second_is_refused(tmp_path, monkeypatch):
+    own = threading.local()
+    journal = packing.Journal
+
+    def pack(size, meet):
+        own.meet = meet
+        packing.pack(tmp_path / "set", out=tmp_path / "pack", size=size)
+
+    write_layout(tmp_path / "set")
+    monkeypatch.setattr(packing, "Journal", lambda *given, **how: own.meet() or journal(*given, **how))
+    assert [type(error) for error in in_two_threads(pack, [8, 12]) if error] == [FileExistsError]

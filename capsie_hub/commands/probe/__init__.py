@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.store.files import atomic_path, refuse_existing
+from capsie_hub.store.files import atomic_path, locked, refuse_existing
 
 COMMANDS = {
     "fit": (f"{__name__}:fit", "learn labels from a folder for each class, or from a table"),
@@ -63,35 +63,35 @@ def fit(
 
     out = out.expanduser()
     picture = out / CONFUSION_NAME
-    check_destination(out, "probe", overwrite=overwrite)
-    replaces_probe = (out / CONFIG_NAME).exists()
-    if not overwrite:
-        refuse_existing(picture)
     labels = read_examples(examples.expanduser(), label_column, task, without=picture)
     loaded = CapsIE.from_pretrained(model, device=device)
-    files = list(labels)
-    if skip_unreadable:  # the labels must be known before the fit, so this takes a pass of its own
-        files = [Path(name) for names, _ in read_files(loaded, files, skip_unreadable=True) for name in names]
-    probe = Probe.fit(
-        loaded,
-        stream_files(loaded, files, skip_unreadable=False, crop=crop)[1],
-        [labels[file] for file in files],
-        task=task,
-        features=features,
-        head=head,
-        finetune=finetune,
-        epochs=epochs,
-        learning_rate=learning_rate,
-        validation=validation,
-        seed=seed,
-    )
-    if probe.held_out:
-        with atomic_path(picture, overwrite=overwrite) as partial:  # the picture's lock keeps it and the probe together
-            draw_confusion(probe.held_out).save(partial)
-            probe.save_pretrained(out, overwrite=overwrite)
-    else:
+    # The lock keeps the probe and its picture together, and an unwritable place fails before the work.
+    with locked(out / "fit", out):
+        check_destination(out, "probe", overwrite=overwrite)
+        replaces_probe = (out / CONFIG_NAME).exists()
+        if not overwrite:
+            refuse_existing(picture)
+        files = list(labels)
+        if skip_unreadable:  # a pass of its own, since the labels must be known before the fit
+            files = [Path(name) for names, _ in read_files(loaded, files, skip_unreadable=True) for name in names]
+        probe = Probe.fit(
+            loaded,
+            stream_files(loaded, files, skip_unreadable=False, crop=crop)[1],
+            [labels[file] for file in files],
+            task=task,
+            features=features,
+            head=head,
+            finetune=finetune,
+            epochs=epochs,
+            learning_rate=learning_rate,
+            validation=validation,
+            seed=seed,
+        )
         probe.save_pretrained(out, overwrite=overwrite)
-        if replaces_probe:
+        if probe.held_out:
+            with atomic_path(picture) as partial:
+                draw_confusion(probe.held_out).save(partial)
+        elif replaces_probe:
             picture.unlink(missing_ok=True)
     if validation and not probe.validation:
         print("There were too few examples to hold any out, so there is no validation score.")

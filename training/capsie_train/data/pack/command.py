@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images.folders import SUFFIXES
-from capsie_hub.store.files import refuse_existing
+from capsie_hub.store.files import locked, refuse_existing
 from capsie_hub.store.spreadsheet import locate, refuse_large_description
 from capsie_train.data.pack.archive import archive_files, is_archive
 from capsie_train.data.pack.encoding import encode
@@ -68,20 +68,23 @@ def pack(
     if size is not None and not 1 <= size <= MAX_SIZE:
         raise CapsIEError(f"--size is {size}. Give 1 to {MAX_SIZE} pixels, or leave it out.")
     root, table, files = _open_source(source)
-    work = _work_folder(out, overwrite)
     settings = {"format_version": FORMAT_VERSION, "size": size, "resize": resize}
-    try:
-        with closing(Journal(work, settings, restart=overwrite)) as journal:
-            _store(files, journal, partial(_prepare, root=root, size=size, resize=resize))
-            plan = plan_table(table) if table else plan_files(journal, source)
-            objects, views = write_index(journal, plan, root, work, size=size, resize=resize, skip_broken=skip_broken)
-            _publish(work, out)
-    except sqlite3.Error as error:
-        raise CapsIEError(
-            f"The journal in {work} cannot be used ({error}). Check that the disk has room and that no other pack is "
-            "writing there, and repeat the command; to start again, delete that folder."
-        ) from None
-    shutil.rmtree(work)
+    with locked(out / "pack", out):  # the journal's own lock does not cover the checks before it, or the removal
+        work = _work_folder(out, overwrite)
+        try:
+            with closing(Journal(work, settings, restart=overwrite)) as journal:
+                _store(files, journal, partial(_prepare, root=root, size=size, resize=resize))
+                plan = plan_table(table) if table else plan_files(journal, source)
+                objects, views = write_index(
+                    journal, plan, root, work, size=size, resize=resize, skip_broken=skip_broken
+                )
+                _publish(work, out)
+        except sqlite3.Error as error:
+            raise CapsIEError(
+                f"The journal in {work} cannot be used ({error}). Check that the disk has room and that no other pack "
+                "is writing there, and repeat the command; to start again, delete that folder."
+            ) from None
+        shutil.rmtree(work)
     print(f"Packed {views:,} views of {objects:,} objects into {out} ({journal.image_bytes / 1e6:,.1f} MB).")
 
 
