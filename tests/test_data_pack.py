@@ -322,3 +322,8 @@ def test_what_cannot_be_packed_is_refused_before_anything_is_written(root, out, 
         with pytest.raises(CapsIEError, match=message):
             pack(source, out=out, size=size)
     assert not out.exists()
+
+
+def test_resize_without_a_size_is_named(root, out, caplog):
+    pack(root, out=out, resize="stretch")
+    assert "--resize has no effect" in caplog.text

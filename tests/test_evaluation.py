@@ -279,3 +279,8 @@ def test_the_monitor_warns_of_collapse_and_copes_with_little_data(model):
     assert report.scores["mrr"] == pytest.approx((1 + 1 / 2 + 1 / 3 + 1 / 4) / 4)
     assert Monitor(NoiseViews([3]), NoiseViews([]), 3).score(model, final=True).scores == {}
     assert list(Monitor(NoiseViews([1]), NoiseViews([1]), 3).score(model, final=False).scores) == ["capsules_in_use"]
+
+
+def test_a_split_without_photographs_is_named(model, benchmark, caplog):
+    evaluate_model(model, benchmark, tasks=["retrieval"], photograph_split="val")
+    assert "--photograph-split has no effect" in caplog.text

@@ -1,5 +1,6 @@
 """The whole evaluation, from a model and data to its results."""
 
+import logging
 import math
 import os
 from collections.abc import Sequence
@@ -29,6 +30,8 @@ from capsie_train.views.view_set import Split, Up
 
 FORMAT_VERSION = 1
 GPU_WORKERS = 8
+
+logger = logging.getLogger(__name__)
 
 
 def evaluate_model(
@@ -66,6 +69,8 @@ def evaluate_model(
     photographs = photographs or first_table(data)
     if rivals and photographs is None:
         raise CapsIEError("--rivals are scored on photographs. Name a folder of them in --photographs.")
+    if photograph_split != "all" and photographs is None:
+        logger.warning("--photograph-split has no effect: no photographs were given.")
 
     with join_world(device) as world:
         with world.first_rank_first():

@@ -1,5 +1,6 @@
 """`capsie-train pack`: many small files become three that workers and ranks share."""
 
+import logging
 import os
 import posixpath
 import shutil
@@ -35,6 +36,8 @@ WAITING_FILES = 256
 WAITING_BYTES = 64 << 20
 COMMIT_SECONDS = 2.0
 
+logger = logging.getLogger(__name__)
+
 
 class SourceFile(NamedTuple):
     name: str
@@ -67,6 +70,8 @@ def pack(
     out = Path(out)
     if size is not None and not 1 <= size <= MAX_SIZE:
         raise CapsIEError(f"--size is {size}. Give 1 to {MAX_SIZE} pixels, or leave it out.")
+    if size is None and resize != "pad":
+        logger.warning("--resize has no effect: without --size the images stay as they are.")
     root, table, files = _open_source(source)
     settings = {"format_version": FORMAT_VERSION, "size": size, "resize": resize}
     with locked(out / "pack", out):  # the journal's own lock does not cover the checks before it, or the removal
