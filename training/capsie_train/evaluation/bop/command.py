@@ -15,6 +15,7 @@ from capsie_train.distributed import starts_as_first_rank
 from capsie_train.evaluation.bop import proposals
 from capsie_train.evaluation.bop.poses import estimate_poses, result_rows, score_poses
 from capsie_train.evaluation.bop.report import poses_report, proposals_report
+from capsie_train.evaluation.report import escaped
 
 MOST_WORKERS = 4  # by default. More threads mostly wait for Python's lock
 
@@ -63,7 +64,7 @@ def evaluate_bop(
             write_text(out / names[2], "\n".join([*result_rows(answers), ""]))
             results = {"templates": count, "true_boxes": not search, "vsd": False, **score_poses(benchmark, answers)}
             lines = poses_report(results)
-        report = "\n".join([f"# {model} on {data}", "", *lines, ""])
+        report = "\n".join([f"# {escaped(model)} on {escaped(str(data))}", "", *lines, ""])
         write_text(out / names[0], report)
         write_text(
             out / names[1], json.dumps({"model": model, "task": task, "every": every, **results}, indent=2) + "\n"
