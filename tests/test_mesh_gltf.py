@@ -59,13 +59,13 @@ def test_samples_of_equal_squares_in_a_row(name, colours):
     assert area(mesh) == len(colours) * np.ptp(mesh.vertices[:, 1]) ** 2
 
 
-@pytest.mark.parametrize(("dtype", "top"), [("u1", 255), ("u2", 65535), ("f4", 1)])
 def test_whole_numbers_may_have_a_decimal_point(gltf, tmp_path):
     gltf.material(gltf.texture())
     gltf.json = json.loads(json.dumps(gltf.json), parse_int=float)
     assert_shows(load(gltf.save(tmp_path)), QUADRANTS)
 
 
+@pytest.mark.parametrize(("dtype", "top"), [("u1", 255), ("u2", 65535), ("f4", 1)])
 def test_vertex_colours_are_linear_and_multiply_the_material(gltf, tmp_path, dtype, top):
     gltf.attributes["COLOR_0"] = gltf.accessor([(top, 0.22 * top, top, top)] * 4, dtype, normalized=top > 1)
     assert_shows(load(gltf.save(tmp_path)), (255, 128, 255))
@@ -171,6 +171,11 @@ def test_what_is_not_read_is_named(gltf, tmp_path):
         load_mesh(gltf.save(tmp_path))
     gltf.json["extensionsRequired"] = ["EXT_meshopt_compression"]
     assert "EXT_meshopt_compression" in refusal(gltf.save(tmp_path))
+
+
+@pytest.mark.parametrize("content", ['\ufeff{"asset": {', '{"asset": {"generator": "é'.encode()[:-1]])
+def test_a_cut_is_called_truncated_whatever_its_characters(tmp_path, content):
+    assert "truncated" in refusal(tmp_path / "a.gltf", content)
 
 
 def test_bad_buffers_and_nodes(gltf, tmp_path):

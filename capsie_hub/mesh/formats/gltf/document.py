@@ -24,8 +24,8 @@ class Document:
         text, self._binary = _chunks(content) if content[:4] == b"glTF"[: len(content)] else (content, None)
         try:
             self.json: Json = json.loads(text, parse_float=_number)
-        except json.JSONDecodeError as error:
-            if text.lstrip().startswith(b"{") and text.count(b"{") > text.count(b"}"):
+        except (json.JSONDecodeError, UnicodeDecodeError) as error:
+            if text.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{") and text.count(b"{") > text.count(b"}"):
                 raise truncated() from error
             raise
         if str(self.json.get("asset", {}).get("version", "2")).startswith("1"):
