@@ -5,6 +5,7 @@ import struct
 import numpy as np
 import pytest
 
+from capsie_hub.mesh import load_mesh
 from mesh_samples import (
     BLUE,
     CORNERS,
@@ -114,6 +115,33 @@ def test_textures_and_strips(tmp_path, layout):
     wedges = [INDICES, "list uchar float texcoord"], [(range(4), np.ravel(UV))]
     for elements in ({"vertex": vertex, "tristrips": strips}, {"vertex": (XYZ, CORNERS), "face": wedges}):
         assert_shows(load(tmp_path / "a.ply", ply(layout, ["TextureFile my scan.png"], **elements)), QUADRANTS)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[:2])
+def test_a_property_name_may_have_spaces(tmp_path, layout):
+    vertex = ["float scalar_C2M signed distances", *XYZ], [(9, *corner) for corner in CORNERS]
+    assert area(load(tmp_path / "a.ply", ply(layout, vertex=vertex, face=([INDICES], [(range(4),)])))) == 4
+
+
+def test_colours_and_faces_that_are_not_read_are_named(tmp_path):
+    wedges = [INDICES, "list uchar float color"], [(range(3), (1, 0, 0) * 3)]
+    undeclared = ply("ascii", vertex=(XYZ, CORNERS), face=([INDICES], [(range(3),)])) + b"3 0 2 3\n"
+    for name, content, warning in (
+        ("a.ply", ply("ascii", vertex=(XYZ, CORNERS), face=wedges), "property color are not read"),
+        ("a.ply", undeclared, "more numbers than its header declares"),
+        ("a.stl", binary_stl().replace(b"\2", b"\1", 1), "room for 2 facets but declares 1"),
+    ):
+        with pytest.warns(UserWarning, match=warning):
+            assert area(load_mesh(write(tmp_path / name, content))) == 2
+
+
+def test_stl_keywords_may_be_split(tmp_path):
+    assert area(load(tmp_path / "a.stl", text_stl("front end").replace("\nend", "\nend "))) == 4
+
+
+@pytest.mark.parametrize("lost", ["endloop\n", "vertex 1 -1 0\n"])
+def test_a_facet_that_lacks_a_line_is_refused(tmp_path, lost):
+    assert "malformed" in refusal(tmp_path / "a.stl", text_stl("").replace(lost, "", 1))
 
 
 def test_a_point_cloud_is_called_one(tmp_path):

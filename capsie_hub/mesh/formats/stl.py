@@ -23,7 +23,7 @@ def read_stl(content: bytes, assets: Assets) -> list[Part]:
     held, rest = divmod(len(content) - HEADER, FACET.itemsize)
     is_exact = (held, rest) == (count, 0)
     if not is_exact and _is_text(content):
-        return _read_text(plain_text(content).lower())
+        return _read_text(plain_text(content).lower().replace(b"end ", b"end"))  # some write "end solid"
     if held < 0:
         raise truncated()
     if count == 0 and rest == 0:  # some writers never go back to fill in the count
@@ -31,6 +31,8 @@ def read_stl(content: bytes, assets: Assets) -> list[Part]:
     check_faces(count)
     if held < count:
         raise truncated()
+    if rest == 0 and content[HEADER + count * FACET.itemsize :].strip(b"\0 \r\n"):
+        assets.warn(f"it has room for {held:,} facets but declares {count:,}, so the rest are left out")
     facets = np.frombuffer(content, FACET, count, HEADER)
     faces = np.arange(3 * count, dtype=np.int32).reshape(-1, 3)
     return [Part(facets["corners"].reshape(-1, 3), faces, _colours(content[: HEADER - 4], facets["attribute"]))]
@@ -55,7 +57,8 @@ def _read_text(text: bytes) -> list[Part]:
     if not closing or re.search(rb"\n\s*solid(?![\s\S]*endsolid)", after):
         raise truncated()
     rows = read_rows(bytes(lines))
-    if (rows.lengths % 3).any() or len(rows.lengths) < len(re.findall(rb"endloop\s+endfacet", text)):
+    count = max(len(re.findall(mark, text)) for mark in (rb"outer\s+loop\s+vertex\s", rb"endloop\s+endfacet"))
+    if (rows.lengths % 3).any() or (rows.lengths < 9).any() or len(rows.lengths) < count:
         raise CapsIEError("some of its facets are malformed. Export it again.")
     vertices = rows.values.reshape(-1, 3)
     return [Part(vertices, triangulate(vertices, np.arange(len(vertices)), rows.lengths // 3)[0])]

@@ -58,7 +58,9 @@ def read_header(content: bytes) -> Header:
                 header.is_text = name == "ascii"
             case ["element", name, count]:
                 element = header.elements[name] = Element(max(int(count), 0))
-            case ["property", *types, name]:
+            case ["property", *words] if len(words) > 1:
+                types = words[: 3 if words[0] == "list" else 1]
+                name = " ".join(words[len(types) :])  # the names of scalar fields may have spaces
                 # Text is parsed into doubles first, and is then read like a binary file.
                 layouts = [struct.Struct(order + ("d" if header.is_text else TYPES[each])) for each in types[-2:]]
                 length = layouts[0] if types[0] == "list" else None
@@ -68,8 +70,8 @@ def read_header(content: bytes) -> Header:
     return header
 
 
-def read_elements(content: bytes, header: Header) -> None:
-    """Fill the header's elements. Whatever follows the last one is ignored."""
+def read_elements(content: bytes, header: Header) -> int:
+    """Fill the header's elements. Returns how many numbers of a text file follow the last one."""
     body = memoryview(content)[header.size :]
     stray = None
     if header.is_text:
@@ -82,6 +84,7 @@ def read_elements(content: bytes, header: Header) -> None:
             start = _read_element(body, start, element)
     except (struct.error, IndexError) as error:
         raise (not_numbers() if stray and stray[0] != b"\0" else truncated()) from error
+    return (len(body) - start) // struct.calcsize("d") if header.is_text else 0
 
 
 def _read_element(body: memoryview, start: int, element: Element) -> int:

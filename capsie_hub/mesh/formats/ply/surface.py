@@ -1,5 +1,7 @@
 """The faces, colours and textures in the tables of a PLY file."""
 
+import re
+
 import numpy as np
 
 from capsie_hub.errors import CapsIEError
@@ -20,6 +22,7 @@ COLOUR_NAMES = (
     "diffuse_r diffuse_g diffuse_b",
     "ambient_red ambient_green ambient_blue",
 )
+COLOUR_LIKE = re.compile(r"(^|_)(red|colou?r|col|f_dc)($|_)")
 UV_NAMES = ("s t", "u v", "texture_u texture_v", "texture_s texture_t")
 
 
@@ -31,7 +34,8 @@ def read_ply(content: bytes, assets: Assets) -> list[Part]:
     check_faces(polygons.count)
     if not polygons.count and not strips.count:
         raise CapsIEError("it holds no faces, only a point cloud. Reconstruct a surface from it first.")
-    read_elements(content, header)
+    if read_elements(content, header) > 3:  # fewer cannot be a face
+        assets.warn("it holds more numbers than its header declares, so faces may be missing or wrong")
     vertices = _columns(points, ("x y z",))
     if vertices is None:
         raise CapsIEError("its vertices have no x, y and z. Export it again.")
@@ -59,6 +63,9 @@ def read_ply(content: bytes, assets: Assets) -> list[Part]:
     if uv is None:
         if names:
             assets.warn("it names a texture but has no texture coordinates, so a plain colour stands in")
+        unread = [each.name for each in points.properties + polygons.properties if COLOUR_LIKE.search(each.name)]
+        if unread and colours is GREY:
+            assets.warn(f"the colours in its property {unread[0]} are not read, so grey stands in")
         return [from_corners(vertices, faces, colours)]
     numbers = polygons.scalars.get("texnumber", np.zeros(max(polygons.count, 1)))[owners].astype(np.int64)
     parts = []
