@@ -81,6 +81,7 @@ def test_random_polygons_keep_their_area_and_their_side(tmp_path):
         lambda text: text.replace(" ", "\t"),
         lambda text: "  " + text.replace("\n", " \n \t"),
         lambda text: "\ufeff" + text,
+        lambda text: "\ufeff" + text.replace("\n", "\n\ufeff", 1),
         lambda text: text.replace("\n", "\r\n"),
         lambda text: text.replace("\n", "\r"),
         lambda text: text.strip(),
@@ -138,6 +139,7 @@ def test_map_options_and_opacity_maps(tmp_path):
     write(tmp_path / "holes.png", png([[0, 255], [255, 255]]))
     assert_shows(load(poster(tmp_path, "map_Kd -o 0.5 q.png")), [GREEN, RED, YELLOW, BLUE])
     assert_shows(load(poster(tmp_path, "map_Kd -clamp on -o 0.5 q.png")), [GREEN, GREEN, YELLOW, YELLOW])
+    assert_shows(load(poster(tmp_path, "map_Kd -clamp ON -o 0,5 q.png")), [GREEN, GREEN, YELLOW, YELLOW])
     assert_shows(load(poster(tmp_path, "map_Kd q.png\nmap_d holes.png")), [NOTHING, *QUADRANTS[1:]])
 
 
@@ -170,11 +172,15 @@ def test_vertex_colours_give_way_when_white_or_textured(tmp_path):
     [
         ("map_Kd gone.png", "", "gone.png is missing"),
         ("Kd spectral sky.rfl", "", "not RGB"),
+        ("Kd 1 0.", "", "not RGB"),
+        ("map_Kd q.png\nmap_d -s 2 2 q.png", "", "and not its own"),
+        ("newmtl other\nmap_Kd q.png", "usemtl other\nf 1 2 3", "no texture coordinates"),
         ("", "usemtl other\nf 1 2 3", "other is not defined"),
         ("", "cstype bezier\nsurf 0 1 0 1 1 2 3 4", "free-form"),
     ],
 )
 def test_what_is_not_drawn_is_named(tmp_path, material, extra, warning):
+    write(tmp_path / "q.png", png())
     with pytest.warns(UserWarning, match=warning):
         load_mesh(write(poster(tmp_path, material), POSTER + extra))
 

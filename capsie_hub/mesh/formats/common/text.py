@@ -33,7 +33,7 @@ def plain_text(content: bytes) -> bytes:
     """The text with ASCII's bytes for ASCII's characters, no byte order mark, and every line ending in a newline."""
     if b"\0" in content[:4] or content.startswith((b"\xff\xfe", b"\xfe\xff")):
         content = str(charset_normalizer.from_bytes(content, cp_isolation=WIDE_ENCODINGS).best() or "").encode()
-    content = content.removeprefix(b"\xef\xbb\xbf").rstrip(b"\0\x1a")
+    content = content.replace(b"\xef\xbb\xbf", b"").rstrip(b"\0\x1a")  # files that were joined have several marks
     return content.replace(b"\r\n", b"\n").replace(b"\r", b"\n") + b"\n"
 
 

@@ -15,7 +15,7 @@ from capsie_hub.mesh.parts import eight_bit
 from capsie_hub.mesh.pictures import Texture
 from capsie_hub.mesh.triangle_mesh import GREY
 
-NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+NUMBER = r"[-+]?(?:\d+[.,]?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 # An option of a map, ahead of the file's name: some take one word, and the others up to three numbers.
 OPTION = re.compile(
     rf"-(blend[uv]|cc|clamp|imfchan|type|texres|colorspace)\s+(\S+)\s+|-(s|o|t|mm|bm|boost)\s+((?:{NUMBER}\s+){{1,3}})"
@@ -102,18 +102,19 @@ class Library:
             return Material(colour, opacity[0])
         if any(_numbers(options.get("t", ""))) or _numbers(options.get("mm", "0 1")) not in ([0], [0, 1]):
             self.assets.warn("the map options -t and -mm are ignored")
-        mask = self.assets.picture(_map(statements["map_d"])[1], definition.folder) if "map_d" in statements else None
-        wrap = CLAMP if options.get("clamp") == "on" else REPEAT
+        mask_options, mask_name = _map(statements.get("map_d", ""))
+        mask = self.assets.picture(mask_name, definition.folder) if mask_name else None
+        if mask is not None and _placement(mask_options) != _placement(options):
+            self.assets.warn("an opacity map (map_d) takes the -s and -o of the colour map, and not its own")
+        wrap = CLAMP if options.get("clamp", "").lower() == "on" else REPEAT
         texture = Texture(picture, (wrap, wrap), mask=None if mask == picture else mask)
-        scale = (*_numbers(options.get("s", "")), 1.0, 1.0)[:2]
-        offset = (*_numbers(options.get("o", "")), 0.0, 0.0)[:2]
-        return Material(colour, opacity[0], texture, scale, offset)
+        return Material(colour, opacity[0], texture, *_placement(options))
 
     def _colour(self, statement: str | None) -> np.ndarray:
         if statement is None:
             return GREY
         values = _numbers(statement)
-        if not values or statement.startswith(("spectral", "xyz")):
+        if len(values) in (0, 2) or statement.startswith(("spectral", "xyz")):
             self.assets.warn(f"the colour {shlex.quote(statement)} is not RGB, so grey stands in")
             return GREY
         colour = np.array(values[:3] if len(values) >= 3 else values[:1] * 3)
@@ -122,6 +123,12 @@ class Library:
 
 def _numbers(text: str) -> list[float]:
     return [float(number) for number in re.findall(NUMBER, text.partition("#")[0].replace(",", "."))]
+
+
+def _placement(options: dict[str, str]) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    scale = (*_numbers(options.get("s", "")), 1.0, 1.0)[:2]
+    offset = (*_numbers(options.get("o", "")), 0.0, 0.0)[:2]
+    return scale, offset
 
 
 def _map(statement: str) -> tuple[dict[str, str], str]:

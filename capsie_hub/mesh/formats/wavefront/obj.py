@@ -57,8 +57,11 @@ def read_obj(content: bytes, assets: Assets) -> list[Part]:
     library = Library(statements.libraries, assets)
     names = list(statements.materials)
     parts = []
-    for key, members in groups(2 * states[polygons, 2] + has_uv):
+    by_key = dict(groups(2 * states[polygons, 2] + has_uv))
+    for key, members in by_key.items():
         material = library.material(names[key // 2], is_alone=len(names) == 1)
+        if material is not None and material.texture is not None and key | 1 not in by_key:
+            assets.warn("a textured part has no texture coordinates, so a plain colour stands in")
         own_uv = uv if key % 2 else None
         parts.append(_part(corners[triangles[members].ravel()], vertices, colours, own_uv, material))
     return parts[::-1]  # of two coincident faces the first is drawn, and a later material is the one painted on top
