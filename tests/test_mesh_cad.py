@@ -108,6 +108,24 @@ def test_step_refusals(tmp_path, monkeypatch):
     assert "Open CASCADE failed on it (status 3)" in refusal(tmp_path / "a.step", content)
 
 
+def test_a_damaged_step_entity_is_named(tmp_path):
+    pytest.importorskip("cascadio")
+    content = (SAMPLES / "pin-inch.stp").read_text().replace("CYLINDRICAL_SURFACE(", "CYLINDRICAL_SURFACE((")
+    with pytest.warns(UserWarning, match="faces may be missing"):
+        load_mesh(write(tmp_path / "a.step", content))
+
+
+def test_3mf_from_slicers(tmp_path):
+    path = tmp_path / "a.3mf"
+    slices = '<slicestack xmlns="http://schemas.microsoft.com/3dmanufacturing/slice/2015/07" id="9">{}</slicestack>'
+    root = model(slices.format('<slice><vertices><vertex x="7" y="7"/></vertices></slice>') + square())
+    name = "Metadata/Slic3r_PE_model.config"
+    volume = '<metadata type="volume" key="volume_type" value="{}"/>'
+    assert area(load(path, package(root, {name: volume.format("ModelPart")}))) == 4
+    with pytest.warns(UserWarning, match="negative volumes"):
+        load_mesh(write(path, package(root, {name: volume.format("NegativeVolume")})))
+
+
 def test_3mf_places_components_from_other_parts(tmp_path):
     link = '<component objectid="1" p:path="/3D/Objects/a.model" transform="{}"/>'
     links = link.format("1 0 0 0 1 0 0 0 1 0 0 0") + link.format("0 2 0 -1 0 0 0 0 1 10 0 0")
@@ -154,7 +172,7 @@ def test_3mf_refusals(tmp_path, monkeypatch):
     ],
 )
 def test_dae_primitives(tmp_path, kind, body, points, expected):
-    mesh = load(tmp_path / "a.dae", dae(f'<{kind} count="1">{VERTEX}{body}</{kind}>', points))
+    mesh = load(tmp_path / "a.dae", dae(f'<{kind} count="1">{VERTEX}{body}</{kind}><{kind} count="0"/>', points))
     assert area(mesh) == expected == normals(mesh)[:, 2].sum()
 
 
@@ -184,6 +202,15 @@ def test_dae_colours_and_textures(tmp_path):
         libraries='<library_images><image id="q"><init_from>file:///C:/maps/my%20q.png</init_from></image></library_images>',
     )
     assert_shows(load(path, content), QUADRANTS)
+    masked = content.replace("</diffuse>", '</diffuse><transparent><texture texture="q"/></transparent>')
+    assert_shows(load(path, masked), QUADRANTS)
+    for changed, warning in (
+        (masked.replace("diffuse>", "specular>"), "opacity map"),
+        (content.replace('texcoord="UV"/>', "><extra><rotateUV>90</rotateUV></extra></texture>"), "rotateUV"),
+        (content.replace(BINDING, ""), "material m is not bound"),
+    ):
+        with pytest.warns(UserWarning, match=warning):
+            load_mesh(write(path, changed))
 
 
 def test_dae_warnings_and_refusals(tmp_path):

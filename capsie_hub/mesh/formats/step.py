@@ -50,12 +50,12 @@ def read_step(content: bytes, assets: Assets) -> list[Part]:
     limits.check_faces(content.count(b"ADVANCED_FACE") + content.count(b"POLY_LOOP"))
     if re.search(rb"\bAPPLIED_EXTERNAL_IDENTIFICATION_ASSIGNMENT\s*\(", content):
         assets.warn("the parts that it keeps in other files are left out")
-    parts = read_gltf(_triangulated(content[:end] + b"END-ISO-10303-21;\n"), assets)
+    parts = read_gltf(_triangulated(content[:end] + b"END-ISO-10303-21;\n", assets), assets)
     unit = _unit(content, assets)
     return [replace(part, vertices=part.vertices / unit) for part in parts]
 
 
-def _triangulated(content: bytes) -> bytes:
+def _triangulated(content: bytes, assets: Assets) -> bytes:
     """As a GLB file, in metres."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "in.step").write_bytes(content)
@@ -69,6 +69,8 @@ def _triangulated(content: bytes) -> bytes:
             )
         if not Path(folder, "out.glb").exists():
             raise CapsIEError("it holds no faces that Open CASCADE can read. Export it with its solids or surfaces.")
+        if b"*** ERR Step" in result.stdout:
+            assets.warn("some of its entities are damaged or absent, so faces may be missing")
         return read_file(Path(folder, "out.glb"))
 
 

@@ -25,7 +25,7 @@ class _Input(NamedTuple):
 
 
 def primitives(geometry: Element) -> list[Element]:
-    return [each for each in geometry.findall("mesh/*") if each.tag in PRIMITIVES]
+    return [each for each in geometry.findall("mesh/*") if each.tag in PRIMITIVES and len(each)]
 
 
 def read_primitive(document: Document, primitive: Element, material: Material | None) -> Part:

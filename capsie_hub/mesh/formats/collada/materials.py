@@ -44,13 +44,19 @@ def read_material(document: Document, binding: Element) -> Material | None:
         colour = emission if emission is not None and emission[:3].any() else colour
     shown = GREY if colour is None else eight_bit(colour[:3])
     opacity = _opacity(effect, shader)
+    mask = shader.find("transparent/texture")
+    texture = None if reference is None else _texture(document, effect, reference.get("texture"))
+    if mask is not None and _texture(document, effect, mask.get("texture")) != texture:
+        document.assets.warn("an opacity map other than the colour texture's own alpha is ignored")
     if reference is None:
         return Material(shown, opacity)
+    if _number(reference, ".//rotateUV", 0.0):
+        document.assets.warn("the rotation of a texture (rotateUV) is ignored")
     sets = {each.get("semantic"): each.get("input_set") for each in binding.iter("bind_vertex_input")}
     return Material(
         shown,
         opacity,
-        _texture(document, effect, reference.get("texture")),
+        texture,
         sets.get(reference.get("texcoord")),
         tuple(_number(reference, f".//repeat{axis}", 1.0) for axis in "UV"),
         tuple(_number(reference, f".//offset{axis}", 0.0) for axis in "UV"),

@@ -35,6 +35,8 @@ def read_dae(content: bytes, assets: Assets) -> list[Part]:
         only = next(iter(bindings.values())) if len(bindings) == 1 else None  # it applies whatever its symbol
         for primitive in primitives(geometry):
             binding = bindings.get(primitive.get("material"), only)
+            if binding is None and primitive.get("material"):
+                assets.warn(f"the material {primitive.get('material')} is not bound, so a plain colour stands in")
             part = read_primitive(document, primitive, None if binding is None else read_material(document, binding))
             count += len(part.faces) * len(matrices)
             check_faces(count)

@@ -69,7 +69,7 @@ class Model:
         match name.rpartition(" ")[2]:
             case "triangle":
                 self._add_triangle(attributes)
-            case "vertex":
+            case "vertex" if "/slice/" not in name:
                 self._object.coordinates.extend([float(attributes[axis]) for axis in "xyz"])
             case "object":
                 self._object = self.objects[int(attributes["id"])] = Object(attributes)

@@ -21,6 +21,8 @@ from capsie_hub.mesh.pictures import Picture, Texture
 
 WRAPS = {"wrap": REPEAT, "mirror": MIRROR, "clamp": CLAMP, "none": CLAMP}
 BUILD = -1
+# PrusaSlicer stores these in the mesh of the object that they act on.
+SLICER_VOLUME = re.compile(rb'key="volume_type"\s+value="(?!ModelPart")')
 
 Key = tuple[str, int]  # a model part, and an object in it or BUILD
 
@@ -35,6 +37,8 @@ def read_3mf(content: bytes, assets: Assets) -> list[Part]:
         raise CapsIEError("it is not a readable 3MF file, which is a zip file. Export it again.") from error
     package = _Package(archive, assets)
     places = placements((package.root(), BUILD), package.children, package.face_count)
+    if SLICER_VOLUME.search(package.read("metadata/slic3r_pe_model.config") or b""):
+        assets.warn("a slicer's modifiers, negative volumes and support markers are drawn as solids")
     return [part.placed(matrices) for key, matrices in places.items() for part in package.parts(key)]
 
 
@@ -50,7 +54,7 @@ class _Package:
         self.faces_read = 0
 
     def root(self) -> str:
-        for relationship in re.findall(rb"<Relationship\s[^>]*>", self._read("_rels/.rels") or b""):
+        for relationship in re.findall(rb"<Relationship\s[^>]*>", self.read("_rels/.rels") or b""):
             if re.search(rb"/3dmodel[\"']", relationship):
                 return _normal(re.findall(rb"Target\s*=\s*[\"'](.*?)[\"']", relationship)[0].decode())
         return "3d/3dmodel.model"
@@ -120,7 +124,7 @@ class _Package:
     def _texture(self, resource: Resource) -> Texture | None:
         name = resource.attributes["path"]
         if name not in self.pictures:
-            content = self._read(_normal(name))
+            content = self.read(_normal(name))
             if content is None:
                 self.assets.warn(f"{name} is missing, so a plain colour stands in")
             self.pictures[name] = None if content is None else self.assets.checked(Picture(name, content))
@@ -136,7 +140,7 @@ class _Package:
 
     def _model(self, path: str) -> Model:
         if path not in self.models:
-            if (content := self._read(path)) is None:
+            if (content := self.read(path)) is None:
                 raise CapsIEError(f"it lacks the model {path}. Export it again.")
             self.faces_read += content.count(b"v1=")
             check_faces(self.faces_read)
@@ -145,7 +149,7 @@ class _Package:
                 self.assets.warn(problem)
         return self.models[path]
 
-    def _read(self, path: str) -> bytes | None:
+    def read(self, path: str) -> bytes | None:
         if (member := self.members.get(path)) is None:
             return None
         self.bytes_read += member.file_size
