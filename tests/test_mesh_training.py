@@ -7,6 +7,7 @@ import pytest
 
 from capsie_train.cli import main
 from capsie_train.data.sources import open_views
+from capsie_train.render.meshes.sources import warn_if_up_is_unused
 from capsie_train.run.state import read_state
 from mesh_samples import lines, write
 from tiny_runs import arguments, write_views
@@ -43,6 +44,13 @@ def test_a_comparison_and_an_evaluation_score_the_meshes_as_they_were_trained_on
 def test_up_without_mesh_files_is_named(tmp_path, caplog):
     open_views([write_views(tmp_path)], "train", image_size=16, up="z")
     assert "--up z has no effect" in caplog.text
+
+
+def test_up_is_named_where_a_dated_folder_looks_like_shapenet(tmp_path, caplog):
+    warn_if_up_is_unused([wedge(tmp_path / "scans/mug/model.obj")], "z")
+    assert not caplog.text
+    warn_if_up_is_unused([wedge(tmp_path / "20240131/mug/model.obj")], "z")
+    assert "--up z has no effect on files in ShapeNet's layout" in caplog.text
 
 
 @pytest.mark.parametrize("names", [["door"], ["door", "window", "wedge"]])

@@ -15,7 +15,7 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh.formats.table import OTHER_SUFFIXES, READERS
 from capsie_train.render.meshes import cache
 from capsie_train.render.meshes.entry import ORIENTATIONS, Loaded, MeshEntry
-from capsie_train.render.meshes.mesh_files import mesh_file
+from capsie_train.render.meshes.mesh_files import SHAPENET, mesh_file
 from capsie_train.render.meshes.sweet_home import read_library
 from capsie_train.render.workers import Mapper
 from capsie_train.views.splits import held_out
@@ -73,9 +73,18 @@ def geometry_files(path: Path) -> list[Path]:
 
 
 def warn_if_up_is_unused(sources: Sequence[str | Path], up: Up) -> None:
-    files = (file for source in sources for file in geometry_files(Path(source).expanduser()))
-    if up != "y" and not any(file.suffix.lower() in READERS for file in files):
+    if up == "y":
+        return
+    files = [file for source in sources for file in geometry_files(Path(source).expanduser())]
+    if not any(file.suffix.lower() in READERS for file in files):
         logger.warning("--up %s has no effect: it applies to mesh files, and the data has none.", up)
+    if fixed := [file for file in files if SHAPENET.search(file.absolute().as_posix())]:
+        logger.warning(
+            "--up %s has no effect on files in ShapeNet's layout, such as %s. "
+            "If they are not ShapeNet's, rename the folder whose name is eight digits.",
+            up,
+            fixed[0],
+        )
 
 
 def collect(sources: Sequence[str | Path], *, image_size: int, up: Up, mapper: Mapper = map) -> Collection:
