@@ -95,6 +95,12 @@ def test_step_keeps_its_frame_units_assembly_and_colours():
     np.testing.assert_allclose(load(SAMPLES / "pin-inch.stp").bounds, [(-1, -1, 0), (1, 1, 4)], atol=0.004)
 
 
+def test_a_comment_does_not_hide_the_step_unit(tmp_path):
+    pytest.importorskip("cascadio")
+    content = (SAMPLES / "pin-inch.stp").read_bytes().replace(b"(#69,#73", b"/* units (all); */ (#69,#73")
+    np.testing.assert_allclose(load(tmp_path / "a.step", content).bounds, [(-1, -1, 0), (1, 1, 4)], atol=0.004)
+
+
 def test_step_refusals(tmp_path, monkeypatch):
     content = (SAMPLES / "pin-inch.stp").read_bytes()
     assert "truncated" in refusal(tmp_path / "a.step", content[:-100])

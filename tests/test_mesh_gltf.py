@@ -192,3 +192,9 @@ def test_instances_and_accessors_without_data_are_counted_first(gltf, tmp_path, 
     nothing = gltf.add("accessors", {"componentType": 5126, "type": "VEC3", "count": count})
     gltf.node["extensions"] = {"EXT_mesh_gpu_instancing": {"attributes": {"TRANSLATION": nothing}}}
     assert cause in refusal(gltf.save(tmp_path))
+
+
+def test_dark_colours_follow_the_srgb_curve(gltf, tmp_path):
+    gltf.json["materials"] = [{"pbrMetallicRoughness": {"baseColorFactor": [0.01033, 0.002125, 0.21586, 1]}}]
+    gltf.primitive["material"] = 0
+    assert (255 * load(tmp_path / "a.gltf", json.dumps(gltf.json)).colours[0]).round().tolist() == [26, 7, 128]

@@ -204,3 +204,13 @@ def test_an_empty_library_is_named(tmp_path):
 )
 def test_refusals(tmp_path, text, cause):
     assert cause in refusal(tmp_path / "a.obj", text)
+
+
+@pytest.mark.parametrize("numbers", ["1 0 1 0", "0 1 0 1"])
+def test_vertex_colours_after_a_weight_or_before_an_alpha(tmp_path, numbers):
+    text = lines(CORNERS, "v ").replace("\n", f" {numbers}\n")
+    assert_shows(load(tmp_path / "a.obj", f"{text}f 1 2 3 4\n"), GREEN)
+
+
+def test_a_material_may_continue_on_the_next_line(tmp_path):
+    assert_shows(load(poster(tmp_path, "Kd 0 \\\n 1 0")), GREEN)

@@ -8,9 +8,17 @@ from PIL import Image
 
 from capsie_hub.mesh.drawing.texture import REPEAT, pyramid
 
-GAMMA = 2.2  # between linear light and displayed colours
 LARGE = 4096
 PICTURE_ERRORS = (OSError, ValueError, SyntaxError, NotImplementedError, Image.DecompressionBombError)
+
+
+def to_srgb(light: np.ndarray) -> np.ndarray:
+    light = np.clip(light, 0, 1)
+    return np.where(light <= 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
+
+
+def from_srgb(colours: np.ndarray) -> np.ndarray:
+    return np.where(colours <= 0.04045, colours / 12.92, ((colours + 0.055) / 1.055) ** 2.4)
 
 
 @dataclass(frozen=True)
@@ -69,5 +77,5 @@ class Texture:
         for picture, factor in self.layers:
             image = Image.new("RGB", (1, 1), "white") if picture is None else picture.decode(side).convert("RGB")
             image = self._enlarged(image, side).resize((side, side), Image.Resampling.BILINEAR)
-            light += (np.asarray(image, np.float32) / 255) ** GAMMA * np.array(factor, np.float32)
-        return Image.fromarray(np.rint(np.clip(light, 0, 1) ** (1 / GAMMA) * 255).astype(np.uint8))
+            light += from_srgb(np.asarray(image, np.float32) / 255) * np.array(factor, np.float32)
+        return Image.fromarray(np.rint(to_srgb(light) * 255).astype(np.uint8))

@@ -76,6 +76,8 @@ def _triangulated(content: bytes, assets: Assets) -> bytes:
 
 def _unit(content: bytes, assets: Assets) -> float:
     """The length in metres of the unit that the file's shapes are in. Open CASCADE assumes millimetres too."""
+    # Names and comments may hold any punctuation.
+    content = re.sub(rb"(?s)'[^']*'|/\*.*?\*/", lambda text: b"''" if text[0][:1] == b"'" else b" ", content)
     assigned = re.findall(rb"GLOBAL_UNIT_ASSIGNED_CONTEXT\s*\(\s*\(([^)]*)", content)
     numbers = dict.fromkeys(re.findall(rb"#\d+", b" ".join(assigned)))
     entities = dict(re.findall(rb"(#\d+)\s*=([^;]*_UNIT\b[^;]*)", content))

@@ -1,5 +1,6 @@
 """Numbers from the lines of a text file, without a Python object for each."""
 
+import re
 from typing import NamedTuple
 
 import charset_normalizer
@@ -35,6 +36,11 @@ def plain_text(content: bytes) -> bytes:
         content = str(charset_normalizer.from_bytes(content, cp_isolation=WIDE_ENCODINGS).best() or "").encode()
     content = content.replace(b"\xef\xbb\xbf", b"").rstrip(b"\0\x1a")  # files that were joined have several marks
     return content.replace(b"\r\n", b"\n").replace(b"\r", b"\n") + b"\n"
+
+
+def joined_lines(text: bytes) -> bytes:
+    """A backslash continues a line of OBJ or MTL, unless that is a comment, which may end in a Windows folder."""
+    return re.sub(rb"(?m)^[ \t]*#.*", b"", text).replace(b"\\\n", b" ") if b"\\\n" in text else text
 
 
 def as_name(name: bytes) -> str:

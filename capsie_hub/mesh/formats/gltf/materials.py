@@ -8,7 +8,7 @@ import numpy as np
 from capsie_hub.mesh.drawing.texture import CLAMP, MIRROR, REPEAT
 from capsie_hub.mesh.formats.gltf.document import Document, Json, embedded, extension
 from capsie_hub.mesh.parts import eight_bit
-from capsie_hub.mesh.pictures import GAMMA, Picture, Texture
+from capsie_hub.mesh.pictures import Picture, Texture, to_srgb
 
 WRAPS = {33071: CLAMP, 33648: MIRROR}
 NEAREST = 9728
@@ -41,7 +41,7 @@ class Material:
 
 def displayed(linear: np.ndarray) -> np.ndarray:
     """glTF stores colours, though not textures, as linear light."""
-    return eight_bit(linear) ** (1 / GAMMA)
+    return eight_bit(to_srgb(linear))
 
 
 class Materials:

@@ -10,7 +10,7 @@ import numpy as np
 from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh.assets import Assets
 from capsie_hub.mesh.formats.common.polygons import triangulate
-from capsie_hub.mesh.formats.common.text import Rows, as_name, plain_text, read_rows, word_starts
+from capsie_hub.mesh.formats.common.text import Rows, as_name, joined_lines, plain_text, read_rows, word_starts
 from capsie_hub.mesh.formats.wavefront.mtl import Library, Material
 from capsie_hub.mesh.limits import check_faces
 from capsie_hub.mesh.parts import Part, groups, truncated, unit_range
@@ -82,9 +82,7 @@ def _shape(corner: bytes) -> list[bool]:
 def _sort_lines(text: bytes) -> _Statements:
     found = _Statements()
     vertex_count = uv_count = material = 0
-    # A comment may end in a Windows folder, whose backslash continues nothing.
-    text = re.sub(rb"(?m)^[ \t]*#.*", b"", text).replace(b"\\\n", b" ") if b"\\\n" in text else text
-    for line in io.BytesIO(text):
+    for line in io.BytesIO(joined_lines(text)):
         words = line.split(None, 1)
         if len(words) < 2:
             continue
@@ -126,7 +124,10 @@ def _corners(text: bytes, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _vertex_colours(rows: Rows, text: bytes) -> np.ndarray | None:
     """(V, 3), with NaN for a vertex that has none. They follow the coordinates, or stand in ZBrush's comments."""
     if (rows.lengths >= 6).any():
-        colours = rows.columns(3, 3)
+        # Seven numbers are x y z w r g b or x y z r g b a, and both w and a are nearly always 1.
+        fourth, _, _, seventh = rows.columns(3, 4).T
+        has_weight = (rows.lengths == 7).all() and (fourth == 1).all() and (seventh != 1).any()
+        colours = rows.columns(4 if has_weight else 3, 3)
         return np.where(rows.lengths[:, None] >= 6, unit_range(colours), np.nan)
     painted = b"".join(re.findall(rb"#MRGB ([0-9a-fA-F]+)", text))
     if painted and len(painted) == 8 * len(rows.lengths):
