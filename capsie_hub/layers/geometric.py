@@ -19,6 +19,7 @@ from capsie_hub.precision import at_least_float32, no_autocast
 CELLS_A_SIDE = 2  # each position of the feature map is divided into 2 x 2 cells
 DESCRIPTOR_SIZE = 48
 DEGREE_SIZES = [1, 3, 5, 7]  # how many of a pose's 16 values each degree has
+INVARIANT_GAIN = 0.1  # of degree 0, which says nothing about the view. Left to learn, it swamps the others
 EVEN_SHARE = 0.3  # a capsule with less than this part of an even share of the votes has a short pose
 ACTIVATION_CONTRAST = 0.5  # the root mean square of an image's activation logits
 TINY = 1e-6
@@ -52,15 +53,13 @@ class GeometricProjector(nn.Module):
         self.neck = nn.Sequential(*layers, nn.LayerNorm(hidden))
         self.cells = nn.Linear(hidden, CELLS_A_SIDE**2 * (8 + 16 + DESCRIPTOR_SIZE))
         self.route_weight = nn.Parameter(1.5 * torch.randn(config.capsules, DESCRIPTOR_SIZE))
-        self.vote_gains = nn.Parameter(
-            torch.tensor([[1.0], [0.5], [0.5]]).repeat(config.capsules, 1, 4)
-        )  # (C, votes, degrees)
+        vote_gains = torch.tensor([[1.0], [0.5], [0.5]])
+        self.vote_gains = nn.Parameter(vote_gains.repeat(config.capsules, 1, 4))  # (C, votes, degrees)
         # Uncertain depths are predicted too flat, which would make every turn look smaller than it is.
         self.axis_gains = nn.Buffer(torch.tensor([1, 1, 1.3]), persistent=False)
         self.pose_norm = nn.BatchNorm1d(config.capsules * 16, affine=False)
-        # Degree 0 does not turn, so it says nothing about the view and starts small.
-        self.pose_gains = nn.Parameter(torch.tensor([0.1, 0.5, 1.0, 1.1]).repeat(config.capsules, 1))
-        self.mixing = nn.Parameter(torch.zeros(len(DEGREE_SIZES), config.capsules, config.capsules))
+        self.pose_gains = nn.Parameter(torch.tensor([0.5, 1.0, 1.1]).view(3, 1, 1).repeat(1, config.capsules, 1))
+        self.mixing = nn.Parameter(torch.zeros(3, config.capsules, config.capsules))  # for degrees 1 to 3
         self.identity = nn.Linear(channels + hidden, config.capsules, bias=False)
         self.identity_norm = nn.BatchNorm1d(config.capsules, affine=False)
         rows, columns = ((2 * torch.arange(count) + 1) / count - 1 for count in self.grid)
@@ -108,14 +107,18 @@ class GeometricProjector(nn.Module):
                 [_vote(positions), _vote(parts.normals), parts.learned_votes, torch.ones_like(shares)], dim=2
             )
             couplings = (parts.descriptors @ at_least_float32(self.route_weight).T).softmax(2)  # (N, cells, C)
-            sums, routed = (couplings.mT @ (shares * votes)).split([48, 1], dim=2)
-            poses = (sums.unflatten(2, (3, 16)) * self.vote_gains[..., self.degrees]).sum(2)
+            sums, routed = (couplings.mT @ (shares * votes)).tensor_split([-1], dim=2)
+            poses = (sums.unflatten(2, (-1, 16)) * self.vote_gains[..., self.degrees]).sum(2)
             poses = poses * (routed + EVEN_SHARE / len(self.route_weight)).rsqrt()
-            poses = self.pose_norm(poses.flatten(1).to(dtype)).view_as(poses) * self.pose_gains[:, self.degrees]
-            # A sum of capsules within one degree still turns as that degree does.
-            mixed = [mixing @ values for mixing, values in zip(self.mixing, poses.split(DEGREE_SIZES, 2), strict=True)]
-            poses = poses + torch.cat(mixed, dim=2)
+            poses = self._mixed(self.pose_norm(poses.flatten(1).to(dtype)).view_as(poses))
         return activations.to(dtype), poses.unflatten(2, (4, 4))
+
+    def _mixed(self, poses: Tensor) -> Tensor:
+        """A weighted sum of capsules within one degree still turns as that degree does."""
+        invariant, *turning = poses.split(DEGREE_SIZES, dim=2)
+        scaled = [gains * values for gains, values in zip(self.pose_gains, turning, strict=True)]
+        mixed = [values + mixing @ values for mixing, values in zip(self.mixing, scaled, strict=True)]
+        return torch.cat([INVARIANT_GAIN * invariant, *mixed], dim=2)
 
     def primary_features(self, maps: Tensor) -> tuple[Tensor, Tensor]:
         parts = self.parts(maps)
