@@ -91,12 +91,12 @@ DINO = Recipe(
     objects_per_step=16,
     views_per_object=6,
     renders_per_object=8,
-    epochs=20,
+    epochs=16,
     optimizer="muon",
     learning_rate=2.5e-3,
     weight_decay=0.05,
     schedule="plateau",
-    warmup=0.02,
+    warmup=0.025,
     precision="fast",
 )
 
