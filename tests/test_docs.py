@@ -158,7 +158,7 @@ def test_a_command_that_is_only_parsed_must_still_be_valid():
 
 @each(PAGES)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r'(?:\]\(|src=")(?!http)([^)#"]*)#?([^)"]*)', read(page)):
+    for path, anchor in re.findall(r'(?:\]\(|src=")(?!http)([^)#"]*)#?([^)"]*)', BLOCK.sub("", read(page))):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:

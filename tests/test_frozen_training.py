@@ -29,6 +29,7 @@ TINY = replace(
     renders_per_object=2,
     steps=6,
 )
+THREE_EXACT_STEPS = replace(TINY, steps=3, precision="full")  # bf16 rounds differently for each size of batch
 
 
 @pytest.fixture(autouse=True)
@@ -101,7 +102,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(tmp_path, monkeypatch):
 def as_rank(environment, folder, out):
     os.environ.update(environment)
     RunLog.draw_curves = lambda log: None
-    pretrain(replace(TINY, steps=3), RunOptions(out=out, data=(str(folder),), device="cpu", evaluate_objects=0))
+    pretrain(THREE_EXACT_STEPS, RunOptions(out=out, data=(str(folder),), device="cpu", evaluate_objects=0))
 
 
 def test_two_ranks_fill_one_cache_and_learn_what_one_does(tmp_path, cache):
@@ -115,7 +116,7 @@ def test_two_ranks_fill_one_cache_and_learn_what_one_does(tmp_path, cache):
         rank.join(200)
     assert [rank.exitcode for rank in ranks] == [0, 0]
     files = {file: file.stat().st_mtime_ns for file in cache.rglob("*.safetensors")}
-    one = train(folder, tmp_path / "one", replace(TINY, steps=3))
+    one = train(folder, tmp_path / "one", THREE_EXACT_STEPS)
     assert files and files == {file: file.stat().st_mtime_ns for file in cache.rglob("*.safetensors")}
     name = "projector.reduce.weight"
     torch.testing.assert_close(

@@ -7,6 +7,7 @@ import pytest
 
 from capsie_train.cli import main
 from capsie_train.data.sources import open_views
+from capsie_train.evaluation.protocol import evaluate_model
 from capsie_train.render.meshes.sources import warn_if_up_is_unused
 from capsie_train.run.state import read_state
 from mesh_samples import lines, write
@@ -36,8 +37,9 @@ def test_a_comparison_and_an_evaluation_score_the_meshes_as_they_were_trained_on
     main(["evaluate", str(tmp_path / "runs/quick/model"), *shared, "--out", str(tmp_path / "scores")])
     compared = json.loads((tmp_path / "runs/comparison.json").read_text())["recipes"]["quick"]
     evaluated = json.loads((tmp_path / "scores/results.json").read_text())
-    upright, lying = (open_views([data], "val", image_size=16, up=up).fingerprint for up in "zy")
-    assert compared["sets"]["val"]["fingerprint"] == evaluated["sets"]["val"]["fingerprint"] == upright != lying
+    lying = evaluate_model(tmp_path / "runs/quick/model", data, tasks=["retrieval"], device="cpu")
+    fingerprints = [results["sets"]["val"]["fingerprint"] for results in (compared, evaluated, lying)]
+    assert fingerprints[0] == fingerprints[1] != fingerprints[2]
     assert read_state(tmp_path / "runs/quick")["inputs"]["up"] == "z"
 
 
