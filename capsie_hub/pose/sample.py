@@ -37,7 +37,7 @@ class PoseSample(NamedTuple):
 def load_pose_sample() -> PoseSample:
     """A mesh, and a picture of it on a table among blocks."""
     mesh = _joined([_prism(*part) for part in ENGINE])
-    view = upright_views(20)[4]
+    view = upright_views(20)[5]
     pose = rigid(view, np.array([45, 25, 520]) - view @ (70, 0, 40))
     rows, columns = np.nonzero(render(mesh, pose, INTRINSICS, SIZE).mask)
     box = (int(columns.min()), int(rows.min()), int(columns.max()) + 1, int(rows.max()) + 1)

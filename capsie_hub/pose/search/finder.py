@@ -29,6 +29,7 @@ FINE_STRIDES = (0.027, 0.018, 0.013)
 TOKEN_TOLERANCES = (0.3, 0.2, 0.12, 0.08, 0.08)
 TOKEN_SHARE = 0.1  # of the tokens' matches beside the outline's
 REFINING_MARGIN = 1.25
+WIDER_MARGIN = 1.9
 RANK_WEIGHT = 0.15  # of a candidate's score before it was drawn, beside its agreement
 WINDOW_WEIGHT = 0.5  # of a window's score in the frame, beside its best template's
 ALTERNATIVE_SHARE = 0.85  # of the best candidate's agreement
@@ -80,12 +81,18 @@ class Finder:
         return self._finished(photograph, self._verified(photograph, place, CANDIDATES))
 
     def anywhere(self, frame: FrameTokens) -> Finding:
+        photograph = frame.photograph
         tried = []
         for place in self._places(frame)[:PLACES]:
-            tried.append(self._verified(frame.photograph, place, PLACE_CANDIDATES))
+            tried.append(self._verified(photograph, place, PLACE_CANDIDATES))
             if _confidence(tried[-1].candidates[0].agreement) > FOUND:
                 break
-        return self._finished(frame.photograph, max(tried, key=lambda verified: verified.candidates[0].score))
+        # A part of the object may pass for the whole, so the best place is boxed again from further back.
+        best = max(tried, key=_best_score).candidates[0]
+        wider = Window.around(moved(best.pose, self.shape.extremes), WIDER_MARGIN)
+        place = foreground_place(wider, self._look(photograph, [wider]).foreground[0])
+        tried.append(self._verified(photograph, place, PLACE_CANDIDATES))
+        return self._finished(photograph, max(tried, key=_best_score))
 
     def _places(self, frame: FrameTokens) -> list[Place]:
         """Best first. The model boxes what it sees in each window, and looks again to compare it with the templates."""
@@ -185,6 +192,10 @@ class Finder:
         picture = drawing.picture(self.network.size, detail=photograph.pixels_across(window))
         pair = np.stack([picture, photograph.crop(window, self.network.size)])
         return agreement(drawing, *self.network.tokens(pair, early=True))
+
+
+def _best_score(verified: _Verified) -> float:
+    return verified.candidates[0].score
 
 
 def _confidence(agreed: float) -> float:
