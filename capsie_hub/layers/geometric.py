@@ -5,7 +5,7 @@ harmonics of both. What the part looks like decides only which capsules get its 
 object exactly as the Wigner predictor expects, and nothing about rotation has to be learned.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from timm.models.vision_transformer import Block
@@ -49,7 +49,7 @@ class GeometricProjector(nn.Module):
         self.position_embedding = nn.Parameter(0.1 * torch.randn(height * width, hidden))
         layers = [Block(hidden, hidden // NECK_HEAD_WIDTH, 2.0, qkv_bias=True) for _ in range(config.neck_layers)]
         for layer in layers:  # with so few tokens, plain attention trains faster than the fused kernel on a CPU
-            layer.attn.fused_attn = False
+            cast(Any, layer.attn).fused_attn = False
         self.neck = nn.Sequential(*layers, nn.LayerNorm(hidden))
         self.cells = nn.Linear(hidden, CELLS_A_SIDE**2 * (8 + 16 + DESCRIPTOR_SIZE))
         self.route_weight = nn.Parameter(1.5 * torch.randn(config.capsules, DESCRIPTOR_SIZE))

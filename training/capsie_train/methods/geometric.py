@@ -92,13 +92,14 @@ def disguised(maps: Tensor, masks: Tensor, usual: Tensor) -> Tensor:
     `maps` is (objects * views, channels, h, w), and `masks` is (objects, views, rows, columns) on any grid.
     """
     objects, views = masks.shape[:2]
+    height, width = maps.shape[2:]
     tokens = maps.flatten(2).mT
-    cover = adaptive_avg_pool2d(masks.to(maps.dtype), maps.shape[2:]).view(len(maps), -1)
-    rows, columns = (torch.linspace(-1, 1, count, device=maps.device) / CENTRE_SPREAD for count in maps.shape[2:])
+    cover = adaptive_avg_pool2d(masks.to(maps.dtype), (height, width)).view(len(maps), -1)
+    rows, columns = (torch.linspace(-1, 1, count, device=maps.device) / CENTRE_SPREAD for count in (height, width))
     weights = (cover < 0.01) * (-(rows[:, None].square() + columns.square()) / 2).exp().flatten() + 1e-6
     shares = (weights / weights.sum(1, keepdim=True)).to(maps.dtype)
     backgrounds = (shares.unsqueeze(1) @ tokens.detach()).squeeze(1) - usual
     chosen = torch.multinomial(backgrounds.float().square().sum(1) + 1e-12, objects)  # plain ones would teach nothing
     offsets = DISGUISE * torch.rand(objects, 1, device=maps.device) * backgrounds[chosen]
     tokens = torch.addcmul(tokens, (3 * cover).clamp_max(1).unsqueeze(2), offsets.repeat_interleave(views, 0)[:, None])
-    return tokens.mT.unflatten(2, maps.shape[2:])
+    return tokens.mT.unflatten(2, (height, width))
