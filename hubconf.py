@@ -42,3 +42,8 @@ def capsie32(pretrained: bool = True, *, device: str = "cpu") -> typing.Any:
 def capsie64(pretrained: bool = True, *, device: str = "cpu") -> typing.Any:
     """ResNet-18 with 64 capsules, in eval mode. With pretrained=False the weights are random."""
     return _load("capsie-64", pretrained, device)
+
+
+def capsie_dino(pretrained: bool = True, *, device: str = "cpu") -> typing.Any:
+    """Geometric capsules on DINOv2-S, which is downloaded once (88 MB). With pretrained=False all is random."""
+    return _load("capsie-dino", pretrained, device)

@@ -32,7 +32,7 @@ def test_a_comparison_and_an_evaluation_score_the_meshes_as_they_were_trained_on
     for name in ("door", "window", "wedge"):
         data = wedge(tmp_path / "data" / f"{name}.obj")
     shared = ["--data", str(data), "--up", "z", "--tasks", "retrieval", "--device", "cpu"]
-    sizes = ["--steps", "1", "--images-per-step", "16", "--encoder", "test_resnet", "--image-size", "16"]
+    sizes = ["--steps", "1", "--images-per-step", "16", "--encoder", "test_resnet", "--image-size", "32"]
     main(["compare", "quick", *shared, *sizes, "--out", str(tmp_path / "runs")])
     main(["evaluate", str(tmp_path / "runs/quick/model"), *shared, "--out", str(tmp_path / "scores")])
     compared = json.loads((tmp_path / "runs/comparison.json").read_text())["recipes"]["quick"]

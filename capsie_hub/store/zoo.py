@@ -66,12 +66,25 @@ _CAPSIE_32 = Weights(
     scores="results.json",
     golden="zoo-golden.npz",
 )
+_CAPSIE_DINO = Weights(
+    name="capsie-dino",
+    purpose="Photographs, at any roll and in clutter: views, rotations, masks and a mesh's pose.",
+    encoder=DINOV2_SMALL,
+    dtype="float32",
+    terms="The backbone is Meta's DINOv2-S (Apache-2.0). It is downloaded from its publisher, and is not changed.",
+    recipe="dino",
+    data=("furniture", "base-meshes", "kaykit", "kenney", "quaternius", "builtin-shapes"),
+    card="dinov2.md",
+    scores="results-dino.json",
+    golden="dino-golden.npz",
+)
 ZOO = {
     weights.name: weights
     for weights in (
         replace(_CAPSIE_32, name="capsie-16", purpose="As capsie-32, with the smallest outputs."),
         _CAPSIE_32,
         replace(_CAPSIE_32, name="capsie-64", purpose="As capsie-32, with twice the capsules."),
+        _CAPSIE_DINO,
     )
 }
 
