@@ -12,7 +12,7 @@ from capsie_hub import CapsIE, CapsIEError, Gallery, Probe
 from capsie_hub.images.cropping import crop_to_objects, object_squares
 from capsie_hub.rotations import to_matrix
 from capsie_train.methods import part_losses
-from capsie_train.methods.geometric import disguised
+from capsie_train.methods.disguise import disguised
 from tiny import random_images, tiny_model
 
 IMAGES = random_images(4)

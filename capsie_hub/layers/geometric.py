@@ -107,7 +107,7 @@ class GeometricProjector(nn.Module):
                 [_vote(positions), _vote(parts.normals), parts.learned_votes, torch.ones_like(shares)], dim=2
             )
             couplings = (parts.descriptors @ at_least_float32(self.route_weight).T).softmax(2)  # (N, cells, C)
-            sums, routed = (couplings.mT @ (shares * votes)).tensor_split([-1], dim=2)
+            sums, routed = (couplings.mT @ (shares * votes)).split([3 * 16, 1], dim=2)
             poses = (sums.unflatten(2, (-1, 16)) * self.vote_gains[..., self.degrees]).sum(2)
             poses = poses * (routed + EVEN_SHARE / len(self.route_weight)).rsqrt()
             poses = self._mixed(self.pose_norm(poses.flatten(1).to(dtype)).view_as(poses))

@@ -3,9 +3,7 @@
 Data without geometry, such as photographs or 3DIEBench, trains it from the rotations alone.
 """
 
-import torch
 from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool2d
 
 from capsie_hub import CapsIE, Encoding
 from capsie_hub.layers.encoders.backbones import Features
@@ -15,10 +13,8 @@ from capsie_train.methods import losses, part_losses
 from capsie_train.methods.base import Terms
 from capsie_train.methods.batches import Batch
 from capsie_train.methods.capsie_contrastive import AllPairsMethod
+from capsie_train.methods.disguise import disguised
 from capsie_train.views.view_set import GEOMETRY_CHANNELS, MASK, NORMAL, POINT, POSITION
-
-DISGUISE = 1.5  # the most that an object takes on of a background's features
-CENTRE_SPREAD = 0.86  # in half widths: a photograph's subject is usually near its middle
 
 
 class GeometricMethod(AllPairsMethod):
@@ -83,23 +79,3 @@ class GeometricMethod(AllPairsMethod):
         }
         is_known = mask.flatten(1).any(1)
         return {name: (weight, batch.gather(error * is_known).mean()) for name, (weight, error) in errors.items()}
-
-
-def disguised(maps: Tensor, masks: Tensor, usual: Tensor) -> Tensor:
-    """Adds to each object's features, in all its views, those by which some background differs from the `usual` ones.
-
-    Only the backgrounds are photographs, so the head would otherwise learn that whatever looks real is background.
-    `maps` is (objects * views, channels, h, w), and `masks` is (objects, views, rows, columns) on any grid.
-    """
-    objects, views = masks.shape[:2]
-    height, width = maps.shape[2:]
-    tokens = maps.flatten(2).mT
-    cover = adaptive_avg_pool2d(masks.to(maps.dtype), (height, width)).view(len(maps), -1)
-    rows, columns = (torch.linspace(-1, 1, count, device=maps.device) / CENTRE_SPREAD for count in (height, width))
-    weights = (cover < 0.01) * (-(rows[:, None].square() + columns.square()) / 2).exp().flatten() + 1e-6
-    shares = (weights / weights.sum(1, keepdim=True)).to(maps.dtype)
-    backgrounds = (shares.unsqueeze(1) @ tokens.detach()).squeeze(1) - usual
-    chosen = torch.multinomial(backgrounds.float().square().sum(1) + 1e-12, objects)  # plain ones would teach nothing
-    offsets = DISGUISE * torch.rand(objects, 1, device=maps.device) * backgrounds[chosen]
-    tokens = torch.addcmul(tokens, (3 * cover).clamp_max(1).unsqueeze(2), offsets.repeat_interleave(views, 0)[:, None])
-    return tokens.mT.unflatten(2, (height, width))
