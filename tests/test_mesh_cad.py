@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 import zipfile
 
 import numpy as np
@@ -117,7 +118,15 @@ def test_step_refusals(tmp_path, monkeypatch):
 def test_a_damaged_step_entity_is_named(tmp_path):
     pytest.importorskip("cascadio")
     content = (SAMPLES / "pin-inch.stp").read_text().replace("CYLINDRICAL_SURFACE(", "CYLINDRICAL_SURFACE((")
-    with pytest.warns(UserWarning, match="faces may be missing"):
+    with pytest.warns(UserWarning) as caught:
+        load_mesh(write(tmp_path / "a.step", content))
+    assert "faces may be missing" in str(caught[0].message)
+
+
+def test_a_step_face_that_cannot_be_drawn_is_counted(tmp_path):
+    pytest.importorskip("cascadio")
+    content = re.sub(r"(CYLINDRICAL_SURFACE\('',#\d+,)[^)]*", r"\g<1>0.", (SAMPLES / "pin-inch.stp").read_text())
+    with pytest.warns(UserWarning, match="1 of its faces could not be turned into triangles"):
         load_mesh(write(tmp_path / "a.step", content))
 
 

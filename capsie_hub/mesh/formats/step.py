@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from codecs import BOM_UTF8
 from dataclasses import replace
 from pathlib import Path
 
@@ -34,12 +35,13 @@ if sys.platform == "linux":
     import resource
     limit = min(each for each in (int(sys.argv[1]), *resource.getrlimit(resource.RLIMIT_DATA)) if each > 0)
     resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
-cascadio.step_to_glb("in.step", "out.glb", tol_linear=0.01, tol_angular=0.25, tol_relative=True, use_parallel=False)
+tolerances = dict(tol_linear=0.01, tol_angular=0.25, tol_relative=True)
+cascadio.step_to_glb("in.step", "out.glb", **tolerances, merge_primitives=False, use_parallel=False)
 """
 
 
 def read_step(content: bytes, assets: Assets) -> list[Part]:
-    content = content.removeprefix(b"\xef\xbb\xbf").lstrip()
+    content = content.removeprefix(BOM_UTF8).lstrip()
     if b"ISO-10303-21" not in content[:1024]:
         raise CapsIEError("it is not a readable STEP file (ISO 10303-21). Export it again, without compression.")
     end = content.rfind(b"END-ISO-10303-21")
@@ -51,6 +53,9 @@ def read_step(content: bytes, assets: Assets) -> list[Part]:
     if re.search(rb"\bAPPLIED_EXTERNAL_IDENTIFICATION_ASSIGNMENT\s*\(", content):
         assets.warn("the parts that it keeps in other files are left out")
     parts = read_gltf(_triangulated(content[:end] + b"END-ISO-10303-21;\n", assets), assets)
+    # Open CASCADE gives one part for each face, and passes over those that it cannot turn into triangles.
+    if (lost := len(re.findall(rb"=\s*ADVANCED_FACE\s*\(", content)) - len(parts)) > 0:
+        assets.warn(f"{lost:,} of its faces could not be turned into triangles, and are left out")
     unit = _unit(content, assets)
     return [replace(part, vertices=part.vertices / unit) for part in parts]
 

@@ -1,6 +1,7 @@
 """Numbers from the lines of a text file, without a Python object for each."""
 
 import re
+from codecs import BOM_UTF8
 from typing import NamedTuple
 
 import charset_normalizer
@@ -34,7 +35,7 @@ def plain_text(content: bytes) -> bytes:
     """The text with ASCII's bytes for ASCII's characters, no byte order mark, and every line ending in a newline."""
     if b"\0" in content[:4] or content.startswith((b"\xff\xfe", b"\xfe\xff")):
         content = str(charset_normalizer.from_bytes(content, cp_isolation=WIDE_ENCODINGS).best() or "").encode()
-    content = content.replace(b"\xef\xbb\xbf", b"").rstrip(b"\0\x1a")  # files that were joined have several marks
+    content = content.replace(BOM_UTF8, b"").rstrip(b"\0\x1a")  # files that were joined have several marks
     return content.replace(b"\r\n", b"\n").replace(b"\r", b"\n") + b"\n"
 
 

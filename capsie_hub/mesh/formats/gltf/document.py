@@ -3,6 +3,7 @@
 import base64
 import json
 import struct
+from codecs import BOM_UTF8
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ class Document:
         try:
             self.json: Json = json.loads(text, parse_float=_number)
         except (json.JSONDecodeError, UnicodeDecodeError) as error:
-            if text.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{") and text.count(b"{") > text.count(b"}"):
+            if text.removeprefix(BOM_UTF8).lstrip().startswith(b"{") and text.count(b"{") > text.count(b"}"):
                 raise truncated() from error
             raise
         if str(self.json.get("asset", {}).get("version", "2")).startswith("1"):

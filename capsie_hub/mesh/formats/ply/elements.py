@@ -2,6 +2,7 @@
 
 import re
 import struct
+from codecs import BOM_UTF8
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -41,7 +42,7 @@ class Header:
 
 
 def read_header(content: bytes) -> Header:
-    if not content[:16].lstrip(b"\xef\xbb\xbf \r\n").lower().startswith(b"ply"):
+    if not content[:16].lstrip(BOM_UTF8 + b" \r\n").lower().startswith(b"ply"):
         raise CapsIEError("it is not a readable PLY file. Export it again.")
     # The data may begin with the byte of a newline, so a carriage return pairs with one only where others do.
     newline = rb"\r\n|[\r\n]" if b"\r\n" in content[:16] or b"\n" in content[:16] else rb"[\r\n]"
