@@ -16,6 +16,7 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.model import CapsIE, Encoding
 from capsie_hub.store.files import atomic_path, refuse_existing
 
+VERSION_KEY = "capsie_format_version"
 OPSET = 18
 FORMAT_VERSION = 1
 MAX_BYTES = 2_000_000_000  # what one ONNX file can hold
@@ -61,10 +62,12 @@ def write_onnx(model: CapsIE, folder: str | Path, *, overwrite: bool = False) ->
     folder = Path(folder).expanduser()
     paths = [folder / name for name in graphs]
     predictor_path = folder / "predictor.onnx"
-    if not overwrite:
-        for path in (*paths, predictor_path):
+    for path in (*paths, predictor_path):
+        if not overwrite:
             refuse_existing(path)
-    metadata = {"capsie_format_version": str(FORMAT_VERSION), "capsie_config": json.dumps(model.config.to_dict())}
+        if path.is_file() and VERSION_KEY.encode() not in path.read_bytes():
+            raise FileExistsError(f"{path} is no export of a CapsIE model, so it is kept. Choose another folder.")
+    metadata = {VERSION_KEY: str(FORMAT_VERSION), "capsie_config": json.dumps(model.config.to_dict())}
     with ExitStack() as written:  # neither file appears until both are complete, and model.onnx's lock covers both
         for path in paths:
             _export(*graphs[path.name], metadata, written.enter_context(atomic_path(path, overwrite=overwrite)))

@@ -217,6 +217,18 @@ def test_a_pack_is_replaced_only_when_asked_and_only_by_a_whole_one(root, out, t
     assert (out / "images.bin").stat().st_size == 15 * 8 * 8 * 3
 
 
+def test_a_reader_sees_the_old_pack_or_the_new_one(root, out):
+    pack(root, out=out, size=16)
+    seen = set()
+    with ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(lambda: [pack(root, out=out, size=size, overwrite=True) for size in (8, 16) * 5])
+        while not writing.done():
+            views = opened(out, size=8)
+            assert views.read(4, [0, 1, 2]).images.shape == (3, 8, 8, 3)
+            seen.add(views.fingerprint)
+    assert len(writing.result()) == 10 and 1 <= len(seen) <= 2
+
+
 def test_two_runs_cannot_write_one_pack(root, out):
     (out / ".unfinished").mkdir(parents=True)
     with closing(Journal(out / ".unfinished", {}, restart=False)), pytest.raises(CapsIEError, match="no other pack"):

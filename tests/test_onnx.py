@@ -79,10 +79,18 @@ def test_the_files_stand_alone_and_are_not_overwritten(exported):
 
 
 def test_overwriting_leaves_no_predictor_of_an_earlier_model(tmp_path, monkeypatch):
-    monkeypatch.setattr(onnx_export, "_export", lambda *args: None)
+    monkeypatch.setattr(onnx_export, "_export", lambda *args: args[-1].write_text(json.dumps(args[-2])))
     write_onnx(tiny_model(), tmp_path)
     write_onnx(tiny_model(predictor="none"), tmp_path, overwrite=True)
     assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "predictor.onnx"])
+def test_overwriting_keeps_another_network(tmp_path, name):
+    (tmp_path / name).write_bytes(b"a detector")
+    with pytest.raises(FileExistsError, match="no export of a CapsIE model"):
+        write_onnx(tiny_model(predictor="none"), tmp_path, overwrite=True)
+    assert (tmp_path / name).read_bytes() == b"a detector"
 
 
 def test_a_missing_exporter_is_named(tmp_path, monkeypatch):

@@ -257,6 +257,7 @@ def test_the_command_prepares_a_mesh_and_says_when_it_guesses_the_lens(workspace
     [
         (["--out", "masks/1.png"], "already exists"),
         (["--out", "frames/1.png", "--overwrite"], "is an input"),
+        (["--out", "saved/config.json", "--overwrite"], "belongs to no"),
         (["--up", "z"], "its own model and up axis"),
         (["--mask", "masks", "--box", "1", "2", "30", "40"], "Give one of them"),
         (["--box", "900", "900", "990", "990"], "1.png: The box"),

@@ -218,6 +218,7 @@ def test_features_are_extracted_once(model):
         (NAMES * 2, {"features": "pose"}, "Choose from"),
         (NAMES * 2, {"features": "poses", "head": "capsule"}, "primary capsules"),
         (NAMES * 2, {"epochs": 0}, "epochs is 0"),
+        (NAMES * 2, {"seed": 2**70}, "seed is"),
         (NAMES * 2, {"validation": 1}, "validation is 1"),
         ([0.5, 2] * 3, {"learning_rate": 1e30, "epochs": 9}, "diverged"),
     ],

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import tyro
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.store.files import atomic_path, refuse_existing, write_text
+from capsie_hub.store.files import atomic_path, refuse_existing, refuse_other_kind, write_text
 
 if TYPE_CHECKING:
     from capsie_hub.pose.estimator import PoseEstimator
@@ -74,6 +74,8 @@ def pose(
             raise CapsIEError(f"{path} is an input or a folder, and would be replaced. Write somewhere else.")
         if not overwrite:
             refuse_existing(path)
+    if out:
+        refuse_other_kind(out, "poses")
     if save:
         check_destination(save, "estimator", overwrite=overwrite)
 

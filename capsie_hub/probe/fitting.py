@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from numbers import Integral
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,8 @@ Examples = Callable[[Tensor], tuple[Tensor, Tensor]]  # indices to inputs and ta
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Repeatable and with gradients, whatever mode the caller is in, and without moving the caller's random stream."""
+    if not isinstance(seed, Integral) or not -(2**63) <= seed < 2**64:
+        raise CapsIEError(f"seed is {seed!r}. Give a whole number that fits in 64 bits, such as 0.")
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
         torch.default_generator.manual_seed(seed)
         yield

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import time
 import weakref
 import zlib
 from collections.abc import Sequence
@@ -23,6 +24,7 @@ MANIFEST = "pack.json"
 INDEX = "views.bin"
 IMAGES = "images.bin"
 UNFINISHED = ".unfinished"
+REPLACING_SECONDS = 2.0  # the longest that a reader waits while a new pack's files are moved in
 
 # A row of views.bin. An object's views are consecutive, and the objects are in the manifest's order.
 ROW = np.dtype(
@@ -46,20 +48,34 @@ def row_checksum(row: np.void, image_checksum: int) -> int:
 
 def find_pack(source: Path) -> Path | None:
     folder = source.parent if source.name == MANIFEST else source
-    return folder if (folder / MANIFEST).is_file() or (folder / UNFINISHED).is_dir() else None
+    # The work folder goes only once the manifest is in place, so a pack that is being replaced shows one of them.
+    return folder if (folder / UNFINISHED).is_dir() or (folder / MANIFEST).is_file() else None
 
 
 class PackedViews(StoredViews):
     def __init__(self, folder: Path, image_size: int, resize: Resize) -> None:
-        if not (folder / MANIFEST).is_file():
-            raise CapsIEError(f"{folder} is an unfinished pack. Repeat the `capsie-train pack` command to finish it.")
         self._folder = folder
+        deadline = time.monotonic() + REPLACING_SECONDS
+        while not self._opened_whole(image_size, resize):
+            if time.monotonic() > deadline or not any((at / MANIFEST).exists() for at in (folder / UNFINISHED, folder)):
+                raise CapsIEError(
+                    f"{folder} is an unfinished pack. Repeat the `capsie-train pack` command to finish it."
+                )
+            time.sleep(0.01)
+
+    def _opened_whole(self, image_size: int, resize: Resize) -> bool:
+        """A new pack first removes the manifest, so one that outlasts the opening belongs to the opened files."""
+        path = self._folder / MANIFEST
+        if not (before := _identity(path)):
+            return False
         try:
-            self._open(json.loads((folder / MANIFEST).read_text(encoding="utf-8")), image_size, resize)
-        except CapsIEError:
-            raise
+            self._open(json.loads(path.read_text(encoding="utf-8")), image_size, resize)
+        except (CapsIEError, FileNotFoundError):
+            if _identity(path) == before:
+                raise
         except (ValueError, LookupError, TypeError, OverflowError) as error:
-            raise CapsIEError(f"{folder / MANIFEST} is damaged ({error!r}). Copy or pack it again.") from None
+            raise CapsIEError(f"{path} is damaged ({error!r}). Copy or pack it again.") from None
+        return _identity(path) == before
 
     def _open(self, manifest: dict[str, Any], image_size: int, resize: Resize) -> None:
         folder = self._folder
@@ -97,6 +113,14 @@ class PackedViews(StoredViews):
             images[position] = decode_stored(content, encoding, side, name, self.image_size, self.resize)
         latents = rows["latent"][:, : self._latent_length].copy()
         return Views(images, rows["rotation"].copy(), latents if latents.size and not np.isnan(latents).any() else None)
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_mtime_ns
 
 
 class _SharedFile:
