@@ -51,8 +51,8 @@ def test_near_views_are_certain_and_right(model):
     found = model.relative_rotation(CHAIR.images[:8], CHAIR.images[nearest], modes=1)
     errors = angle_between(found.rotations[:, 0], relative(rotations[:8], rotations[nearest], "camera"))
     assert errors.median() < 20
-    if found.uncertainty.median() >= 30:
-        pytest.xfail("The calibration is too cautious about near views.")
+    assert found.uncertainty.median() < 30
+    assert uncertainty(model, CHAIR.images[:8], CHAIR.images[:8]).max() < 30
 
 
 def test_the_result_still_unpacks_in_two_and_pickles_whole():

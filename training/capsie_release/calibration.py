@@ -17,20 +17,21 @@ from capsie_hub.rotations import angle_between, relative
 from capsie_hub.store.files import atomic_path
 from capsie_hub.store.storage import write_tensors
 from capsie_hub.uncertainty import CALIBRATION_FILE, COVERAGE, Calibration, Seen, look_at, rotation_cues
+from capsie_train.render import studio_scene
 from capsie_train.render.backgrounds import random_background
 from capsie_train.render.builtin.shapes import build_shape
 from capsie_train.render.cluttered.printing import printed
 from capsie_train.render.live import open_meshes
 from capsie_train.render.meshes.cache import read_mesh
 from capsie_train.render.turntable import turntable_views
-from capsie_train.views.view_set import Scene, Views
+from capsie_train.views.view_set import EULER_ANGLES, Scene, Views
 
 VIEWS = 5
 GUESS_DEGREES = 150  # the error of an unrelated pair: a random rotation is nearer in 68% of the cases
 FIRST_SEED = 10_000  # of plain shapes, beyond those that training and the evaluation use
 
 
-def calibrate(models: list[str], /, *, data: list[str], backgrounds: Path, objects: int = 500) -> None:
+def calibrate(models: list[str], /, *, data: list[str], backgrounds: Path, objects: int = 700) -> None:
     """Fit the uncertainty of one kind of projector, and store it in this checkout.
 
     Args:
@@ -71,7 +72,7 @@ def calibrate(models: list[str], /, *, data: list[str], backgrounds: Path, objec
 
 
 def _groups(data: Sequence[str], backgrounds: Path, size: int, count: int) -> Iterator[Views]:
-    """Near and far views in clutter and alone, turntables, plain cans and bottles, and pictures of nothing."""
+    """Near and far views in each scene, turntables, plain cans and bottles, and pictures of nothing."""
     scenes: tuple[Scene, ...] = ("cluttered", "random")
     sources = [
         [open_meshes(source, "val", image_size=size, scene=scene, backgrounds=backgrounds) for scene in scenes]
@@ -81,15 +82,21 @@ def _groups(data: Sequence[str], backgrounds: Path, size: int, count: int) -> It
         rng = np.random.default_rng(number)
         cluttered, alone = sources[number % len(sources)]
         index = int(rng.integers(len(alone)))
-        turns = rng.uniform(0, rng.choice([20, 90, 200]), VIEWS)
+        shown = np.arange(VIEWS) % rng.choice([VIEWS - 1, VIEWS])  # at times, one picture twice
+        turns = rng.uniform(0, rng.choice([20, 90, 200]), VIEWS)[shown]
         kind = rng.random()
-        if kind < 0.2:
+        if kind < 0.15:
             yield cluttered.sample(index, VIEWS, rng)
-        elif kind < 0.4:
+        elif kind < 0.3:
             yield alone.sample(index, VIEWS, rng)
-        elif kind < 0.65:
+        elif kind < 0.48:
             yield alone.read(index, rng.permutation(alone.settings.views)[:VIEWS].tolist())
-        elif kind < 0.85:
+        elif kind < 0.72:
+            latents = np.stack([studio_scene.random_latent(rng) for _ in range(VIEWS)])[shown]
+            angles = latents[:, EULER_ANGLES]
+            latents[:, EULER_ANGLES] = angles[0] + rng.choice([0.15, 0.3, 1]) * (angles - angles[0])
+            yield studio_scene.views(read_mesh(alone.entries[index], size), latents, size)
+        elif kind < 0.89:
             mesh = read_mesh(alone.entries[index], size)
             assert cluttered.clutter is not None
             mesh = printed(mesh, cluttered.clutter.photographs, rng) if rng.random() < 0.4 else mesh
@@ -97,7 +104,7 @@ def _groups(data: Sequence[str], backgrounds: Path, size: int, count: int) -> It
         else:
             shape = build_shape("can" if rng.random() < 0.8 else "bottle", FIRST_SEED + number)
             views = turntable_views(shape, rng.uniform(0, 360, VIEWS), size, rng)
-            if kind > 0.95:  # the rotations stay, and nothing shows them
+            if kind > 0.96:  # the rotations stay, and nothing shows them
                 views.images[:3] = 255 * random_background(rng, size).clip(0, 1)
                 views.images[3:] = rng.integers(256, size=3)
             yield views
