@@ -208,7 +208,7 @@ def test_rotation_of_a_view_to_itself_is_none(capsys):
         ("search photos photos --csv kept.npz", "--overwrite"),
         ("search photos photos --csv x.png --sheet x.png", "would both write"),
         ("search photos broken.jpg --sheet broken.jpg --overwrite", "which this search reads"),
-        ("search photos photos --save-gallery model --overwrite", "belongs to no gallery"),
+        ("search photos photos --save-gallery model --overwrite", "not a capsie-gallery file"),
         ("search photos photos --csv model/model.safetensors --overwrite", "is no table"),
         ("search photos photos --csv photos/żółw.png --overwrite", "is no table"),
         ("search photos photos --axis-angle 0 0 0 30", "not all zeros"),

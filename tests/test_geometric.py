@@ -63,11 +63,11 @@ def test_a_convolutional_encoder_takes_geometric_votes(tmp_path):
 
 
 def test_a_square_goes_round_the_strongest_region_only():
-    masks = torch.zeros(2, 16, 16)
+    masks = torch.zeros(1, 16, 16)
     masks[0, 2:6, 8:14] = 1
     masks[0, 13, 1] = 1
     side = 1.15 * 6 / 16
-    expected = [[11 / 16 - side / 2, 4 / 16 - side / 2, side], [0, 0, 1]]
+    expected = [[11 / 16 - side / 2, 4 / 16 - side / 2, side]]
     torch.testing.assert_close(object_squares(masks), torch.tensor(expected))
 
 
@@ -79,6 +79,15 @@ def test_cropping_finds_a_small_object_in_a_corner():
     pictures[:, 150:180, 10:40, 0] = 255
     crop = crop_to_objects(pictures, 32, red_cells)[0, :, :, 0] > 127
     assert 0.6 < crop.float().mean() < 0.85 and crop[4:-4, 4:-4].all()
+
+
+@pytest.mark.parametrize("peaks", [(0.1, 0.1), (1, 0.1)])
+def test_a_picture_stays_whole_unless_the_closer_look_finds_the_object(peaks):
+    corner = torch.zeros(1, 16, 16)
+    corner[:, :2, :2] = 1
+    masks = iter(peak * corner for peak in peaks)
+    pictures = torch.from_numpy(random_images(1))
+    assert crop_to_objects(pictures, pictures.shape[1], lambda _: next(masks)).equal(pictures)
 
 
 def test_every_call_crops(model, monkeypatch):

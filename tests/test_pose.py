@@ -137,7 +137,7 @@ def test_threads_and_a_saved_copy_give_the_same_answer(estimator, found, tmp_pat
 
 def test_the_box_refers_to_the_upright_picture(estimator, found):
     sideways = encoded(IMAGE.transpose(Image.Transpose.ROTATE_90), orientation=6)
-    assert estimator.estimate(sideways, box=BOX, intrinsics=INTRINSICS).to_dict() == found.to_dict()
+    assert estimator.estimate(io.BytesIO(sideways), box=BOX, intrinsics=INTRINSICS).to_dict() == found.to_dict()
 
 
 @pytest.mark.parametrize(
@@ -159,7 +159,19 @@ def test_every_form_of_a_mask_reads_alike():
     cut_out = np.dstack([np.zeros_like(np.array(IMAGE)), 255 * MASK.astype(np.uint8)])
     sideways = encoded(Image.fromarray(cut_out).transpose(Image.Transpose.ROTATE_90), orientation=6)
     ones = encoded(Image.fromarray(MASK.astype(np.uint8)))
-    for form in (MASK, 0.9 * MASK, torch.tensor(MASK)[None], Image.fromarray(MASK), ones, cut_out, sideways):
+    specked = MASK.copy()
+    specked[2, 3] = True
+    for form in (
+        MASK,
+        specked,
+        io.BytesIO(ones),
+        0.9 * MASK,
+        torch.tensor(MASK)[None],
+        Image.fromarray(MASK),
+        ones,
+        cut_out,
+        sideways,
+    ):
         image, box = checked_mask(form, SIZE)
         assert np.array_equal(np.array(image) > 0, MASK) and box == BOX
 
@@ -178,6 +190,7 @@ def test_every_form_of_a_mask_reads_alike():
         ({"mask": MASK + 1}, "several labels"),
         ({"intrinsics": INTRINSICS.T}, "transposed"),
         ({"intrinsics": (4.2, 4.2, 160, 120)}, "not in millimetres"),
+        ({"intrinsics": (1e12, 1e12, 160, 120)}, "impossible"),
         ({"intrinsics": (-300, 300, 160, 120)}, "impossible"),
     ],
 )
@@ -205,7 +218,7 @@ def test_a_bad_model_or_mesh_is_explained(projector, mesh, options, message):
 def test_a_missing_extra_is_named():
     script = "import sys; sys.modules['scipy'] = sys.modules['numba'] = None; from capsie_hub import PoseEstimator"
     done = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], capture_output=True, text=True)
-    assert "pip install 'capsie[mesh]'" in done.stderr.splitlines()[-1]
+    assert "pip install '.[mesh]'" in done.stderr.splitlines()[-1]
 
 
 @pytest.mark.filterwarnings("error")
@@ -257,7 +270,12 @@ def test_the_command_prepares_a_mesh_and_says_when_it_guesses_the_lens(workspace
     [
         (["--out", "masks/1.png"], "already exists"),
         (["--out", "frames/1.png", "--overwrite"], "is an input"),
-        (["--out", "saved/config.json", "--overwrite"], "belongs to no"),
+        (["--out", "saved/config.json", "--overwrite"], "not a capsie-poses file"),
+        (["--out", "poses.csv"], "writes JSON"),
+        (["--out", "kept/config.json", "--save", "kept", "--overwrite"], "clashes"),
+        (["--out", "a.json", "--overlay", "a.json"], "clashes"),
+        (["--overlay", "drawn.png"], "takes a folder"),
+        (["--overlay", "saved/config.json"], "takes a folder"),
         (["--up", "z"], "its own model and up axis"),
         (["--mask", "masks", "--box", "1", "2", "30", "40"], "Give one of them"),
         (["--box", "900", "900", "990", "990"], "1.png: The box"),
@@ -267,3 +285,13 @@ def test_the_command_refuses_what_it_would_ignore_or_destroy(workspace, capsys, 
     with pytest.raises(SystemExit):
         main(["pose", "saved", "frames", *flags])
     assert message in capsys.readouterr().err
+
+
+def test_an_empty_mask_stops_the_command_before_it_writes_or_is_skipped(workspace, capsys):
+    Image.new("L", SIZE).save("masks/2.png")
+    command = ["pose", "saved", "frames", "--mask", "masks", "--out", "p.json", "--overlay", "drawn", "--save", "kept"]
+    with pytest.raises(SystemExit):
+        main(command)
+    assert "2.png: The mask is empty" in capsys.readouterr().err
+    main([*command, "--skip-unreadable"])
+    assert [pose["image"] for pose in json.loads(Path("p.json").read_text())["poses"]] == [str(Path("frames/1.png"))]

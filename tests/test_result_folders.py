@@ -47,7 +47,7 @@ def test_results_and_pictures_come_from_one_evaluation(overwrite, tmp_path, monk
 
 def test_another_programs_results_are_not_replaced(tmp_path):
     (tmp_path / "results.json").write_text('{"accuracy": 0.9}')
-    with pytest.raises(FileExistsError, match="belongs to no evaluation"):
+    with pytest.raises(FileExistsError, match="not a capsie-evaluation file"):
         evaluating.evaluate("capsie-16", out=tmp_path, overwrite=True)
 
 

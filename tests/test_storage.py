@@ -198,12 +198,12 @@ def test_a_replaced_file_keeps_its_mode_and_its_link(model, folder, tmp_path):
 
 
 def test_overwrite_replaces_only_the_same_kind(model, folder):
-    with pytest.raises(FileExistsError, match="belongs to no gallery"):
+    with pytest.raises(FileExistsError, match="not a capsie-gallery file"):
         Gallery(model).save(folder, overwrite=True)
     os.truncate(folder / "config.json", 100)
     assert CapsIE.from_pretrained(model.save_pretrained(folder, overwrite=True)).config == model.config
     (folder / "config.json").write_text('{"model_type": "bert"}')
-    with pytest.raises(FileExistsError, match="belongs to no model"):
+    with pytest.raises(FileExistsError, match="not a capsie-model file"):
         model.save_pretrained(folder, overwrite=True)
 
 

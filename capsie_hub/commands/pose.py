@@ -1,6 +1,7 @@
 """`capsie pose`"""
 
 import json
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -49,14 +50,12 @@ def pose(
         save: A folder in which to keep the prepared estimator, to give in place of the mesh next time.
         model: A zoo name, a folder or a Hub id. By default capsie-dino.
         device: Such as cpu, cuda or auto.
-        skip_unreadable: Report unreadable pictures and go on.
+        skip_unreadable: Report unreadable pictures, and those whose own mask is empty or unreadable, and go on.
         overwrite: Replace files that exist.
     """
     from tqdm import tqdm
 
     from capsie_hub.commands.bulk import named_images, note, printable
-    from capsie_hub.images import read_image
-    from capsie_hub.store.storage import check_destination
 
     files = list(dict.fromkeys(file for path in images for file in named_images(path)))
     if overlay and not any(overlay.resolve() == path.resolve() for path in images):  # earlier overlays are no frames
@@ -68,41 +67,20 @@ def pose(
         raise CapsIEError("Both --box and --mask were given. Give one of them.")
     masks = _masks(mask, files)
     overlays = _overlay_paths(overlay, files) if overlay else {}
-    inputs = {path.resolve() for path in (mesh, *files, *masks.values())}
-    for path in (*overlays.values(), *filter(None, [out])):
-        if path.resolve() in inputs or path.is_dir():
-            raise CapsIEError(f"{path} is an input or a folder, and would be replaced. Write somewhere else.")
-        if not overwrite:
-            refuse_existing(path)
-    if out:
-        refuse_other_kind(out, "poses")
-    if save:
-        check_destination(save, "estimator", overwrite=overwrite)
+    _check_outputs({mesh, *files, *masks.values()}, out, overlay, list(overlays.values()), save, overwrite=overwrite)
+    files = _usable(files, masks, box, intrinsics, skip_unreadable=skip_unreadable)
 
     estimator = _estimator(mesh, model, up, device)
     if save:
         estimator.save(save, overwrite=overwrite)
     results = []
     for file in tqdm(files, unit="image", disable=None, leave=False):
-        try:
-            picture = read_image(file)
-        except (CapsIEError, OSError) as error:
-            if not skip_unreadable:
-                raise CapsIEError(f"{error} To pass over such files, add --skip-unreadable.") from None
-            note(f"Skipped: {error}")
-            continue
-        try:
-            source = picture if intrinsics else file  # only the file has the EXIF tags
-            found = estimator.estimate(source, box=box, mask=masks.get(file), intrinsics=intrinsics)
-        except CapsIEError as error:
-            raise CapsIEError(f"{file}: {error}") from None
+        found = estimator.estimate(file, box=box, mask=masks.get(file), intrinsics=intrinsics)
         results.append({"image": str(file), **found.to_dict()})
         tqdm.write(printable(f"{file}: {describe(found)}"))
         if overlay:
             with atomic_path(overlays[file], overwrite=overwrite) as partial:
-                estimator.overlay(picture, found).save(partial, quality=92)
-    if not results:
-        raise CapsIEError("No picture could be read. See the reasons above.")
+                estimator.overlay(file, found).save(partial, quality=92)
     for remark in _remarks({str(result["intrinsics_from"]) for result in results}):
         note(remark)
     if out:
@@ -121,6 +99,69 @@ def describe(found: "Pose") -> str:
     if found.confidence < CONFIDENT:
         return f"{text} (low: the object may be absent, or the pose wrong)"
     return f"{text} (other poses that fit about as well: {len(found.alternatives)})" if found.alternatives else text
+
+
+def _check_outputs(
+    inputs: set[Path], out: Path | None, overlay: Path | None, drawn: list[Path], save: Path | None, *, overwrite: bool
+) -> None:
+    from capsie_hub.images.folders import SUFFIXES
+    from capsie_hub.store.storage import check_destination
+
+    resolved = {path.resolve() for path in inputs}
+    for path in (*drawn, *filter(None, [out])):
+        if path.resolve() in resolved or path.is_dir():
+            raise CapsIEError(f"{path} is an input or a folder, and would be replaced. Write somewhere else.")
+        if not overwrite:
+            refuse_existing(path)
+    if overlay and not overlay.is_dir() and (overlay.exists() or overlay.suffix.lower() in SUFFIXES):
+        raise CapsIEError(f"--overlay takes a folder, and {overlay} names a file. Give a folder for the pictures.")
+    if out:
+        refuse_other_kind(out, "poses")
+        if out.suffix.lower() != ".json":
+            raise CapsIEError(f"--out writes JSON, and {out} is named otherwise. End its name with .json.")
+        is_in_the_way = any(folder.resolve().is_relative_to(out.resolve()) for folder in filter(None, [overlay, save]))
+        if is_in_the_way or (save and out.resolve().is_relative_to(save.resolve())):
+            raise CapsIEError(f"--out {out} clashes with the folder of --save or --overlay. Write it somewhere else.")
+    if save:
+        check_destination(save, "estimator", overwrite=overwrite)
+
+
+def _usable(
+    files: list[Path], masks: dict[Path, Path], box: Four, camera: Four, *, skip_unreadable: bool
+) -> list[Path]:
+    """Every picture is checked first, so that a mistake costs no work and leaves no file in the way of the next try."""
+    from tqdm import tqdm
+
+    from capsie_hub.commands.bulk import note
+    from capsie_hub.images import read_image
+    from capsie_hub.pose.inputs import checked_box, checked_intrinsics, checked_mask
+
+    usable = []
+    for file in tqdm(files, desc="Checking", unit="image", disable=None, leave=False):
+        subject = ""
+        try:
+            size = read_image(file).size
+            subject = f"{file}: "
+            if file in masks:
+                checked_mask(masks[file], size)
+        except (CapsIEError, OSError) as error:
+            if not skip_unreadable:
+                raise CapsIEError(f"{subject}{error} To pass over such files, add --skip-unreadable.") from None
+            note(f"Skipped: {subject}{error}")
+            continue
+        try:
+            if box:
+                checked_box(box, size)
+            if camera:
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")  # the estimate gives them
+                    checked_intrinsics(camera, size)
+        except CapsIEError as error:
+            raise CapsIEError(f"{file}: {error}") from None
+        usable.append(file)
+    if not usable:
+        raise CapsIEError("No picture could be used. See the reasons above.")
+    return usable
 
 
 def _estimator(mesh: Path, model: str | None, up: str | None, device: str) -> "PoseEstimator":

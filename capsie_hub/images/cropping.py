@@ -13,18 +13,21 @@ LOOKS = 2  # the second corrects the first, which sees a small object in only a 
 MARGIN = 1.15  # the crop's side, as a multiple of the object's longer one
 FAINTEST = 0.2  # where no cell of a mask reaches this, no object was found
 SMALLEST_STEP = 0.2  # of one look's crop, as a part of the picture before it
+WHOLE = torch.tensor([0.0, 0.0, 1.0])  # left, top and side, as parts of the picture
 
 
 def crop_to_objects(pictures: Tensor, size: int, masks_of: Callable[[Tensor], Tensor]) -> Tensor:
     """uint8 (N, L, L, 3) to (N, size, size, 3). A picture in which no object is found stays whole."""
     images = [Image.fromarray(picture) for picture in pictures.numpy()]
-    boxes = torch.tensor([0.0, 0.0, 1.0]).repeat(len(images), 1)  # left, top and side, as parts of the picture
+    boxes = WHOLE.repeat(len(images), 1)
     for _ in range(LOOKS):
-        found = object_squares(masks_of(_cut(images, boxes, size)))
+        masks = masks_of(_cut(images, boxes, size))
+        found = object_squares(masks)
         sides = (boxes[:, 2:] * found[:, 2:]).clamp_max(1)
         centres = boxes[:, :2] + boxes[:, 2:] * (found[:, :2] + found[:, 2:] / 2)
         corners = (centres - sides / 2).clamp_min(0).minimum(1 - sides)
-        boxes = torch.cat([corners, sides], dim=1)
+        is_found = masks.amax((1, 2)).unsqueeze(1) >= FAINTEST  # a closer look can show that the first was wrong
+        boxes = torch.cat([corners, sides], dim=1).where(is_found, WHOLE)
     return _cut(images, boxes, size)
 
 
@@ -44,8 +47,7 @@ def object_squares(masks: Tensor) -> Tensor:
         spans.append(torch.stack([covered.argmax(1), count - covered.flip(1).argmax(1)], dim=1) / count)
     low, high = torch.stack(spans, dim=1).unbind(2)  # (N, x and y)
     sides = (MARGIN * (high - low).amax(1, keepdim=True)).clamp_min(SMALLEST_STEP)
-    squares = torch.cat([(low + high - sides) / 2, sides], dim=1)
-    return squares.where(peaks.view(-1, 1) >= FAINTEST, torch.tensor([0.0, 0.0, 1.0]))
+    return torch.cat([(low + high - sides) / 2, sides], dim=1)
 
 
 def _cut(images: list[Image.Image], boxes: Tensor, size: int) -> Tensor:

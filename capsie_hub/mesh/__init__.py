@@ -7,6 +7,8 @@ try:
     from capsie_hub.mesh.triangle_mesh import TriangleMesh
     from capsie_hub.mesh.view import View, render
 except ImportError as error:
-    raise MissingExtraError(f"Meshes need the mesh extra ({error}). Run: pip install 'capsie[mesh]'") from error
+    raise MissingExtraError(
+        f"Meshes need the mesh extra ({error}). In a clone of CapsIE, run: pip install '.[mesh]'"
+    ) from error
 
 __all__ = ["TriangleMesh", "View", "load_mesh", "render"]

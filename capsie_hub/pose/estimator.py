@@ -15,7 +15,14 @@ from capsie_hub.mesh import TriangleMesh, load_mesh
 from capsie_hub.model import CapsIE, checked_model
 from capsie_hub.pose.camera import Photograph, moved
 from capsie_hub.pose.found import Pose, draw_overlay
-from capsie_hub.pose.inputs import assumed_intrinsics, checked_box, checked_intrinsics, checked_mask, checked_up
+from capsie_hub.pose.inputs import (
+    assumed_intrinsics,
+    checked_box,
+    checked_intrinsics,
+    checked_mask,
+    checked_up,
+    rereadable,
+)
 from capsie_hub.pose.network import Network
 from capsie_hub.pose.saving import load_finder, save_finder
 from capsie_hub.pose.search.finder import Finder
@@ -64,6 +71,7 @@ class PoseEstimator:
         """
         if box is not None and mask is not None:
             raise CapsIEError("Both a box and a mask were given. Give one of them.")
+        image = rereadable(image)
         picture = _one_picture(image)
         if intrinsics is None:
             camera, source = assumed_intrinsics(image, picture.size)
@@ -86,7 +94,7 @@ class PoseEstimator:
 
     def overlay(self, image: ImageSource, found: Pose) -> Image.Image:
         """The picture with the outline, orange if the confidence is low, and x, y and z in red, green and blue."""
-        return draw_overlay(_one_picture(image), self._finder.shape, found)
+        return draw_overlay(_one_picture(rereadable(image)), self._finder.shape, found)
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> Path:
         """Write the templates together with the model and the mesh."""

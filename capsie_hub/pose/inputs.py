@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from PIL import ExifTags, Image
+from scipy import ndimage
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images.read import ImageSource, read_alpha, read_header, read_image
@@ -19,7 +20,14 @@ SMALLEST_BOX = 4  # pixels along its longer side
 GUESSED_LENS = 30  # millimetres, on 35 mm film: between a phone's main camera and a webcam
 FILM_DIAGONAL = math.hypot(36, 24)
 SHORTEST_FOCAL = 0.1  # of the picture's longer side: a field of view of 157 degrees
+LONGEST_FOCAL = 1000  # likewise: a small crop from a long lens stays within it
+SPECK = 0.01  # of a mask's largest piece. A smaller one is ignored, since one stray pixel would stretch the box
 MILLIMETRES = {2: 25.4, 3: 10.0, 4: 1.0}  # in each of EXIF's units of resolution
+
+
+def rereadable(source: Any) -> Any:
+    """An open file's bytes, since a picture is read once for its pixels and once for its tags."""
+    return source.read() if hasattr(source, "read") else source
 
 
 def checked_box(box: Any, size: tuple[int, int]) -> Box:
@@ -42,7 +50,7 @@ def checked_box(box: Any, size: tuple[int, int]) -> Box:
 
 def checked_mask(mask: ImageSource, size: tuple[int, int]) -> tuple[Image.Image, Box]:
     """In mode L, with its box. The object is what is over half of the highest value, or what is opaque in a cut-out."""
-    values = _mask_values(mask)
+    values = _mask_values(rereadable(mask))
     if values.shape[::-1] != size:
         raise CapsIEError(
             f"The mask is {' x '.join(map(str, values.shape[::-1]))}, and the picture {size[0]} x {size[1]}. "
@@ -53,7 +61,10 @@ def checked_mask(mask: ImageSource, size: tuple[int, int]) -> tuple[Image.Image,
         raise CapsIEError("The mask is empty, or holds NaN or infinity. Mark the object with 1, 255 or True.")
     if values.dtype.kind in "iu" and highest < 64 and ((values > 0) & (values < highest)).any():
         raise CapsIEError("The mask holds several labels. Give the mask of one object, such as labels == 2.")
-    image = Image.fromarray(np.uint8(255) * (values > highest / 2))
+    pieces, _ = ndimage.label(values > highest / 2, np.ones((3, 3)))
+    areas = np.bincount(pieces.ravel())
+    areas[0] = 0
+    image = Image.fromarray((np.uint8(255) * (areas >= SPECK * areas.max()))[pieces])
     return image, checked_box(image.getbbox(), size)
 
 
@@ -80,7 +91,8 @@ def checked_intrinsics(intrinsics: Any, size: tuple[int, int]) -> np.ndarray:
         raise CapsIEError("intrinsics must be [[fx, s, cx], [0, fy, cy], [0, 0, 1]]. If it is transposed, undo that.")
     matrix[2] = (0, 0, 1)
     fx, fy = matrix[0, 0], matrix[1, 1]
-    if not (SHORTEST_FOCAL * max(size) <= min(fx, fy) and max(fx, fy) <= 4 * min(fx, fy) and abs(matrix[0, 1]) < fx):
+    is_lens = SHORTEST_FOCAL <= min(fx, fy) / max(size) <= LONGEST_FOCAL
+    if not (is_lens and max(fx, fy) <= 4 * min(fx, fy) and abs(matrix[0, 1]) < fx):
         raise CapsIEError(
             f"The intrinsics, with fx {fx:g} and fy {fy:g}, are impossible for a picture of {size[0]} x {size[1]}. "
             "Give the focal lengths in pixels of this picture, and not in millimetres or as fractions."

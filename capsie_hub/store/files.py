@@ -117,7 +117,7 @@ def refuse_existing(path: Path) -> None:
 def refuse_other_kind(path: Path, kind: str) -> None:
     """The JSON file is not parsed, so that a damaged one of the same kind can be replaced."""
     if path.exists() and not re.search(rf'"format":\s*"capsie-{kind}"'.encode(), path.read_bytes()):
-        raise FileExistsError(f"{path} belongs to no {kind}, so it is not replaced. Write somewhere else.")
+        raise FileExistsError(f"{path} is not a capsie-{kind} file, so it is not replaced. Write somewhere else.")
 
 
 def sha256(path: Path) -> str:

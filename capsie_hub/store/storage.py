@@ -153,7 +153,9 @@ def read_config(path: Path, kind: str) -> Manifest:
     found = fields.get("format") if isinstance(fields, dict) else None
     if found != f"capsie-{kind}":
         held = f"a {found}" if isinstance(found, str) and found.startswith("capsie-") else "something else"
-        raise CapsIEError(f"{path} describes {held}, not a capsie-{kind}. Pass a folder that a {kind} was saved to.")
+        raise CapsIEError(
+            f"{path} describes {held}, not a capsie-{kind}. Pass the folder that the {kind} was saved to."
+        )
     manifest = Manifest(path, fields)
     refuse_newer_format(path, manifest.field("format_version", int), FORMAT_VERSION)
     for file in manifest.field("files", dict):

@@ -48,7 +48,9 @@ def read_step(content: bytes, assets: Assets) -> list[Part]:
     if end < 0:
         raise truncated()
     if importlib.util.find_spec("cascadio") is None:
-        raise CapsIEError("it is a STEP file, which needs the step extra. Run: pip install 'capsie[step]'")
+        raise CapsIEError(
+            "it is a STEP file, which needs the step extra. In a clone of CapsIE, run: pip install '.[step]'"
+        )
     limits.check_faces(content.count(b"ADVANCED_FACE") + content.count(b"POLY_LOOP"))
     if re.search(rb"\bAPPLIED_EXTERNAL_IDENTIFICATION_ASSIGNMENT\s*\(", content):
         assets.warn("the parts that it keeps in other files are left out")
