@@ -7,36 +7,33 @@ import numpy as np
 
 from capsie_hub.pose.camera import Photograph, Place, Window, degrees_between, distinct, moved, rolls
 from capsie_hub.pose.network import Look, Network
-from capsie_hub.pose.search.fitting import Matches, filling, robust_fit
+from capsie_hub.pose.search.fitting import filling, robust_fit
 from capsie_hub.pose.search.locating import FrameTokens, foreground_place, template_words
-from capsie_hub.pose.search.matching import agreement, token_matches
+from capsie_hub.pose.search.matching import agreement
 from capsie_hub.pose.search.outline import Edges
 from capsie_hub.pose.search.ranking import Ranker
+from capsie_hub.pose.search.refining import Refinement, outlined
 from capsie_hub.pose.shape import DRAWN_SIZE, Shape
 from capsie_hub.pose.templates import Templates
 
 # These counts are passes of the encoder, and so set the time that an estimate takes.
 LOOKS = 6  # at a place, each with another roll
-CANDIDATES = 6
-REFINEMENTS = 1
+CANDIDATES = 8
 WINDOWS = 20  # in a frame without a box
 PLACES = 4  # of those, the ones that are verified
 PLACE_CANDIDATES = 4
 
 SEPARATION = 30  # degrees between candidates, and between alternatives
 ROUGH_STRIDES = (0.036, 0.027)  # of the search for edges, in half widths of the window
-FINE_STRIDES = (0.027, 0.018, 0.013)
-TOKEN_TOLERANCES = (0.3, 0.2, 0.12, 0.08, 0.08)
-TOKEN_SHARE = 0.1  # of the tokens' matches beside the outline's
-REFINING_MARGIN = 1.25
 WIDER_MARGIN = 1.9
-RANK_WEIGHT = 0.15  # of a candidate's score before it was drawn, beside its agreement
+RANK_WEIGHT = 0.3  # of a candidate's score before it was drawn, beside its agreement
 WINDOW_WEIGHT = 0.5  # of a window's score in the frame, beside its best template's
-ALTERNATIVE_SHARE = 0.85  # of the best candidate's agreement
+ALTERNATIVE_SHARE = 0.8  # of the best candidate's agreement
 UP_TOLERANCE = 40  # degrees
-EVEN_ODDS = 0.35  # the agreement at which the confidence is a half
-ODDS_SLOPE = 18
-FOUND = 0.9  # a confidence that ends the search of a frame
+FOUND = 0.4  # an agreement that ends the search of a frame
+RIVAL_GAP = 0.03  # below the best score
+RIVAL_DEGREES = 10
+RIVAL_OFFSET = 1  # in the shape's radii
 
 
 class Candidate(NamedTuple):
@@ -78,21 +75,21 @@ class Finder:
             self._is_allowed = is_upright
 
     def at(self, photograph: Photograph, place: Place) -> Finding:
-        return self._finished(photograph, self._verified(photograph, place, CANDIDATES))
+        return self._finished(photograph, [self._verified(photograph, place, CANDIDATES)])
 
     def anywhere(self, frame: FrameTokens) -> Finding:
         photograph = frame.photograph
         tried = []
         for place in self._places(frame)[:PLACES]:
             tried.append(self._verified(photograph, place, PLACE_CANDIDATES))
-            if _confidence(tried[-1].candidates[0].agreement) > FOUND:
+            if tried[-1].candidates[0].agreement > FOUND:
                 break
         # A part of the object may pass for the whole, so the best place is boxed again from further back.
         best = max(tried, key=_best_score).candidates[0]
         wider = Window.around(moved(best.pose, self.shape.extremes), WIDER_MARGIN)
         place = foreground_place(wider, self._look(photograph, [wider]).foreground[0])
         tried.append(self._verified(photograph, place, PLACE_CANDIDATES))
-        return self._finished(photograph, max(tried, key=_best_score))
+        return self._finished(photograph, tried)
 
     def _places(self, frame: FrameTokens) -> list[Place]:
         """Best first. The model boxes what it sees in each window, and looks again to compare it with the templates."""
@@ -150,56 +147,39 @@ class Finder:
             {"patches": by_patches, "proposed": proposed, "ranked": ranked[0], "verified": candidates[0].pose},
         )
 
-    def _finished(self, photograph: Photograph, verified: _Verified) -> Finding:
-        best, *others = verified.candidates
-        window = Window.around(moved(best.pose, self.shape.extremes), REFINING_MARGIN)
-        size = 2 * self.network.size
-        seen = self.network.tokens(photograph.crop(window, size)[None], early=True)[0]
-        matched = best.pose
-        for _ in range(REFINEMENTS):
-            drawing = self.shape.draw(matched, window)
-            picture = drawing.picture(size, detail=photograph.pixels_across(window))
-            matches = token_matches(drawing, self.network.tokens(picture[None], early=True)[0], seen)
-            matched = robust_fit(matched, matches, window, TOKEN_TOLERANCES)
-        pose = self._outlined(photograph, matched, window, matches)
-        agreed = self._agreement(photograph, pose)
+    def _finished(self, photograph: Photograph, tried: list[_Verified]) -> Finding:
+        """Refined poses are told apart far better than rough ones, so a close runner-up is refined too."""
+        entries = sorted(((one, place) for place in tried for one in place.candidates), key=lambda pair: -pair[0].score)
+        first = entries[0][0]
+        rivals = [entry for entry in entries if _is_rival(entry[0], first)]
+        finalists = [entries[0], *rivals[:1]]
+        refinements = [Refinement(self.network, self.shape, photograph, one.pose) for one, _ in finalists]
+        (best, verified), refinement = max(zip(finalists, refinements, strict=True), key=lambda pair: pair[1].score)
+        pose = refinement.final_pose()
+        confidence = refinement.confidence()
 
         alternatives: list[tuple[np.ndarray, float]] = []
-        for other in (other for other in others if other.agreement > ALTERNATIVE_SHARE * abs(best.agreement)):
-            outlined = self._outlined(photograph, other.pose, window, None)
+        for other in verified.candidates:
+            if other is best or other.agreement <= ALTERNATIVE_SHARE * best.agreement:
+                continue
+            fitted = outlined(self.shape, photograph, other.pose, refinement.window)
             known = np.stack([pose, *(earlier for earlier, _ in alternatives)])
-            if degrees_between(known, outlined).min() > SEPARATION:
-                alternatives.append((outlined, _confidence(agreed - max(best.agreement - other.agreement, 0))))
-        stages = verified.stages | {"matched": matched, "outlined": pose}
-        return Finding(pose, _confidence(agreed), alternatives, stages)
+            if degrees_between(known, fitted).min() > SEPARATION:
+                alternatives.append((fitted, refinement.confidence(max(best.agreement - other.agreement, 0))))
+        return Finding(
+            pose, confidence, alternatives, verified.stages | {"matched": refinement.matched, "outlined": pose}
+        )
 
-    def _outlined(self, photograph: Photograph, pose: np.ndarray, window: Window, tokens: Matches | None) -> np.ndarray:
-        """The tokens' matches hold what the outline leaves free, such as the turn of a printed can."""
-        edges = None
-        for stride in FINE_STRIDES:
-            drawing = self.shape.draw(pose, window)
-            edges = edges or Edges(photograph, window, drawing.mask)
-            matches = edges.matches(drawing, stride)
-            if tokens is not None:
-                share = TOKEN_SHARE * len(matches.points) / (tokens.weights.sum() + 1e-9)
-                matches = matches.joined(tokens.scaled(share))
-            pose = robust_fit(pose, matches, window, (0.08, 0.04, 0.04))
-        return pose
 
-    def _agreement(self, photograph: Photograph, pose: np.ndarray) -> float:
-        window = self.shape.window(pose)
-        drawing = self.shape.draw(pose, window)
-        picture = drawing.picture(self.network.size, detail=photograph.pixels_across(window))
-        pair = np.stack([picture, photograph.crop(window, self.network.size)])
-        return agreement(drawing, *self.network.tokens(pair, early=True))
+def _is_rival(candidate: Candidate, first: Candidate) -> bool:
+    """Whether it scores almost as well, and is turned or placed differently."""
+    offset = np.linalg.norm(candidate.pose[:3, 3] - first.pose[:3, 3])
+    is_other = offset > RIVAL_OFFSET or degrees_between(candidate.pose, first.pose) > RIVAL_DEGREES
+    return bool(is_other) and first.score - candidate.score < RIVAL_GAP
 
 
 def _best_score(verified: _Verified) -> float:
     return verified.candidates[0].score
-
-
-def _confidence(agreed: float) -> float:
-    return 1 / (1 + math.exp(ODDS_SLOPE * (EVEN_ODDS - agreed)))
 
 
 def _is_upright(ups: np.ndarray) -> np.ndarray:

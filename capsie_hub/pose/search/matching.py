@@ -23,10 +23,13 @@ NEIGHBOURS = np.stack(np.meshgrid([-1, 0, 1], [-1, 0, 1]), axis=2).reshape(9, 2)
 
 
 def agreement(drawing: Drawing, drawn: Tensor, seen: Tensor) -> float:
-    """The mean cosine between the tokens that the shape covers, after subtracting the drawing's mean token."""
+    """The mean squared cosine between the tokens that the shape covers, after subtracting the drawing's mean token.
+
+    Negative cosines count as zero. With the squares, a good fit that is partly hidden beats a fair fit of the whole.
+    """
     weights = _weights(drawing.cells(len(seen))[0])
     mean = weights @ drawn.flatten(0, 1)
-    return float(weights @ torch.cosine_similarity(drawn - mean, seen - mean, dim=2).flatten())
+    return float(weights @ torch.cosine_similarity(drawn - mean, seen - mean, dim=2).flatten().relu().square())
 
 
 def token_matches(drawing: Drawing, drawn: Tensor, seen: Tensor) -> Matches:

@@ -14,6 +14,7 @@ EXPECTED_STEPS = 4
 SPAN = 4  # steps on each side of an edge that tell the object from the background
 LEAST_VARIANCE = 0.5  # of an edge's place, in square steps
 NOISE = 3  # in grey levels
+FAINT_SLOPE = 0.5  # squared, in grey levels a pixel
 BINS = 16  # of each colour channel
 RING = 0.05  # of the window's width: the background that is sampled around the shape
 
@@ -58,6 +59,17 @@ class Edges:
         is_shown = self._photograph.shows(drawing.window.rays(found + stride * normals))  # the border is no edge
         matches = Matches(drawing.points(places, depth), found, normals[:, :, None] * normals[:, None])
         return matches.scaled(is_shown / variance)
+
+
+def edge_support(picture: np.ndarray, drawing: Drawing) -> float:
+    """1 if the picture's edges run along all of the outline, 0 if there are none or they ignore it, -1 if across it."""
+    places, normals, _ = _outline(drawing)
+    columns, rows = ((places + 1) * len(picture) / 2).astype(int).clip(0, len(picture) - 1).T
+    smooth = ndimage.gaussian_filter(picture.astype(np.float32), (1.5, 1.5, 0))
+    slopes = np.stack([np.gradient(smooth, axis=axis)[rows, columns] for axis in (1, 0)], axis=2)  # (N, colours, 2)
+    outward = np.square(slopes @ normals[:, :, None]).sum((1, 2))
+    total = np.square(slopes).sum((1, 2))
+    return float(((2 * outward - total) / (total + FAINT_SLOPE)).sum() / max(len(places), 1))
 
 
 def _chances_by_colour(picture: np.ndarray, inside: np.ndarray) -> np.ndarray:

@@ -1,0 +1,39 @@
+"""The estimator with the trained model, which needs the backbone's download."""
+
+import numpy as np
+import pytest
+import trimesh
+from PIL import Image
+
+from capsie_hub import CapsIE, PoseEstimator
+from capsie_hub.mesh import TriangleMesh, render
+from capsie_hub.pose.camera import degrees_between
+from capsie_hub.pose.sample import load_pose_sample
+from pose_samples import INTRINSICS, SIZE, placed
+from tiny import skip_offline
+
+
+@pytest.fixture(scope="module")
+def model():
+    return skip_offline(CapsIE.from_pretrained, "capsie-dino")
+
+
+def test_the_true_pose_is_confident_and_another_object_is_not(model):
+    sample = load_pose_sample()
+    estimator = PoseEstimator(model, sample.mesh, templates=30)
+    found = estimator.estimate(sample.image, box=sample.box, intrinsics=sample.intrinsics)
+    assert degrees_between(found.matrix, sample.pose) < 3
+    assert np.linalg.norm(found.translation - sample.pose[:3, 3]) < 15  # of 520 mm
+    assert found.confidence > 0.9
+    assert estimator.estimate(sample.image, box=(0, 0, 200, 150), intrinsics=sample.intrinsics).confidence < 0.5
+
+
+def test_a_plain_brick_has_alternatives_and_is_not_found_in_a_blank_picture(model):
+    box = trimesh.creation.box((50, 80, 120))
+    brick = TriangleMesh(box.vertices, box.faces)
+    estimator = PoseEstimator(model, brick, templates=20)
+    view = render(brick, placed(1), INTRINSICS, SIZE)
+    found = estimator.estimate(view.image, mask=view.mask, intrinsics=INTRINSICS)
+    assert found.confidence > 0.9 and found.alternatives
+    assert all(degrees_between(other.matrix, found.matrix) > 160 for other in found.alternatives[:1])
+    assert estimator.estimate(Image.new("RGB", SIZE, "white"), box=(100, 70, 200, 170)).confidence < 0.5
