@@ -20,6 +20,7 @@ from capsie_hub.pose.camera import Photograph, degrees_between, moved, rigid
 from capsie_hub.pose.found import AXIS_COLOURS, OUTLINE_COLOURS, Pose
 from capsie_hub.pose.inputs import assumed_intrinsics, checked_mask
 from capsie_hub.pose.search import finder, locating
+from capsie_hub.pose.search.colours import FrameColours, mesh_histogram
 from capsie_hub.pose.search.fitting import Matches, filling, robust_fit
 from capsie_hub.pose.search.outline import Edges
 from capsie_hub.pose.shape import Shape
@@ -111,6 +112,14 @@ def test_the_box_and_then_the_outline_give_the_true_pose():
         pose = robust_fit(pose, edges.matches(shape.draw(pose, place.window), stride), place.window, [0.1, 0.05, 0.04])
     assert degrees_between(shape.file_pose(pose), TRUTH) < 2
     assert np.linalg.norm(shape.file_pose(pose)[:3, 3] - TRUTH[:3, 3]) < 6  # of 420 mm
+
+
+def test_colours_mark_the_object_and_a_grey_mesh_has_none():
+    mesh = bracket()
+    frame = FrameColours(IMAGE)
+    chances = frame.chances(mesh_histogram(Shape(mesh)), np.array(IMAGE)).numpy()
+    assert chances[MASK].mean() > 0.5 and chances[~MASK].max() < 0.05
+    assert not mesh_histogram(Shape(TriangleMesh(mesh.vertices, mesh.faces))).any()
 
 
 @pytest.mark.parametrize(("up", "axis"), [("z", (0, 0, 1)), ("-y", (0, -1, 0))])

@@ -4,9 +4,11 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from torch.nn.functional import adaptive_avg_pool2d
 
 from capsie_hub.pose.camera import Photograph, Place, Window, degrees_between, distinct, moved, rolls
 from capsie_hub.pose.network import Look, Network
+from capsie_hub.pose.search.colours import mesh_histogram
 from capsie_hub.pose.search.fitting import filling, robust_fit
 from capsie_hub.pose.search.locating import FrameTokens, foreground_place, template_words
 from capsie_hub.pose.search.matching import agreement
@@ -70,6 +72,7 @@ class Finder:
         self.up = up
         self._ranker = Ranker(templates, shape.extremes, network.ranking_channels)
         self._words = template_words(templates, network.locating_channels)
+        self._histogram = mesh_histogram(shape)
         self._is_allowed = np.ones(len(self._ranker.rotations), bool)
         if up is not None and (is_upright := _is_upright(self._ranker.rotations @ up)).any():
             self._is_allowed = is_upright
@@ -87,17 +90,14 @@ class Finder:
         # A part of the object may pass for the whole, so the best place is boxed again from further back.
         best = max(tried, key=_best_score).candidates[0]
         wider = Window.around(moved(best.pose, self.shape.extremes), WIDER_MARGIN)
-        place = foreground_place(wider, self._look(photograph, [wider]).foreground[0])
-        tried.append(self._verified(photograph, place, PLACE_CANDIDATES))
+        tried.append(self._verified(photograph, self._boxed(frame, [wider])[0], PLACE_CANDIDATES))
         return self._finished(photograph, tried)
 
     def _places(self, frame: FrameTokens) -> list[Place]:
         """Best first. The model boxes what it sees in each window, and looks again to compare it with the templates."""
-        windows, scores = zip(*frame.windows(self._words, WINDOWS), strict=True)
-        foregrounds = self._look(frame.photograph, list(windows)).foreground
+        windows, scores = zip(*frame.windows(self._words, self._histogram, WINDOWS), strict=True)
         places: list[tuple[Place, float]] = []
-        for window, foreground, score in zip(windows, foregrounds, scores, strict=True):
-            place = foreground_place(window, foreground)
+        for place, score in zip(self._boxed(frame, list(windows)), scores, strict=True):
             if not any(place.is_near(other) for other, _ in places):
                 places.append((place, score))
         looks = self._look(frame.photograph, [place.window for place, _ in places])
@@ -107,6 +107,13 @@ class Finder:
             ranked = self._ranker.scores(look, np.zeros(1), place.sides).combined
             totals.append(ranked[self._is_allowed].max() + WINDOW_WEIGHT * score)
         return [places[index][0] for index in np.argsort(totals)[::-1]]
+
+    def _boxed(self, frame: FrameTokens, windows: list[Window]) -> list[Place]:
+        """The object in each window, by the model's mask and the mesh's colours."""
+        crops = np.stack([frame.photograph.crop(window, self.network.size) for window in windows])
+        by_colour = adaptive_avg_pool2d(frame.colours.chances(self._histogram, crops), self.network.cells)
+        foregrounds = self.network.look(crops).foreground + by_colour.flatten(1)
+        return [foreground_place(*pair) for pair in zip(windows, foregrounds, strict=True)]
 
     def _look(self, photograph: Photograph, windows: list[Window]) -> Look:
         return self.network.look(np.stack([photograph.crop(window, self.network.size) for window in windows]))

@@ -7,16 +7,18 @@ import torch
 from PIL import Image
 from scipy import ndimage
 from torch import Tensor
-from torch.nn.functional import avg_pool2d, interpolate, max_pool2d, normalize
+from torch.nn.functional import adaptive_avg_pool2d, avg_pool2d, interpolate, max_pool2d, normalize
 
 from capsie_hub.pose.camera import Photograph, Place, Window
 from capsie_hub.pose.network import Network
+from capsie_hub.pose.search.colours import FrameColours
 from capsie_hub.pose.templates import Templates, spread_cells
 
 LEVELS = (3072, 768, 192)  # tokens in each resized copy of the frame
 TILE = 32  # at most, in tokens: attention's cost grows with the square of their number
 WORDS = 12  # tokens of each template that are looked for
 SPANS = (3, 5)  # sides, in tokens, of the squares that are scored
+COLOUR_WEIGHT = 0.35  # beside the cosines of tokens
 OBJECT_SIDE = 1.3  # over that of the square that best matches it
 
 
@@ -25,6 +27,7 @@ class FrameTokens:
 
     def __init__(self, network: Network, photograph: Photograph) -> None:
         self.photograph = photograph
+        self.colours = FrameColours(photograph.image)
         levels = [_level(network, photograph.image, count)[..., network.locating_channels] for count in LEVELS]
         tokens = torch.cat([level.flatten(0, 1) for level in levels])
         self._mean = tokens.mean(0)
@@ -32,11 +35,12 @@ class FrameTokens:
         self._whitening = axes * (variances.abs() + variances.mean() + 1e-6).rsqrt()
         self._levels = [self._whitened(level) for level in levels]
 
-    def windows(self, words: Tensor, count: int) -> list[tuple[Window, float]]:
+    def windows(self, words: Tensor, histogram: np.ndarray, count: int) -> list[tuple[Window, float]]:
         """The best distinct windows for (templates, WORDS, channels) tokens, with their scores. Roll plays no part."""
         whitened = self._whitened(words.flatten(0, 1))
         usual = torch.cat([level.flatten(0, 1) for level in self._levels]).mean(0) @ whitened.T
-        peaks = np.concatenate([self._peaks(level @ whitened.T - usual) for level in self._levels])
+        chances = self.colours.chances(histogram, self.colours.pixels).unsqueeze(0)
+        peaks = np.concatenate([self._peaks(level @ whitened.T - usual, chances) for level in self._levels])
         peaks = peaks[np.argsort(-peaks[:, 0], kind="stable")]
         chosen: list[tuple[Window, float]] = []
         while len(peaks) and len(chosen) < count:
@@ -51,10 +55,10 @@ class FrameTokens:
         """What is common in this frame counts for less."""
         return normalize((tokens - self._mean) @ self._whitening, dim=-1)
 
-    def _peaks(self, cosines: Tensor) -> np.ndarray:
-        """(N, 4) scores, centres and sides in pixels, from (rows, columns, words) cosines."""
+    def _peaks(self, cosines: Tensor, chances: Tensor) -> np.ndarray:
+        """(N, 4) scores, centres and sides in pixels, from (rows, columns, words) cosines and chances by colour."""
         cell = np.divide(self.photograph.image.size, cosines.shape[1::-1])
-        best_word = cosines.amax(2).unsqueeze(0)
+        likeness = cosines.amax(2) + COLOUR_WEIGHT * adaptive_avg_pool2d(chances, (len(cosines), cosines.shape[1]))
         best_nearby = cosines.unsqueeze(0).permute(0, 3, 1, 2)
         peaks = []
         for span in SPANS:
@@ -62,7 +66,7 @@ class FrameTokens:
             best_nearby = max_pool2d(best_nearby, 3, 1, 1)
             by_template = best_nearby[0].permute(1, 2, 0).unflatten(2, (-1, WORDS)).mean(3)
             whole = by_template.topk(min(3, by_template.shape[2])).values.mean(2)
-            scores = whole + _box_mean(best_word, span) - 0.5 * _box_mean(best_word, span + 4)
+            scores = whole + _box_mean(likeness, span) - 0.5 * _box_mean(likeness, span + 4)
             _, rows, columns = (scores == max_pool2d(scores, 3, 1, 1)).nonzero().T.numpy()
             centres = (np.stack([columns, rows], axis=1) + 0.5) * cell
             sides = np.full(len(rows), OBJECT_SIDE * span * cell.mean())

@@ -14,7 +14,7 @@ STAGES = {
     "ranked": "2. Ranked by capsules, parts and patches",
     "verified": "3. Fitted, drawn and verified",
     "matched": "4. Refined by matching patches",
-    "outlined": "5. Refined on the outline: the answer",
+    "outlined": "5. Refined on the outline and repeated: the answer",
 }
 
 
