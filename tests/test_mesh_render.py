@@ -154,7 +154,7 @@ def test_without_the_extra_the_import_names_it(monkeypatch):
     for name in [name for name in sys.modules if name.startswith("capsie_hub.mesh")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "numba", None)
-    with pytest.raises(ImportError, match=r"capsie\[mesh\]") as error:
+    with pytest.raises(ImportError, match=r"\.\[mesh\]") as error:
         importlib.import_module("capsie_hub.mesh")
     assert isinstance(error.value, CapsIEError)
 
