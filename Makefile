@@ -2,6 +2,7 @@ PYTHON ?= python3
 PYTHON310 ?= python3.10
 BIN := .venv/bin
 FLOORS := .venv-floors
+ONNX_TESTS := onnx or reference.md
 INSTALL_OLDEST := $(FLOORS)/bin/uv pip install -q --python $(FLOORS) --resolution lowest-direct
 
 .PHONY: demo test floors
@@ -22,9 +23,9 @@ floors:
 	$(PYTHON310) -m venv --clear $(FLOORS)
 	$(FLOORS)/bin/pip install -q uv
 	$(INSTALL_OLDEST) -e ".[test]"
-	OMP_NUM_THREADS=1 $(FLOORS)/bin/pytest -q -k "not onnx"
+	OMP_NUM_THREADS=1 $(FLOORS)/bin/pytest -q -k "not ($(ONNX_TESTS))"
 	$(INSTALL_OLDEST) -e ".[test,onnx]"
-	OMP_NUM_THREADS=1 $(FLOORS)/bin/pytest -q -k onnx
+	OMP_NUM_THREADS=1 $(FLOORS)/bin/pytest -q -k "$(ONNX_TESTS)"
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

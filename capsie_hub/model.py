@@ -130,7 +130,7 @@ class CapsIE(nn.Module):
             )
         features = self.features(batch)
         invariant, poses = self.head(features)
-        return Encoding._make([features.embedding, invariant if self.config.has_capsules else None, poses])
+        return Encoding(features.embedding, cast(Tensor, invariant if self.config.has_capsules else None), poses)
 
     def features(self, batch: Tensor, *, embed: bool = True) -> Features:
         """The encoder's part of `forward`. Without `embed`, blocks that only the embedding needs are not run."""

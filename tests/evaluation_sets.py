@@ -21,7 +21,7 @@ class NoiseViews(ViewSet):
         latents = rng.uniform([-np.pi / 2] * 3 + [0] * 4, [np.pi / 2] * 3 + [1] * 4, (sum(view_counts), 7))
         cuts = self.view_counts.cumsum()[:-1]
         self.latents = np.split(latents.astype(np.float32), cuts)
-        self.rotations = np.split(rotations_from_latents(latents), cuts)
+        self.rotations = np.split(rotations_from_latents(latents), cuts) if view_counts else []
 
     def read(self, index, views=None):
         count = self.view_counts[index]

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import re
+import socket
 import threading
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -11,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import timm
 import torch
-from huggingface_hub import ModelCard, constants
+from huggingface_hub import ModelCard, constants, file_download, utils
 from safetensors.torch import save
 from torch.testing import assert_close
 
@@ -73,6 +74,17 @@ class StandInHub(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
 
+def forget_sessions():
+    """Clients before 1.0 read the offline switch when they make a session."""
+    if hasattr(utils, "reset_sessions"):
+        utils.reset_sessions()
+
+
+def set_offline(monkeypatch, offline):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+    forget_sessions()
+
+
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), StandInHub)
@@ -81,14 +93,25 @@ def hub(tmp_path, monkeypatch):
     server.is_private = False
     endpoint = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
+    template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+    for module in (constants, file_download):  # older clients copy the template when they are imported
+        monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+    resolve = socket.getaddrinfo
+
+    def only_the_stand_in(host, port, *args, **kwargs):
+        if (host, port) != server.server_address:
+            pytest.fail(f"The client went past the stand-in, to {host}.")
+        return resolve(host, port, *args, **kwargs)
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_the_stand_in)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    set_offline(monkeypatch, False)
     monkeypatch.setenv("HF_TOKEN", "stand-in")
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
     server.shutdown()
     server.server_close()
+    forget_sessions()
 
 
 def test_push_is_one_commit_and_loads_by_revision_and_offline(hub, monkeypatch, tmp_path):
@@ -101,7 +124,7 @@ def test_push_is_one_commit_and_loads_by_revision_and_offline(hub, monkeypatch, 
     assert hub.commits[second]["README.md"] == b"# Mine\n"
     hub.commits[second]["model.py"] = b"raise SystemExit"
     for offline in (False, True):
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        set_offline(monkeypatch, offline)
         assert_close(CapsIE.from_pretrained("org/name").state_dict(), new.state_dict())
         assert_close(CapsIE.from_pretrained("org/name", revision=first).state_dict(), old.state_dict())
     assert hub.requested == {"config.json", "model.safetensors"}
@@ -135,7 +158,7 @@ def test_each_failure_has_its_message(hub, repository, revision, message):
 
 
 def test_offline_and_not_cached(hub, monkeypatch):
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    set_offline(monkeypatch, True)
     with pytest.raises(CapsIEError, match="offline"):
         CapsIE.from_pretrained("org/name")
 
@@ -194,7 +217,7 @@ def test_a_backbone_is_downloaded_once_and_is_part_of_the_fingerprint(on_a_backb
 
 
 def test_offline_a_backbone_needs_a_true_local_copy_and_a_saved_folder_none(on_a_backbone, tmp_path, monkeypatch):
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    set_offline(monkeypatch, True)
     with pytest.raises(CapsIEError, match=r"resolve/1{40}/model.safetensors elsewhere, and set CAPSIE_BACKBONE"):
         CapsIE.from_pretrained("capsie-test")
     monkeypatch.setenv("CAPSIE_BACKBONE", str(tmp_path / "model.safetensors"))

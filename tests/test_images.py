@@ -52,7 +52,8 @@ def test_file_formats(mode, form, options, tolerance):
 @pytest.mark.parametrize(
     ("pixels", "form"),
     [(GREY, "PNG"), (GREY.astype(np.float32) / 255, "TIFF"), (GREY.astype(np.int32), "TIFF")]
-    + [(GREY.astype(np.uint16) * 257, form) for form in ("PNG", "TIFF", "PPM")],
+    + [(GREY.astype(np.uint16) * 257, form) for form in ("PNG", "TIFF")]
+    + [(GREY.astype(np.int32) * 257, "PPM")],  # written with 16 bits
 )
 def test_grey_of_any_depth_is_scaled(pixels, form):
     assert difference(encoded(pixels, form), GREY[..., None]) == 0

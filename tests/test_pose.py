@@ -53,7 +53,8 @@ def found(estimator):
 def encoded(image, form="PNG", *, orientation=1, **tags):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation
-    exif.get_ifd(ExifTags.IFD.Exif).update({ExifTags.Base[name]: value for name, value in tags.items()})
+    if tags:
+        exif[ExifTags.IFD.Exif] = {ExifTags.Base[name]: value for name, value in tags.items()}
     image.save(file := io.BytesIO(), form, exif=exif.tobytes())
     return file.getvalue()
 

@@ -116,7 +116,9 @@ def test_degenerate_capsules_give_finite_values_and_gradients(name, training):
 @every_router
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_reduced_precision_is_routed_in_fp32(name, dtype):
-    layer, *capsules = random_case(name, values=16, dtype=dtype)
+    layer, *capsules = random_case(name, values=16, dtype=torch.float32)  # reduced draws differ between releases
+    layer.to(dtype)
+    capsules = [part.detach().to(dtype).requires_grad_() for part in capsules]
     with torch.autocast("cpu", dtype):
         outputs = layer(*capsules)
     assert all(tensor.isfinite().all() for tensor in with_gradients(outputs, layer, *capsules))
@@ -222,7 +224,7 @@ def test_it_traces_for_any_batch_size(name, monkeypatch):
     monkeypatch.setattr(agreement, "CPU_CHUNK_VOTES", 1)
     options = {"iterations": 2} if hasattr(ROUTERS[name](1, 1), "iterations") else {}
     layer, *capsules = random_case(name, batch=5, dtype=torch.float32, **options)
-    batch = {0: torch.export.Dim("batch")}
+    batch = {0: torch.export.Dim("batch", max=1 << 20)}
     with torch.no_grad():
         program = torch.export.export(layer, tuple(part[:2] for part in capsules), dynamic_shapes=(batch, batch))
         torch.testing.assert_close(program.module()(*capsules), layer(*capsules))

@@ -69,7 +69,7 @@ def read_numbers(text: bytes, dtype: type = np.float64) -> np.ndarray:
     count = len(word_starts(text))
     try:
         values: np.ndarray = np.fromstring(text.replace(b",", b"."), dtype, sep=" ") if count else np.zeros(0, dtype)
-    except ValueError:
+    except (ValueError, DeprecationWarning):  # older NumPy warns, which a program may have made an error
         raise not_numbers() from None
     if len(values) != count:  # older NumPy stops at the first other word
         raise not_numbers()
