@@ -20,7 +20,7 @@ from capsie_hub.pose.templates import Templates
 
 # These counts are passes of the encoder, and so set the time that an estimate takes.
 LOOKS = 6  # at a place, each with another roll
-CANDIDATES = 8
+CANDIDATES = 16
 WINDOWS = 20  # in a frame without a box
 PLACES = 4  # of those, the ones that are verified
 PLACE_CANDIDATES = 4
