@@ -185,6 +185,18 @@ class CapsIE(nn.Module):
 
         return self._output(foreground, images, batch_size, precision, crop)
 
+    def capsule_maps(
+        self, images: Images, *, batch_size: int = 64, precision: Precision = "full", crop: bool = False
+    ) -> Tensor:
+        """(N, C, h, w): the weight that each place of the square input routes to each capsule. An image's sum is 1."""
+        if not self.config.has_capsules:
+            raise CapsIEError("This model has no capsules, so it has no maps of them. Use one like capsie-dino.")
+
+        def routed(model: CapsIE, batch: Tensor) -> Tensor:
+            return model.projector.capsule_maps(model.features(batch, embed=False).maps)
+
+        return self._output(routed, images, batch_size, precision, crop)
+
     @torch.no_grad()
     def predict(self, poses: Tensor, rotation: RotationLike) -> Tensor:
         """The poses expected after a rotation in `config.frame`: an xyzw quaternion, 3x3 matrix or SciPy Rotation.

@@ -30,6 +30,11 @@ class CapsuleProjector(nn.Module):
         dtype = self.primary.pose_conv.weight.dtype
         return activations.to(dtype), self.pose_norm(poses.flatten(1).to(dtype)).unflatten(1, self.pose_shape)
 
+    def capsule_maps(self, maps: Tensor) -> Tensor:
+        """(N, C, h, w): the weight that the primary capsules of each position route to each output capsule."""
+        grid = maps.shape[2:]
+        return self.routing.routed_weights(*self.primary(maps), grid.numel()).mT.unflatten(2, grid)
+
     def primary_features(self, maps: Tensor) -> tuple[Tensor, Tensor]:
         """For probes: the primary poses averaged over the map, and (N, capsules, 1 + pose values) with activations."""
         activations, poses = self.primary(maps)

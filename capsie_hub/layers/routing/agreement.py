@@ -5,6 +5,7 @@ Votes are (N, J, D, I) and shares (N, J, I). The inputs come last because they a
 
 import functools
 import math
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -23,6 +24,7 @@ LEAST_VARIANCE = 5e-4  # for an output whose votes are all alike
 UNIT_ENTROPY = math.log(2 * math.pi * math.e) / 2  # of a Gaussian of variance 1
 
 Route = TypeVar("Route", bound=Callable[..., Capsules])
+Agreement = tuple[Tensor, Tensor, Tensor]  # the outputs' activations and poses, and the last shares
 
 
 def in_chunks(route: Route) -> Route:
@@ -41,6 +43,20 @@ def in_chunks(route: Route) -> Route:
         return torch.cat(routed), torch.cat(routed_poses)
 
     return cast(Route, chunked)
+
+
+class AgreementRouter(Router):
+    """A router whose shares depend on the votes, so that both come from one pass."""
+
+    @abstractmethod
+    def agree(self, activations: Tensor, poses: Tensor) -> Agreement: ...
+
+    @in_chunks
+    def route(self, activations: Tensor, poses: Tensor) -> Capsules:
+        return self.agree(activations, poses)[:2]
+
+    def vote_shares(self, activations: Tensor, poses: Tensor) -> Tensor:
+        return self.agree(activations, poses)[2]
 
 
 def vector_votes(weight: Tensor, poses: Tensor) -> Tensor:

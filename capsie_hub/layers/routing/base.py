@@ -9,6 +9,7 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.precision import at_least_float32, no_autocast
 
 TINY = 1e-12  # keeps quotients and their gradients finite when capsules are silent
+SILENCED = 1e-6  # what is left of inputs that are taken away. A router might divide by a pose of zero
 
 Capsules = tuple[Tensor, Tensor]  # activations (N, capsules) and poses (N, capsules, pose values)
 
@@ -38,6 +39,39 @@ class Router(nn.Module, ABC):
     @abstractmethod
     def route(self, activations: Tensor, poses: Tensor) -> Capsules:
         """The algorithm. Activations are above 0, and weights that are stored in less than fp32 need raising to it."""
+
+    def vote_shares(self, activations: Tensor, poses: Tensor) -> Tensor:
+        """(N, J, I): the weight that `route` gives each input's vote for each output, at any scale.
+
+        A router need not have this. Its `routed_weights` are then estimated from `route` alone.
+        """
+        raise NotImplementedError
+
+    def routed_weights(self, activations: Tensor, poses: Tensor, places: int) -> Tensor:
+        """(N, places, J): the weight that each of `places` equal runs of inputs routes to each output. Sums to 1."""
+        activations, poses = at_least_float32(activations).clamp_min(TINY), at_least_float32(poses)
+        weights = poses.new_empty(len(poses), places, self.outputs)
+        # A subclass that changes `route` alone has inherited the shares of another algorithm.
+        latest = next(vars(kind) for kind in type(self).__mro__ if {"route", "vote_shares"} & vars(kind).keys())
+        with no_autocast(poses.device):
+            for index in range(len(poses)):  # a batch's votes can be gigabytes
+                image = (activations[index, None], poses[index, None])
+                if "vote_shares" in latest:
+                    weights[index] = self.vote_shares(*image)[0].T.unflatten(0, (places, -1)).sum(1)
+                else:
+                    weights[index] = self._weights_by_removal(*image, places)
+        return weights / weights.sum((1, 2), keepdim=True).clamp_min(TINY)
+
+    def _weights_by_removal(self, activations: Tensor, poses: Tensor, places: int) -> Tensor:
+        """(places, J) for one image: the activation that each output loses without each place.
+
+        This is exact where an output's activation is the sum of its shares and each input routes on its own.
+        """
+        presence = (activations / activations.sum()).view(places, -1).sum(1, keepdim=True)
+        kept = torch.ones(places, places).fill_diagonal_(SILENCED).repeat_interleave(self.inputs // places, 1).to(poses)
+        without = torch.cat([self(activations * row, poses * row.unsqueeze(1))[0] for row in kept])
+        lost = (self(activations, poses)[0] - (1 - presence) * without).clamp_min(TINY)
+        return presence * lost / lost.sum(1, keepdim=True)
 
     def penalty(self) -> Tensor | None:
         """A term for the training loss. It depends on the weights alone, so `forward` has nothing to remember."""

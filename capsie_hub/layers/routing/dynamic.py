@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor, nn
 
-from capsie_hub.layers.routing.agreement import dot, in_chunks, vector_votes, weighted_sum
-from capsie_hub.layers.routing.base import TINY, Capsules, Router
+from capsie_hub.layers.routing.agreement import Agreement, AgreementRouter, dot, vector_votes, weighted_sum
+from capsie_hub.layers.routing.base import TINY
 
 
-class DynamicRouting(Router):
+class DynamicRouting(AgreementRouter):
     """An input's coupling to an output grows with the dot product of its vote and that output's squashed sum.
 
     Checked against the authors' code (Sarasra/models, research/capsules). There a capsule is one vector, whose length
@@ -23,18 +23,23 @@ class DynamicRouting(Router):
         spread = outputs / math.sqrt(inputs * pose_values) / 4  # the sums start short, at any size of layer
         self.pose_weight = nn.Parameter(spread * torch.randn(inputs, outputs, pose_values, pose_values))
 
-    @in_chunks
-    def route(self, activations: Tensor, poses: Tensor) -> Capsules:
+    def agree(self, activations: Tensor, poses: Tensor) -> Agreement:
         votes = vector_votes(self.pose_weight, poses * (activations.unsqueeze(2) / _length(poses)))
         logits = torch.zeros_like(votes[:, :, 0])
         for iteration in range(1, self.iterations + 1):
-            total = weighted_sum(logits.softmax(1), votes)
+            couplings = logits.softmax(1)
+            total = weighted_sum(couplings, votes)
             length = _length(total)
             squashed_length = length.square() / (1 + length.square())
             routed = total * (squashed_length / length)
             if iteration < self.iterations:
                 logits = logits + dot(votes, routed)
-        return (squashed_length / squashed_length.sum(1, keepdim=True)).squeeze(2), routed
+        return (squashed_length / squashed_length.sum(1, keepdim=True)).squeeze(2), routed, couplings
+
+    def vote_shares(self, activations: Tensor, poses: Tensor) -> Tensor:
+        return activations.unsqueeze(1) * super().vote_shares(
+            activations, poses
+        )  # here the votes carry the activations
 
 
 def _length(vectors: Tensor) -> Tensor:

@@ -4,18 +4,18 @@ import torch
 from torch import Tensor, nn
 
 from capsie_hub.layers.routing.agreement import (
+    Agreement,
+    AgreementRouter,
     as_shares,
     dot,
     fit_gaussians,
-    in_chunks,
     matrix_votes,
     matrix_weight,
     normalized_logistic,
 )
-from capsie_hub.layers.routing.base import Capsules, Router
 
 
-class EMRouting(Router):
+class EMRouting(AgreementRouter):
     """Fits a diagonal Gaussian to each output's votes. An output is active if they are cheap to describe by it.
 
     Checked against the authors' code (google-research, capsule_em), which gives the floor under the variance, the
@@ -33,8 +33,7 @@ class EMRouting(Router):
         self.activation_bias = nn.Parameter(torch.zeros(outputs))  # beta_a
         self.cost_bias = nn.Parameter(torch.zeros(outputs))  # beta_u
 
-    @in_chunks
-    def route(self, activations: Tensor, poses: Tensor) -> Capsules:
+    def agree(self, activations: Tensor, poses: Tensor) -> Agreement:
         votes = matrix_votes(self.pose_weight, poses)
         presence = as_shares(activations)
         shares = presence.expand(-1, self.outputs, -1) / self.outputs
@@ -46,4 +45,4 @@ class EMRouting(Router):
             if iteration < self.iterations:
                 log_peak = -nn.functional.softplus(-logits) - log_spread.sum(2)
                 shares = presence * (log_peak.unsqueeze(2) - dot(squares, 0.5 / variance)).softmax(1)
-        return normalized_logistic(logits), mean
+        return normalized_logistic(logits), mean, shares

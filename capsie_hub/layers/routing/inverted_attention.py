@@ -4,12 +4,19 @@ import math
 
 from torch import Tensor
 
-from capsie_hub.layers.routing.agreement import as_shares, dot, in_chunks, matrix_votes, matrix_weight, weighted_sum
-from capsie_hub.layers.routing.base import Capsules, Router
+from capsie_hub.layers.routing.agreement import (
+    Agreement,
+    AgreementRouter,
+    as_shares,
+    dot,
+    matrix_votes,
+    matrix_weight,
+    weighted_sum,
+)
 from capsie_hub.layers.routing.dense import LayerNorm
 
 
-class InvertedAttentionRouting(Router):
+class InvertedAttentionRouting(AgreementRouter):
     """Outputs compete for each input by scaled dot products with its votes. A layer norm takes the place of squashing.
 
     Checked against the authors' code (apple/ml-capsules-inverted-attention-routing), in its form with matrix poses.
@@ -23,11 +30,11 @@ class InvertedAttentionRouting(Router):
         self.pose_weight = matrix_weight(inputs, outputs, pose_values, gain=math.sqrt(outputs / inputs))
         self.norm = LayerNorm(pose_values)
 
-    @in_chunks
-    def route(self, activations: Tensor, poses: Tensor) -> Capsules:
+    def agree(self, activations: Tensor, poses: Tensor) -> Agreement:
         votes = matrix_votes(self.pose_weight, poses)
         couplings = votes.new_full((1, self.outputs, 1), 1 / self.outputs)
         for _ in range(self.iterations):
             routed = self.norm(weighted_sum(couplings * activations.unsqueeze(1), votes))
             couplings = dot(votes, routed / math.sqrt(self.pose_values)).softmax(1)
-        return (couplings * as_shares(activations)).sum(2), routed
+        shares = couplings * as_shares(activations)
+        return shares.sum(2), routed, shares

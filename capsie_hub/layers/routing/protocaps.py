@@ -23,6 +23,12 @@ class ProtoCapsRouting(Router):
 
     def route(self, activations: Tensor, poses: Tensor) -> Capsules:
         votes = self.project(poses)  # (N, I, D)
-        shares = as_shares(activations) * (self.prototypes.to(votes) @ votes.mT).softmax(1)  # (N, J, I)
+        shares = self._shares(activations, votes)
         support = shares.sum(2)
         return support, shares @ votes / (support.unsqueeze(2) + LEAST_SUPPORT)
+
+    def vote_shares(self, activations: Tensor, poses: Tensor) -> Tensor:
+        return self._shares(activations, self.project(poses))
+
+    def _shares(self, activations: Tensor, votes: Tensor) -> Tensor:
+        return as_shares(activations) * (self.prototypes.to(votes) @ votes.mT).softmax(1)

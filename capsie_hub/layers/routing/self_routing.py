@@ -27,3 +27,7 @@ class SelfRouting(Router):
         routed, votes = sum_votes(route_weight, route_bias, pose_weight, activations, poses)
         routed_poses = votes / routed.clamp_min(TINY).unsqueeze(1)
         return routed.T.contiguous(), routed_poses.permute(2, 0, 1).contiguous()
+
+    def vote_shares(self, activations: Tensor, poses: Tensor) -> Tensor:
+        logits = torch.einsum("ijc,nic->nji", self.route_weight.to(poses), poses) + self.route_bias.T
+        return activations.unsqueeze(1) * logits.softmax(1)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from capsie_hub.layers.routing.agreement import LEAST_SUPPORT, as_shares
+from capsie_hub.layers.routing.agreement import LEAST_SUPPORT, Agreement, as_shares
 from capsie_hub.layers.routing.base import Capsules, Router
 from capsie_hub.layers.routing.dense import LayerNorm, Linear, perceptron
 
@@ -31,6 +31,12 @@ class SlotAttentionRouting(Router):
         self.mlp = perceptron(pose_values, 2 * pose_values)
 
     def route(self, activations: Tensor, poses: Tensor) -> Capsules:
+        return self._attend(activations, poses)[:2]
+
+    def vote_shares(self, activations: Tensor, poses: Tensor) -> Tensor:
+        return self._attend(activations, poses)[2]
+
+    def _attend(self, activations: Tensor, poses: Tensor) -> Agreement:
         features = self.input_norm(poses + self.positions)
         presence = as_shares(activations)
         keys, values = self.key(features) / math.sqrt(self.pose_values), self.value(features)
@@ -40,7 +46,7 @@ class SlotAttentionRouting(Router):
             support = shares.sum(2)
             slots = self._gru(shares @ values / (support.unsqueeze(2) + LEAST_SUPPORT), slots)
             slots = slots + self.mlp(self.mlp_norm(slots))
-        return support, slots
+        return support, slots, shares
 
     def _gru(self, updates: Tensor, slots: Tensor) -> Tensor:
         """nn.GRUCell, which could not compute in more precision than its weights have."""

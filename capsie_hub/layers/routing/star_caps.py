@@ -4,21 +4,21 @@ import torch
 from torch import Tensor, nn
 
 from capsie_hub.layers.routing.agreement import (
+    Agreement,
+    AgreementRouter,
     as_shares,
-    in_chunks,
     matrix_votes,
     matrix_weight,
     normalized_logistic,
     vector_votes,
     weighted_sum,
 )
-from capsie_hub.layers.routing.base import Capsules, Router
 
 FIRST_GATE_LOGIT = 3.0  # nineteen routes in twenty start open
 LEAST_ATTENTION = 1e-6  # for an output whose routes are all closed
 
 
-class StarCapsRouting(Router):
+class StarCapsRouting(AgreementRouter):
     """Each route has an attention matrix over its input's one pre-vote, and a gate that opens or closes it outright.
 
     Gates are drawn in training, with the gradient of a Gumbel softmax, and take their likelier state in eval mode.
@@ -34,13 +34,12 @@ class StarCapsRouting(Router):
         self.gate_weight = nn.Parameter(torch.zeros(outputs, pose_values, inputs))
         self.gate_bias = nn.Parameter(torch.full((outputs, inputs), FIRST_GATE_LOGIT))
 
-    @in_chunks
-    def route(self, activations: Tensor, poses: Tensor) -> Capsules:
+    def agree(self, activations: Tensor, poses: Tensor) -> Agreement:
         pre_votes = matrix_votes(self.pose_weight, poses)  # (N, 1, D, I)
         attention = vector_votes(self.attention_weight, pre_votes[:, 0].mT).sigmoid()  # (N, J, D, I)
         shares = as_shares(activations) * self._gates((attention * self.gate_weight).sum(2) + self.gate_bias)
         routed = weighted_sum(shares, attention * pre_votes) / (weighted_sum(shares, attention) + LEAST_ATTENTION)
-        return normalized_logistic(routed.mean(2)), routed
+        return normalized_logistic(routed.mean(2)), routed, shares
 
     def _gates(self, logits: Tensor) -> Tensor:
         if self.training:

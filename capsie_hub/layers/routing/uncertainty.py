@@ -38,6 +38,9 @@ class UncertaintyRouting(Router):
         connections = self._posterior().rsample() if self.training else self.log_concentration.to(poses).softmax(1)
         return self._route_along(activations, poses, connections)
 
+    def vote_shares(self, activations: Tensor, poses: Tensor) -> Tensor:
+        return as_shares(activations) * self.log_concentration.to(poses).softmax(1).T
+
     def penalty(self) -> Tensor:
         """KL(posterior || prior), as a mean over the inputs."""
         posterior = self._posterior()

@@ -7,17 +7,17 @@ from torch import Tensor, nn
 
 from capsie_hub.layers.routing.agreement import (
     UNIT_ENTROPY,
+    Agreement,
+    AgreementRouter,
     dot,
-    in_chunks,
     matrix_votes,
     matrix_weight,
     normalized_logistic,
     weighted_sum,
 )
-from capsie_hub.layers.routing.base import Capsules, Router
 
 
-class VariationalBayesRouting(Router):
+class VariationalBayesRouting(AgreementRouter):
     """EM with priors on the mixture, which keep a variance from collapsing. Low posterior entropy activates an output.
 
     Checked against the authors' code (fabio-deep/Variational-Capsule-Routing), in its diagonal form, with the priors
@@ -33,8 +33,7 @@ class VariationalBayesRouting(Router):
         self.pose_weight = matrix_weight(inputs, outputs, pose_values, gain=0.1)
         self.activation_bias = nn.Parameter(torch.zeros(outputs))
 
-    @in_chunks
-    def route(self, activations: Tensor, poses: Tensor) -> Capsules:
+    def agree(self, activations: Tensor, poses: Tensor) -> Agreement:
         votes = matrix_votes(self.pose_weight, poses)
         presence = activations.unsqueeze(1)
         values = self.pose_values
@@ -53,7 +52,7 @@ class VariationalBayesRouting(Router):
                 distances = values / count + dot(squares, freedom / scatter)
                 shares = presence * (log_mixing + (log_precision - distances) / 2).softmax(1)
         entropy = values * UNIT_ENTROPY - log_precision / 2
-        return normalized_logistic(self.activation_bias - (log_mixing.exp() * entropy).squeeze(2)), mean
+        return normalized_logistic(self.activation_bias - (log_mixing.exp() * entropy).squeeze(2)), mean, shares
 
 
 def _digamma(x: Tensor) -> Tensor:
