@@ -1,14 +1,17 @@
 """STEP, 3MF and DAE."""
 
 import io
+import json
 import math
+import pickle
 import re
 import zipfile
 
 import numpy as np
 import pytest
 
-from capsie_hub.mesh import limits, load_mesh
+from capsie_hub import CapsIEError, PoseEstimator
+from capsie_hub.mesh import TriangleMesh, limits, load_mesh
 from capsie_hub.mesh.formats import step
 from mesh_samples import (
     CORNERS,
@@ -29,6 +32,7 @@ from mesh_samples import (
     refusal,
     write,
 )
+from pose_samples import bracket, tiny_model
 
 NAMESPACES = (
     'xmlns="http://schemas.microsoft.com/3dmanufacturing/core/2015/02" '
@@ -87,13 +91,37 @@ def dae(primitive=QUAD, points=CORNERS, *, sources="", shader="", parameters="",
     <scene><instance_visual_scene url="#scene"/></scene></COLLADA>"""
 
 
+def test_a_mesh_has_the_unit_that_its_file_or_format_states(tmp_path):
+    for unit, expected in (('unit="inch"', 0.0254), ('unit="micron"', 1e-6), ("", 0.001), ('unit="cubit"', None)):
+        assert load(tmp_path / "a.3mf", package(model(square()).replace('unit="inch"', unit))).unit == expected
+    for unit, expected in (('<unit meter="0,0254"/>', 0.0254), ("", 1), ('<unit meter="0"/>', None)):
+        assert load(tmp_path / "a.dae", dae().replace('<unit meter="0.01"/>', unit)).unit == expected
+    assert load(SAMPLES / "skinned.glb").unit == 1 and load(SAMPLES / "concave-u.obj").unit is None
+    assert pickle.loads(pickle.dumps(TriangleMesh(CORNERS, [(0, 1, 2)], unit=0.001))).unit == 0.001
+    for unit in ("mm", 0, math.nan):
+        with pytest.raises(CapsIEError, match="metres in one unit"):
+            TriangleMesh(CORNERS, [(0, 1, 2)], unit=unit)
+
+
+def test_a_saved_estimator_keeps_the_unit_and_one_from_before_units_has_none(tmp_path):
+    mesh = TriangleMesh(bracket().vertices, bracket().faces, unit=0.0254)
+    config = PoseEstimator(tiny_model(), mesh, templates=1).save(tmp_path) / "config.json"
+    assert PoseEstimator.load(tmp_path).mesh.unit == 0.0254
+    config.write_text(
+        json.dumps({key: value for key, value in json.loads(config.read_text()).items() if key != "unit"})
+    )
+    assert PoseEstimator.load(tmp_path).mesh.unit is None
+
+
 def test_step_keeps_its_frame_units_assembly_and_colours():
     pytest.importorskip("cascadio")
     pins = load(SAMPLES / "two-pins-mm.step")
     np.testing.assert_allclose(pins.bounds, [(-5, -5, 0), (35, 5, 20)], atol=0.02)
     assert np.linalg.norm(normals(pins), axis=1).sum() == pytest.approx(2 * 250 * math.pi, rel=0.005)
     assert_shows(pins, [ORANGE, NOTHING, NOTHING, ORANGE], 4, 1)
-    np.testing.assert_allclose(load(SAMPLES / "pin-inch.stp").bounds, [(-1, -1, 0), (1, 1, 4)], atol=0.004)
+    pin = load(SAMPLES / "pin-inch.stp")
+    np.testing.assert_allclose(pin.bounds, [(-1, -1, 0), (1, 1, 4)], atol=0.004)
+    assert (pins.unit, pin.unit) == (0.001, 0.0254)
 
 
 def test_a_comment_does_not_hide_the_step_unit(tmp_path):

@@ -26,6 +26,7 @@ class Assets:
         self.name = name  # of the mesh file
         self.problems: list[str] = []
         self.up_axis: str | None = None  # where the file states one other than y
+        self.unit: float | None = None  # in metres, where the file or its format states one
         self._pictures: dict[tuple[str, str], Picture | None] = {}
 
     def warn(self, problem: str) -> None:

@@ -22,6 +22,7 @@ TEXTURE_SIZES = [2**power for power in range(13)]
 def load_mesh(path: str | os.PathLike[str], *, texture_size: int = 2048) -> TriangleMesh:
     """Read an OBJ, glTF, GLB, PLY, STL, OFF, 3MF, DAE or STEP file, in its own frame and units.
 
+    The mesh's `unit` is the metres in one of those units, or None where the file does not say.
     What cannot be shown as the file means it, such as a missing texture, is named in a warning.
 
     Args:
@@ -102,7 +103,7 @@ def _join(parts: list[Part], assets: Assets, texture_size: int) -> TriangleMesh:
         raise CapsIEError("none of its faces has any area. Export it as a triangle mesh.")
     stacked = np.stack(list(textures.values())) if textures else None
     paint = Paint(np.nan_to_num(uv, copy=False, posinf=0, neginf=0), stacked, face_textures, opacity)
-    return TriangleMesh(vertices, faces, colours, paint=paint)
+    return TriangleMesh(vertices, faces, colours, paint=paint, unit=assets.unit)
 
 
 def _has_area(vertices: np.ndarray, faces: np.ndarray) -> bool:

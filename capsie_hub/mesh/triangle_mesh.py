@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property, partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -33,9 +34,15 @@ class TriangleMesh:
         colours: RGB for the whole mesh, (3,), or for each vertex, (V, 3). Integers run to 255 and floats to 1.
             The default is grey.
         paint: The textures and opacities of a loaded mesh, to keep them when its vertices are moved.
+        unit: Metres for one unit of the vertices, such as 0.001, or None where that is not known.
     """
 
-    def __init__(self, vertices: Any, faces: Any, colours: Any = None, *, paint: Paint | None = None) -> None:
+    def __init__(
+        self, vertices: Any, faces: Any, colours: Any = None, *, paint: Paint | None = None, unit: float | None = None
+    ) -> None:
+        if unit is not None and not (isinstance(unit, Real) and 0 < unit < np.inf):
+            raise CapsIEError(f"unit is {unit!r}. Give the metres in one unit, such as 0.001 for millimetres, or None.")
+        self.unit = None if unit is None else float(unit)
         self.vertices = _table(vertices, "vertices").astype(np.float64, order="C")
         if not np.isfinite(self.vertices).all():
             raise CapsIEError("Some of the vertices are not finite numbers. Remove them and their faces.")
@@ -56,7 +63,7 @@ class TriangleMesh:
             array.flags.writeable = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(TriangleMesh, paint=self.paint), (self.vertices, self.faces, self.colours)
+        return partial(TriangleMesh, paint=self.paint, unit=self.unit), (self.vertices, self.faces, self.colours)
 
     def __repr__(self) -> str:
         size = " x ".join(f"{length:.4g}" for length in self.bounds[1] - self.bounds[0])

@@ -27,7 +27,8 @@ def save_finder(finder: Finder, folder: str | Path, *, overwrite: bool) -> Path:
     own = {name: torch.from_numpy(np.array(array)) for name, array in arrays.items() if array is not None}
     own |= finder.templates._asdict()
     model = finder.network.model
-    fields = {"model": model.config.to_dict(), "shapes": {name: list(tensor.shape) for name, tensor in own.items()}}
+    shapes = {name: list(tensor.shape) for name, tensor in own.items()}
+    fields = {"model": model.config.to_dict(), "shapes": shapes, "unit": mesh.unit}
     tensors = model.state_dict() | {PREFIX + name: tensor for name, tensor in own.items()}
     return write_folder(folder, KIND, fields, tensors, overwrite=overwrite)
 
@@ -42,7 +43,8 @@ def load_finder(folder: str | Path, device: str | torch.device) -> Finder:
         templates = Templates._make(own.pop(name) for name in Templates._fields)
         arrays = {name: tensor.numpy() for name, tensor in own.items()}
         paint = Paint(arrays["uv"], arrays.get("textures"), arrays["face_textures"], arrays["opacity"])
-        mesh = TriangleMesh(arrays["vertices"], arrays["faces"], arrays["colours"], paint=paint)
+        unit = manifest.fields.get("unit")  # earlier releases saved none
+        mesh = TriangleMesh(arrays["vertices"], arrays["faces"], arrays["colours"], paint=paint, unit=unit)
         textures = 0 if paint.textures is None else len(paint.textures)
         if paint.face_textures.shape != (len(mesh.faces),) or paint.face_textures.max() >= textures:
             raise CapsIEError(f"The textures in {folder} do not fit its mesh. {RESTORE}")

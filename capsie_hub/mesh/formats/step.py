@@ -15,6 +15,7 @@ from capsie_hub.mesh.assets import Assets, read_file
 from capsie_hub.mesh.formats.gltf.scene import read_gltf
 from capsie_hub.mesh.parts import Part, truncated
 
+ASSUMED_UNIT = 1e-3  # by Open CASCADE, of a file that states none
 PREFIXES = {
     b"$": 1.0,
     b".KILO.": 1e3,
@@ -59,7 +60,8 @@ def read_step(content: bytes, assets: Assets) -> list[Part]:
     if (lost := len(re.findall(rb"=\s*ADVANCED_FACE\s*\(", content)) - len(parts)) > 0:
         assets.warn(f"{lost:,} of its faces could not be turned into triangles, and are left out")
     unit = _unit(content, assets)
-    return [replace(part, vertices=part.vertices / unit) for part in parts]
+    assets.unit = unit and float(f"{unit:.12g}")  # an inch is 0.0254, whichever factors define it
+    return [replace(part, vertices=part.vertices / (unit or ASSUMED_UNIT)) for part in parts]
 
 
 def _triangulated(content: bytes, assets: Assets) -> bytes:
@@ -81,8 +83,8 @@ def _triangulated(content: bytes, assets: Assets) -> bytes:
         return read_file(Path(folder, "out.glb"))
 
 
-def _unit(content: bytes, assets: Assets) -> float:
-    """The length in metres of the unit that the file's shapes are in. Open CASCADE assumes millimetres too."""
+def _unit(content: bytes, assets: Assets) -> float | None:
+    """The length in metres of the unit that the file's shapes are in."""
     # Names and comments may hold any punctuation.
     content = re.sub(rb"(?s)'[^']*'|/\*.*?\*/", lambda text: b"''" if text[0][:1] == b"'" else b" ", content)
     assigned = re.findall(rb"GLOBAL_UNIT_ASSIGNED_CONTEXT\s*\(\s*\(([^)]*)", content)
@@ -90,7 +92,7 @@ def _unit(content: bytes, assets: Assets) -> float:
     entities = dict(re.findall(rb"(#\d+)\s*=([^;]*_UNIT\b[^;]*)", content))
     lengths = [_metres(entities, number) for number in numbers if b"LENGTH_UNIT" in entities.get(number, b"")]
     if not lengths:
-        return 1e-3
+        return None
     if max(lengths) > 1.0001 * min(lengths):
         assets.warn(f"its parts are in different units, so all are given in the first, which is {lengths[0]:g} m")
     return lengths[0]

@@ -21,6 +21,7 @@ INSTANCES = ("instance_geometry", "instance_controller")
 def read_dae(content: bytes, assets: Assets) -> list[Part]:
     document = Document(content, assets)
     assets.up_axis = {"X_UP": "x", "Z_UP": "z"}.get(document.root.findtext("asset/up_axis", "").strip())
+    assets.unit = _unit(document.root, 1.0)
     chosen = document.root.find("scene/instance_visual_scene")
     scene = document.root.find(".//visual_scene") if chosen is None else document.get(chosen.get("url"), "visual_scene")
     if scene is None:  # a library of meshes
@@ -42,6 +43,16 @@ def read_dae(content: bytes, assets: Assets) -> list[Part]:
             check_faces(count)
             parts.append(part.placed(matrices @ bind_shape))
     return parts
+
+
+def _unit(element: Element, inherited: float | None) -> float | None:
+    if (unit := element.find("asset/unit")) is None:
+        return inherited
+    try:
+        metres = float(unit.get("meter", "").replace(",", "."))
+    except ValueError:
+        return None
+    return metres if 0 < metres < np.inf else None
 
 
 def _children(document: Document, node: Element) -> list[tuple[Element, np.ndarray]]:

@@ -25,6 +25,7 @@ HARMLESS = ("KHR_materials_", "KHR_texture_", "KHR_lights_", "EXT_lights_", "KHR
 
 def read_gltf(content: bytes, assets: Assets) -> list[Part]:
     document = Document(content, assets)
+    assets.unit = 1.0
     for name in document.json.get("extensionsRequired", ()):
         if name not in READ and not name.startswith(HARMLESS):
             raise CapsIEError(f"it needs the extension {name}, which is not read. Export it without that.")

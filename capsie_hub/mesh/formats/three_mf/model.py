@@ -11,6 +11,7 @@ from capsie_hub.mesh.formats.common.xml_errors import explain
 
 Attributes = dict[str, str]
 
+UNITS = {"micron": 1e-6, "millimeter": 1e-3, "centimeter": 0.01, "inch": 0.0254, "foot": 0.3048, "meter": 1.0}
 READ_EXTENSIONS = ("/core/", "/material/", "/production/", "/trianglesets/", "/slice/")
 # Elements and attributes that change how an object looks.
 LEFT_OUT = {
@@ -50,6 +51,7 @@ class Resource:
 
 class Model:
     def __init__(self, content: bytes) -> None:
+        self.unit: float | None = None
         self.objects: dict[int, Object] = {}
         self.resources: dict[int, Resource] = {}
         self.build: list[Link] = []
@@ -85,6 +87,7 @@ class Model:
             case "tex2coord":
                 self._resource.members.append(f"{attributes['u']} {attributes['v']}")
             case "model":
+                self.unit = UNITS.get(attributes.get("unit", "millimeter").strip().lower())
                 self._check_extensions(attributes.get("requiredextensions", "").split())
             case kind if kind in LEFT_OUT:
                 self.problems.add(LEFT_OUT[kind])

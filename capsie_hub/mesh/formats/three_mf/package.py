@@ -36,7 +36,9 @@ def read_3mf(content: bytes, assets: Assets) -> list[Part]:
             raise truncated() from error
         raise CapsIEError("it is not a readable 3MF file, which is a zip file. Export it again.") from error
     package = _Package(archive, assets)
-    places = placements((package.root(), BUILD), package.children, package.face_count)
+    root = package.root()
+    assets.unit = package.model(root).unit
+    places = placements((root, BUILD), package.children, package.face_count)
     if SLICER_VOLUME.search(package.read("metadata/slic3r_pe_model.config") or b""):
         assets.warn("a slicer's modifiers, negative volumes and support markers are drawn as solids")
     return [part.placed(matrices) for key, matrices in places.items() for part in package.parts(key)]
@@ -60,7 +62,7 @@ class _Package:
         return "3d/3dmodel.model"
 
     def children(self, key: Key) -> list[tuple[Key, np.ndarray]]:
-        links = self._model(key[0]).build if key[1] == BUILD else self._object(key).components
+        links = self.model(key[0]).build if key[1] == BUILD else self._object(key).components
         return [((_normal(link.path or key[0]), link.object), link.matrix) for link in links]
 
     def face_count(self, key: Key) -> int:
@@ -79,7 +81,7 @@ class _Package:
         self, path: str, vertices: np.ndarray, faces: np.ndarray, group: int, indices: np.ndarray
     ) -> Iterator[Part]:
         """`indices` gives each corner's member of the group."""
-        resources = self._model(path).resources
+        resources = self.model(path).resources
         resource = resources.get(group)
         if resource is not None and resource.kind == "multiproperties":
             self.assets.warn("of its layered materials (multiproperties) only the top layer is drawn")
@@ -106,7 +108,7 @@ class _Package:
     def _table(self, path: str, group: int) -> np.ndarray:
         """A row for each member of a group: its UV, its RGBA, or its index in the top layer."""
         if (path, group) not in self.tables:
-            resource = self._model(path).resources[group]
+            resource = self.model(path).resources[group]
             if resource.kind == "texture2dgroup":
                 table = np.array([member.split() for member in resource.members], np.float32)
             elif resource.kind == "multiproperties":
@@ -134,11 +136,11 @@ class _Package:
         return Texture(picture, (along_u, along_v), resource.attributes.get("filter") == "nearest", cutoff=0.0)
 
     def _object(self, key: Key) -> Object:
-        if (found := self._model(key[0]).objects.get(key[1])) is None:
+        if (found := self.model(key[0]).objects.get(key[1])) is None:
             raise CapsIEError(f"it names the object {key[1]}, which it does not have. Export it again.")
         return found
 
-    def _model(self, path: str) -> Model:
+    def model(self, path: str) -> Model:
         if path not in self.models:
             if (content := self.read(path)) is None:
                 raise CapsIEError(f"it lacks the model {path}. Export it again.")
