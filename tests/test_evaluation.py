@@ -219,6 +219,8 @@ def test_the_cache_is_keyed_by_weights_and_data_and_heals(model, tmp_path):
     cache.cached_features(tiny_model(seed=1), views, names, CPU)
     cache.cached_features(model, other, names, CPU)
     assert (views.reads, other.reads) == (15, 5)
+    path.write_bytes(path.read_bytes()[:-64] + bytes(64))
+    assert np.array_equal(cache.cached_features(model, views, names, CPU).arrays["poses"], expected["poses"])
 
 
 def test_a_failed_extraction_leaves_nothing_behind(tmp_path, monkeypatch):

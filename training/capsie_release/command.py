@@ -102,6 +102,7 @@ def _training_meshes(state: dict[str, Any], names: tuple[str, ...], backgrounds:
         0
     ].credit:
         raise CapsIEError(f"The run trained on {data}, so the cards would be wrong. Use --data {' '.join(names)}.")
-    if Joined(parts).fingerprint != state["inputs"]["data_fingerprint"]:
+    joined = Joined(parts)
+    if state["inputs"]["data_fingerprint"] not in (joined.fingerprint, joined.sampled_fingerprint):
         raise CapsIEError(f"{data} changed after the run, so the cards would be wrong. Restore the data.")
     return dict(zip(names, parts, strict=True))

@@ -70,6 +70,8 @@ def _run(recipe: Recipe, options: RunOptions, world: World, second_stage: Recipe
             views = _open_split(recipe, options, "train" if options.hold_out else "all")
             inputs = _identify_inputs(options, views)
             if state is not None:
+                if state["inputs"]["data_fingerprint"] == views.sampled_fingerprint:
+                    state["inputs"]["data_fingerprint"] = views.fingerprint
                 check_resumable(options.out, state, recipe, inputs)
             method = create_method(recipe, len(views.classes))
             if world.is_first:

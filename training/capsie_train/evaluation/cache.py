@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from capsie_hub import CapsIE, CapsIEError
-from capsie_hub.store.files import atomic_path, cache_folder, explained_write
+from capsie_hub.store.files import atomic_path, cache_folder, explained_write, sha256, write_text
 from capsie_train.distributed import World
 from capsie_train.evaluation.features import Features, array_shapes, encode_objects, stored_dtype
 from capsie_train.views.fingerprints import fingerprint_of, identifying_fields
@@ -37,14 +37,14 @@ def weights_key(network: nn.Module) -> str:
 def cached_features(
     model: CapsIE, views: ViewSet, names: Collection[str], world: World, *, workers: int = 0
 ) -> Features:
-    """Every rank must call this. The encoder runs only if an array is missing."""
+    """Every rank must call this. The encoder runs only if an array is missing or damaged."""
     folder = cache_folder() / "features" / fingerprint_of(CACHE_VERSION, model_key(model), views.fingerprint)
     shapes = {name: (int(views.view_counts.sum()), *shape) for name, shape in array_shapes(model, names).items()}
     paths = {name: folder / f"{name}.npy" for name in shapes}
     with ExitStack() as stack:
         partials: list[dict[str, Path]] = [{}]
         if world.is_first:
-            missing = {name: shape for name, shape in shapes.items() if not _holds(paths[name], shape)}
+            missing = {name: shape for name, shape in shapes.items() if not _is_intact(paths[name], shape)}
             _check_space(folder, missing)
             for name, shape in sorted(missing.items()):  # every process takes the locks in one order
                 partials[0][name] = stack.enter_context(atomic_path(paths[name]))
@@ -54,16 +54,24 @@ def cached_features(
         if partials[0]:
             _write_share(model, views, partials[0], world, workers)
         world.barrier()
+        if world.is_first:
+            for name, partial in partials[0].items():
+                write_text(_checksum_path(paths[name]), sha256(partial))
     world.barrier()  # the files now have their final names
     return Features(
         views, {name: np.load(path, mmap_mode="r") for name, path in paths.items()} if world.is_first else {}
     )
 
 
-def _holds(path: Path, shape: tuple[int, ...]) -> bool:
+def _checksum_path(path: Path) -> Path:
+    return path.with_suffix(".sha256")
+
+
+def _is_intact(path: Path, shape: tuple[int, ...]) -> bool:
     try:
-        return np.load(path, mmap_mode="r").shape == shape
-    except (OSError, ValueError, EOFError):
+        is_unchanged = _checksum_path(path).read_bytes() == sha256(path).encode()
+        return is_unchanged and np.load(path, mmap_mode="r").shape == shape
+    except OSError:
         return False
 
 

@@ -110,6 +110,10 @@ def fixed_views(
     return studio_scene.views(mesh, latents, settings.size, axes=settings.translation_axes)
 
 
+def _hashed(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
 class MeshViews(ViewSet):
     """`entries[i].credit` names the creator, library and licence of a Sweet Home 3D object."""
 
@@ -136,8 +140,9 @@ class MeshViews(ViewSet):
         self.clutter = None
         if settings.scene == "cluttered":
             self.clutter = Clutter(self.entries, PhotographPool(backgrounds, split))
-        pictured = () if self.clutter is None else (self.clutter.photographs.fingerprint,)
-        self.fingerprint = hashlib.sha256(repr(content + narrowed + pictured).encode()).hexdigest()
+        pools = [] if self.clutter is None else [self.clutter.photographs]
+        self.fingerprint = _hashed(*content, *narrowed, *(pool.fingerprint for pool in pools))
+        self.sampled_fingerprint = _hashed(*content, *narrowed, *(pool.sampled_fingerprint for pool in pools))
 
     def read(self, index: int, views: Sequence[int] | None = None) -> Views:
         available = range(self.settings.views)

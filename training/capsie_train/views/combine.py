@@ -20,7 +20,9 @@ class Subset(ViewSet):
         self.classes = whole.classes
         self.view_counts = whole.view_counts[self._indices].clip(0, max_views)
         self._capped = max_views is not None
-        self.fingerprint = fingerprint_of(whole.fingerprint, self._indices.tolist(), self.view_counts.tolist())
+        chosen = self._indices.tolist(), self.view_counts.tolist()
+        self.fingerprint = fingerprint_of(whole.fingerprint, *chosen)
+        self.sampled_fingerprint = fingerprint_of(whole.sampled_fingerprint, *chosen)
 
     def read(self, index: int, views: Sequence[int] | None = None) -> Views:
         kept = range(int(self.view_counts[index]))
@@ -50,6 +52,7 @@ class Joined(ViewSet):
         )
         self.view_counts = np.concatenate([part.view_counts for part in parts])
         self.fingerprint = fingerprint_of(*(part.fingerprint for part in parts))
+        self.sampled_fingerprint = fingerprint_of(*(part.sampled_fingerprint for part in parts))
 
     def read(self, index: int, views: Sequence[int] | None = None) -> Views:
         part, inner = self._locate(index)

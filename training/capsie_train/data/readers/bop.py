@@ -13,6 +13,7 @@ from capsie_hub.pose.camera import Box
 from capsie_train.data.readers.bop_files import WELL_VISIBLE, Frame, read_frames, scene_folders
 from capsie_train.data.readers.photographs import ends_of
 from capsie_train.data.stored import Catalogue, StoredViews
+from capsie_train.views.file_digests import digest_of_files
 from capsie_train.views.fingerprints import fingerprint_of
 from capsie_train.views.splits import held_out
 from capsie_train.views.view_set import Views
@@ -38,7 +39,9 @@ class BopViews(StoredViews):
         names = [f"obj_{object_id:06}" for object_id in sorted(seen)]
         catalogue = Catalogue(names, [], [-1] * len(names), held_out(names).tolist())
         super().__init__(catalogue, [len(views) for views in self._views], image_size, resize)
-        self.fingerprint = fingerprint_of("bop", content.hexdigest(), image_size)
+        self.sampled_fingerprint = fingerprint_of("bop", content.hexdigest(), image_size)
+        files = dict.fromkeys(frame.path for views in self._views for frame, _, _ in views)
+        self.fingerprint = fingerprint_of(self.sampled_fingerprint, digest_of_files(files))
 
     def read(self, index: int, views: Sequence[int] | None = None) -> Views:
         images = []

@@ -14,12 +14,15 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.images import Resize
 from capsie_train.data.readers import layout
 from capsie_train.data.stored import StoredViews, decode, missing, read_file
+from capsie_train.views.file_digests import digest_of_files
 from capsie_train.views.fingerprints import fingerprint_of
 from capsie_train.views.latents import rotations_from_latents
 from capsie_train.views.splits import MESH_READING, RENDER_RECORD
 from capsie_train.views.view_set import Views
 
-LISTED_IN_FULL = 2000  # objects; a larger folder is judged by a sample, since 3DIEBench is five million files
+LISTED_IN_FULL = (
+    2000  # objects; a larger folder has its views counted in a sample, since 3DIEBench is five million files
+)
 SAMPLED = 64
 
 logger = logging.getLogger(__name__)
@@ -46,9 +49,16 @@ class FolderViews(StoredViews):
             for view in range(counts[name]):
                 content.update(read_file(root / name / f"image_{view}.jpg"))
                 content.update(read_file(root / name / f"latent_{view}.npy"))
-        self.fingerprint = fingerprint_of(
+        self.sampled_fingerprint = fingerprint_of(
             vars(catalogue), self.view_counts.tolist(), content.hexdigest(), image_size, resize
         )
+        files = (
+            f"{self._root}/{name}/{file}"
+            for name in catalogue.names
+            for view in range(counts[name])
+            for file in (f"image_{view}.jpg", f"latent_{view}.npy")
+        )
+        self.fingerprint = fingerprint_of(self.sampled_fingerprint, digest_of_files(files))
 
     def read(self, index: int, views: Sequence[int] | None = None) -> Views:
         folder = self._root / self.names[index]

@@ -12,6 +12,7 @@ from capsie_hub.images import Resize
 from capsie_hub.store.spreadsheet import locate
 from capsie_train.data.readers.table import Table, table_folder
 from capsie_train.data.stored import StoredViews, decode, read_file
+from capsie_train.views.file_digests import digest_of_files
 from capsie_train.views.fingerprints import fingerprint_of
 from capsie_train.views.view_set import Views
 
@@ -32,9 +33,10 @@ class Photographs(StoredViews):
         content = hashlib.sha256(np.concatenate(self._table.rotations).tobytes())
         for photograph in paths:
             content.update(ends_of(photograph))
-        self.fingerprint = fingerprint_of(
+        self.sampled_fingerprint = fingerprint_of(
             vars(self._table.catalogue), self.view_counts.tolist(), content.hexdigest(), image_size, resize
         )
+        self.fingerprint = fingerprint_of(self.sampled_fingerprint, digest_of_files(paths))
 
     def read(self, index: int, views: Sequence[int] | None = None) -> Views:
         files = self._table.files[index]

@@ -11,6 +11,7 @@ from PIL import Image
 from capsie_hub.images import read_image
 from capsie_hub.images.folders import image_files
 from capsie_train.render.backgrounds import random_background
+from capsie_train.views.file_digests import digest_of_files
 from capsie_train.views.splits import held_out
 from capsie_train.views.view_set import Split
 
@@ -31,7 +32,8 @@ class PhotographPool:
         for file in self.files:
             with file.open("rb") as content:
                 digest.update(content.read(HASHED_BYTES))
-        self.fingerprint = digest.hexdigest()
+        self.sampled_fingerprint = digest.hexdigest()
+        self.fingerprint = digest_of_files(self.files) if self.files else self.sampled_fingerprint
 
     def crop(self, side: int, rng: np.random.Generator) -> Image.Image:
         """A random square of a random picture, turned or mirrored. Without photographs, a drawn pattern stands in."""

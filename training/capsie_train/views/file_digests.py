@@ -1,0 +1,54 @@
+"""A digest of every byte of many files, which reads them again only after the file system has seen them change."""
+
+import hashlib
+import os
+import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from tqdm import tqdm
+
+from capsie_hub.store.files import cache_folder, sha256
+from capsie_train.views.fingerprints import fingerprint_of
+
+FILES_IN_A_GROUP = 4096  # stored fingerprints depend on it
+SETTLED_SECONDS = 3  # the coarsest file times have steps of 2 s, within which a second change would not show
+
+
+def digest_of_files(files: Iterable[str | Path]) -> str:
+    """Depends on the files' contents and order, and not on their names or times."""
+    paths = iter(tqdm(map(os.fspath, files), desc="Checking the pictures", unit=" files", delay=5, leave=False))
+    return fingerprint_of(*map(_group_digest, iter(lambda: list(islice(paths, FILES_IN_A_GROUP)), [])))
+
+
+def _group_digest(paths: list[str]) -> str:
+    stamps = [_stamp(path) for path in paths]
+    record = cache_folder() / "file-digests" / fingerprint_of(paths, stamps)
+    with suppress(OSError, ValueError):
+        (known,) = record.iterdir()
+        return known.name
+    is_settled = max(changed for _, _, changed in stamps) < time.time_ns() - SETTLED_SECONDS * 10**9
+    with ThreadPoolExecutor(8) as threads:
+        digest = hashlib.sha256("".join(threads.map(_file_digest, paths)).encode()).hexdigest()
+    if is_settled:
+        with suppress(OSError):  # without a writable cache, the files are read each time
+            (record / digest).mkdir(parents=True, exist_ok=True)  # a name, unlike a file's content, appears whole
+    return digest
+
+
+def _stamp(path: str) -> tuple[int, int, int]:
+    try:
+        status = os.stat(path)  # noqa: PTH116 (there can be millions)
+    except FileNotFoundError:
+        return -1, 0, 0
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _file_digest(path: str) -> str:
+    try:
+        return sha256(Path(path))
+    except FileNotFoundError:
+        return "missing"  # reading its view names the file
