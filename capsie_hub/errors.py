@@ -1,5 +1,8 @@
 """The error for anything a user can put right."""
 
+import importlib
+from typing import Any
+
 
 class CapsIEError(ValueError):
     """Bad input or a bad stored file. The message names the cause and the fix; commands print it as one line."""
@@ -7,6 +10,17 @@ class CapsIEError(ValueError):
 
 class MissingExtraError(CapsIEError, ImportError):
     """An optional part of the package was imported without the libraries of its extra."""
+
+
+def video_library(name: str) -> Any:
+    """`av` or `cv2`, which are imported only when a video or a distorting lens is met."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"Videos and lens distortion need the video extra ({error}). "
+            "In a clone of CapsIE, run: pip install '.[video]'"
+        ) from error
 
 
 def refuse_newer_format(path: object, version: int, supported: int) -> None:

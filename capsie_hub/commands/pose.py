@@ -134,7 +134,7 @@ def _usable(
 
     from capsie_hub.commands.bulk import note
     from capsie_hub.images import read_image
-    from capsie_hub.pose.inputs import checked_box, checked_intrinsics, checked_mask
+    from capsie_hub.pose.inputs import checked_box, checked_camera, checked_mask
 
     usable = []
     for file in tqdm(files, desc="Checking", unit="image", disable=None, leave=False):
@@ -155,7 +155,7 @@ def _usable(
             if camera:
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore")  # the estimate gives them
-                    checked_intrinsics(camera, size)
+                    checked_camera(camera, size)
         except CapsIEError as error:
             raise CapsIEError(f"{file}: {error}") from None
         usable.append(file)

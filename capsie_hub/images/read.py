@@ -82,6 +82,13 @@ def read_alpha(image: Image.Image, name: str) -> Image.Image:
         return _upright(image).convert("RGBA").getchannel("A")
 
 
+def read_values(image: Image.Image, name: str) -> np.ndarray:
+    """The numbers that the upright picture stores, such as labels or depths."""
+    _check_size(image.size, name)
+    with _refusing_damage(name):
+        return np.asarray(_upright(image))
+
+
 def from_channels_last(array: Array, name: str) -> Image.Image:
     _check_size((array.shape[1], array.shape[0]), name)
     pixels = to_bytes(array, name)

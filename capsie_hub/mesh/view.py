@@ -28,7 +28,7 @@ def render(
     Args:
         mesh: From `load_mesh`, or made of your own arrays.
         pose: The 4x4 (or 3x4) matrix from the mesh's frame to the camera's: x right, y down, z forward.
-        intrinsics: OpenCV's 3x3 camera matrix, with pixel centres at whole numbers.
+        intrinsics: OpenCV's 3x3 camera matrix, or (fx, fy, cx, cy), with pixel centres at whole numbers.
         size: The width and the height in pixels.
         shaded: Darken surfaces as they turn away from the camera, so that a mesh of one colour shows its shape.
             A surface that is parallel to the picture keeps its colour exactly. False gives every surface its colour.
@@ -36,7 +36,7 @@ def render(
     if not isinstance(mesh, TriangleMesh):
         raise CapsIEError(f"mesh is a {type(mesh).__name__}. Give load_mesh(path) or TriangleMesh(vertices, faces).")
     pose = _pose(pose)
-    intrinsics = _intrinsics(intrinsics)
+    intrinsics = camera_matrix(intrinsics)
     width, height = _size(size)
 
     linear = pose[:, :3]
@@ -59,21 +59,21 @@ def render(
     return View(image, mask, np.divide(1, nearness, out=nearness, where=mask).astype(np.float32))
 
 
-def _matrix(values: Any, name: str, shapes: tuple[tuple[int, int], ...]) -> np.ndarray:
-    wanted = f"Give a {shapes[0][0]}x{shapes[0][1]} matrix of finite numbers."
+def checked_numbers(values: Any, name: str, shapes: list[tuple[int, ...]], wanted: str) -> np.ndarray:
+    """A float64 copy of a user's list, array or tensor."""
     try:
-        matrix = np.asarray(values).astype(np.float64, order="C")
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise CapsIEError(f"{name} cannot be made an array ({error}). {wanted}") from error
-    if matrix.shape not in shapes:
-        raise CapsIEError(f"{name} has the shape {matrix.shape}. {wanted}")
-    if not np.isfinite(matrix).all():
-        raise CapsIEError(f"{name} holds NaN or infinity. {wanted}")
-    return matrix
+        array = np.array(values.tolist() if hasattr(values, "tolist") else values, dtype=np.float64)
+    except (TypeError, ValueError):
+        raise CapsIEError(f"{name} is not made of numbers. Give {wanted}.") from None
+    if array.shape not in shapes:
+        raise CapsIEError(f"{name} has the shape {array.shape}. Give {wanted}.")
+    if not np.isfinite(array).all():
+        raise CapsIEError(f"{name} holds NaN or infinity. Give {wanted}.")
+    return array
 
 
 def _pose(values: Any) -> np.ndarray:
-    pose = _matrix(values, "pose", ((4, 4), (3, 4)))
+    pose = checked_numbers(values, "pose", [(4, 4), (3, 4)], "a 4x4 matrix of finite numbers")
     if len(pose) == 4 and np.abs(pose[3] - (0, 0, 0, 1)).max() > 1e-5:
         raise CapsIEError("The last row of pose is not 0 0 0 1. Put the translation in the last column.")
     if np.linalg.matrix_rank(pose[:3, :3]) < 3:
@@ -81,10 +81,17 @@ def _pose(values: Any) -> np.ndarray:
     return pose[:3]
 
 
-def _intrinsics(values: Any) -> np.ndarray:
-    matrix = _matrix(values, "intrinsics", ((3, 3),))
+def camera_matrix(values: Any) -> np.ndarray:
+    matrix = checked_numbers(values, "intrinsics", [(3, 3), (4,)], "OpenCV's 3x3 camera matrix, or fx, fy, cx and cy")
+    if matrix.ndim == 1:
+        fx, fy, cx, cy = matrix
+        matrix = np.array([[fx, 0, cx], [0, fy, cy], [0, 0, 1]])
     if np.abs(matrix[2] - (0, 0, 1)).max() > 1e-9 or min(matrix[0, 0], matrix[1, 1], np.linalg.det(matrix)) <= 0:
-        raise CapsIEError("intrinsics must be [[fx, s, cx], [0, fy, cy], [0, 0, 1]], with fx and fy above 0.")
+        raise CapsIEError(
+            "These intrinsics are impossible. Give [[fx, s, cx], [0, fy, cy], [0, 0, 1]], with fx and fy above 0. "
+            "If the matrix is transposed, undo that."
+        )
+    matrix[2] = (0, 0, 1)
     return matrix
 
 

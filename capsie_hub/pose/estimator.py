@@ -5,24 +5,15 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.images.read import ImageSource, read_image
+from capsie_hub.images.read import ImageSource
 from capsie_hub.mesh import TriangleMesh, load_mesh
 from capsie_hub.model import CapsIE, checked_model
-from capsie_hub.pose.camera import Photograph, moved
 from capsie_hub.pose.found import Pose, draw_overlay
-from capsie_hub.pose.inputs import (
-    assumed_intrinsics,
-    checked_box,
-    checked_intrinsics,
-    checked_mask,
-    checked_up,
-    rereadable,
-)
+from capsie_hub.pose.inputs import checked_shot, checked_up, one_picture
 from capsie_hub.pose.network import Network
 from capsie_hub.pose.saving import load_finder, save_finder
 from capsie_hub.pose.search.finder import Finder
@@ -66,35 +57,21 @@ class PoseEstimator:
             image: A path, a PIL image, an array or a tensor. The other arguments refer to it upright and at full size.
             box: Left, top, right and bottom of what is visible of the object, in pixels.
             mask: An image or an array that marks the object, in place of a box.
-            intrinsics: OpenCV's 3x3 camera matrix, or (fx, fy, cx, cy). Without it the EXIF focal length is used, or
-                else a guess, and the distance is approximate.
+            intrinsics: OpenCV's 3x3 camera matrix, (fx, fy, cx, cy), or the path of a calibration file of OpenCV or
+                ROS. Without it the EXIF focal length is used, or else a guess, and the distance is approximate.
         """
-        if box is not None and mask is not None:
-            raise CapsIEError("Both a box and a mask were given. Give one of them.")
-        image = rereadable(image)
-        picture = _one_picture(image)
-        if intrinsics is None:
-            camera, source = assumed_intrinsics(image, picture.size)
-        else:
-            camera, source = checked_intrinsics(intrinsics, picture.size), "given"
-        stencil, box = (None, box) if mask is None else checked_mask(mask, picture.size)
-        photograph = Photograph(picture, camera, stencil)
+        photograph, box, camera = checked_shot(image, intrinsics=intrinsics, box=box, mask=mask)
         finder = self._finder
         if box is None:
             finding = finder.anywhere(FrameTokens(finder.network, photograph))
         else:
-            finding = finder.at(photograph, photograph.place(checked_box(box, picture.size)))
-
-        def described(pose: np.ndarray, confidence: float, alternatives: tuple[Pose, ...] = ()) -> Pose:
-            corners = photograph.project(moved(pose, finder.shape.extremes))
-            outer = (*corners.min(0).tolist(), *corners.max(0).tolist())
-            return Pose(finder.shape.file_pose(pose), outer, confidence, camera, source, picture.size, alternatives)
-
-        return described(finding.pose, finding.confidence, tuple(described(*other) for other in finding.alternatives))
+            finding = finder.at(photograph, photograph.place(box))
+        alternatives = tuple(Pose.of_shape(finder.shape, camera, *other) for other in finding.alternatives)
+        return Pose.of_shape(finder.shape, camera, finding.pose, finding.confidence, alternatives)
 
     def overlay(self, image: ImageSource, found: Pose) -> Image.Image:
         """The picture with the outline, orange if the confidence is low, and x, y and z in red, green and blue."""
-        return draw_overlay(_one_picture(rereadable(image)), self._finder.shape, found)
+        return draw_overlay(one_picture(image), self._finder.shape, found)
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> Path:
         """Write the templates together with the model and the mesh."""
@@ -120,9 +97,3 @@ def prepare(
     shape = Shape(mesh if isinstance(mesh, TriangleMesh) else load_mesh(mesh))
     shape_up = None if direction is None else shape.axes @ direction
     return Finder(network, shape, make_templates(network, shape, int(templates)), shape_up)
-
-
-def _one_picture(image: ImageSource) -> Image.Image:
-    if isinstance(image, str | os.PathLike) and Path(image).is_dir():
-        raise CapsIEError(f"{image} is a folder. Give one picture at a time.")
-    return read_image(image)

@@ -1,6 +1,7 @@
 """An estimate, and its picture."""
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from scipy.spatial.transform import Rotation
 from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh import render
 from capsie_hub.pose.camera import Box, Photograph, moved
-from capsie_hub.pose.inputs import IntrinsicsSource
+from capsie_hub.pose.lens import Camera, Distortion, IntrinsicsSource
 from capsie_hub.pose.shape import Shape
 
 CONFIDENT = 0.5
@@ -31,6 +32,16 @@ class Pose:
     intrinsics_from: IntrinsicsSource  # unless "given", the distance is approximate
     image_size: tuple[int, int] = field(repr=False)
     alternatives: tuple["Pose", ...] = ()  # other distinct poses that fit about as well, best first
+    distortion: Distortion | None = field(default=None, repr=False)  # of the lens, if a calibration file gave one
+
+    @classmethod
+    def of_shape(
+        cls, shape: Shape, camera: Camera, pose: np.ndarray, confidence: float, alternatives: tuple["Pose", ...] = ()
+    ) -> "Pose":
+        """A pose of the shape, in the terms of the user's mesh file and picture."""
+        box = camera.box_around(moved(pose, shape.extremes))
+        seen_by = camera.intrinsics.copy(), camera.source, camera.size
+        return cls(shape.file_pose(pose), box, confidence, *seen_by, alternatives, camera.distortion)
 
     @property
     def rotation(self) -> np.ndarray:
@@ -49,6 +60,7 @@ class Pose:
             "alternatives": [alternative._placement() for alternative in self.alternatives],
             "intrinsics": self.intrinsics.tolist(),
             "intrinsics_from": self.intrinsics_from,
+            **({} if self.distortion is None else {"distortion": self.distortion._asdict()}),
         }
 
     def _placement(self) -> dict[str, Any]:
@@ -71,17 +83,36 @@ def draw_overlay(image: Image.Image, shape: Shape, found: Pose) -> Image.Image:
             f"{found.image_size[0]} x {found.image_size[1]}. Pass the same picture."
         )
     width = max(1, round(max(image.size) / 500))
-    _draw_outline(image, shape, found, width)
-    centre = np.linalg.inv(shape.from_file)[:3, 3]
-    ends = moved(found.matrix, centre + 0.7 * shape.radius * np.eye(4, 3, k=-1))
-    start, *tips = Photograph(image, found.intrinsics).project(ends / shape.radius).clip(-1e5, 1e5).tolist()
-    for axis in np.argsort(-ends[1:, 2]):  # the nearest on top
-        ImageDraw.Draw(image).line([*start, *tips[axis]], fill=AXIS_COLOURS[axis], width=width + 1)
+    if found.distortion is None:
+        _draw(image, shape, found, found.intrinsics, width)
+        return image
+    camera = _distorting_camera(tuple(found.intrinsics.ravel()), image.size, found.distortion)
+    layer = Image.new("RGBA", camera.pinhole_size)
+    _draw(layer, shape, found, camera.pinhole, width)
+    layer = Image.frombytes("RGBa", image.size, camera.distorted(layer).tobytes())  # its soft edges fade to black
+    image.paste(layer.convert("RGBA"), mask=layer.getchannel(3))
     return image
 
 
-def _draw_outline(image: Image.Image, shape: Shape, found: Pose, width: int) -> None:
-    corners = np.reshape(found.box, (2, 2))
+@lru_cache(maxsize=1)  # the frames of a video share its maps
+def _distorting_camera(intrinsics: tuple[float, ...], size: tuple[int, int], distortion: Distortion) -> Camera:
+    return Camera(np.reshape(intrinsics, (3, 3)), size, distortion=distortion)
+
+
+def _draw(image: Image.Image, shape: Shape, found: Pose, pinhole: np.ndarray, width: int) -> None:
+    project = Photograph(image, pinhole).project
+    to_file = np.linalg.inv(shape.from_file)
+    extremes = project(moved(found.matrix @ to_file, shape.extremes) / shape.radius)
+    _draw_outline(image, shape, found, pinhole, np.array([extremes.min(0), extremes.max(0)]), width)
+    ends = moved(found.matrix, to_file[:3, 3] + 0.7 * shape.radius * np.eye(4, 3, k=-1))
+    start, *tips = project(ends / shape.radius).clip(-1e5, 1e5).tolist()
+    for axis in np.argsort(-ends[1:, 2]):  # the nearest on top
+        ImageDraw.Draw(image).line([*start, *tips[axis]], fill=AXIS_COLOURS[axis], width=width + 1)
+
+
+def _draw_outline(
+    image: Image.Image, shape: Shape, found: Pose, pinhole: np.ndarray, corners: np.ndarray, width: int
+) -> None:
     margin = 0.05 * np.ptp(corners, axis=0).max() + 2 * width + 2
     low, high = (corners + np.array([[-margin], [margin]])).clip(0, image.size).astype(int)
     if (high <= low).any():
@@ -90,7 +121,7 @@ def _draw_outline(image: Image.Image, shape: Shape, found: Pose, width: int) -> 
     scale = size / (high - low)
     to_region = np.diag([*scale, 1.0])
     to_region[:2, 2] = (0.5 - low) * scale - 0.5
-    mask = render(shape.mesh, found.matrix, to_region @ found.intrinsics, tuple(size), shaded=False).mask
+    mask = render(shape.mesh, found.matrix, to_region @ pinhole, tuple(size), shaded=False).mask
     outline = ndimage.binary_dilation(mask, iterations=max(1, round(width * scale[0]))) & ~mask
     stencil = Image.fromarray(np.uint8(255) * outline).resize(tuple(high - low), Image.Resampling.BILINEAR)
     image.paste(OUTLINE_COLOURS[found.confidence >= CONFIDENT], (*low.tolist(), *high.tolist()), stencil)

@@ -1,9 +1,11 @@
 """Checking what a user passes to the estimator."""
 
 import math
+import os
 import warnings
 from contextlib import suppress
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,10 +13,11 @@ from PIL import ExifTags, Image
 from scipy import ndimage
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.images.read import ImageSource, read_alpha, read_header, read_image
-from capsie_hub.pose.camera import Box
-
-IntrinsicsSource = Literal["given", "exif", "guess"]
+from capsie_hub.images.read import ImageSource, read_alpha, read_header, read_image, read_values
+from capsie_hub.mesh.view import camera_matrix, checked_numbers
+from capsie_hub.pose.calibration import calibrated_camera
+from capsie_hub.pose.camera import Box, Photograph
+from capsie_hub.pose.lens import Camera, IntrinsicsSource
 
 SMALLEST_BOX = 4  # pixels along its longer side
 GUESSED_LENS = 30  # millimetres, on 35 mm film: between a phone's main camera and a webcam
@@ -23,6 +26,42 @@ SHORTEST_FOCAL = 0.1  # of the picture's longer side: a field of view of 157 deg
 LONGEST_FOCAL = 1000  # likewise: a small crop from a long lens stays within it
 SPECK = 0.01  # of a mask's largest piece. A smaller one is ignored, since one stray pixel would stretch the box
 MILLIMETRES = {2: 25.4, 3: 10.0, 4: 1.0}  # in each of EXIF's units of resolution
+SIZE_TAGS = (ExifTags.Base.ExifImageWidth, ExifTags.Base.ExifImageHeight)
+OFF_CENTRE = 0.075  # of the picture's size. Real cameras' principal points stay within it
+MOST_LABELS = 64  # a mask with more values than this is a soft one
+
+
+class Shot(NamedTuple):
+    """A picture as the search sees it, without distortion, and the user's `camera`, to which results refer."""
+
+    photograph: Photograph
+    box: Box | None
+    camera: Camera
+
+
+def checked_shot(image: ImageSource, *, intrinsics: Any, box: Any = None, mask: ImageSource | None = None) -> Shot:
+    if box is not None and mask is not None:
+        raise CapsIEError("Both a box and a mask were given. Give one of them.")
+    image = rereadable(image)
+    picture = one_picture(image)
+    if intrinsics is None:
+        matrix, source = assumed_intrinsics(image, picture.size)
+        camera = Camera(matrix, picture.size, source)
+    else:
+        camera = checked_camera(intrinsics, picture.size)
+    stencil = None
+    if mask is not None:
+        stencil = camera.undistorted(checked_mask(mask, picture.size)[0])
+        box = checked_box(stencil.getbbox() or (0, 0, 0, 0), stencil.size)
+    elif box is not None:
+        box = camera.undistorted_box(checked_box(box, picture.size))
+    return Shot(Photograph(camera.undistorted(picture), camera.pinhole, stencil), box, camera)
+
+
+def one_picture(image: ImageSource) -> Image.Image:
+    if isinstance(image, str | os.PathLike) and Path(image).is_dir():
+        raise CapsIEError(f"{image} is a folder. Give one picture at a time.")
+    return read_image(rereadable(image))
 
 
 def rereadable(source: Any) -> Any:
@@ -31,7 +70,7 @@ def rereadable(source: Any) -> Any:
 
 
 def checked_box(box: Any, size: tuple[int, int]) -> Box:
-    values = _numbers(box, "box", [(4,)], "four numbers: left, top, right and bottom, in pixels")
+    values = checked_numbers(box, "box", [(4,)], "four numbers: left, top, right and bottom, in pixels")
     shown = f"The box ({', '.join(f'{value:g}' for value in values)})"
     sides = values[2:] - values[:2]
     if sides.min() <= 0:
@@ -50,7 +89,8 @@ def checked_box(box: Any, size: tuple[int, int]) -> Box:
 
 def checked_mask(mask: ImageSource, size: tuple[int, int]) -> tuple[Image.Image, Box]:
     """In mode L, with its box. The object is what is over half of the highest value, or what is opaque in a cut-out."""
-    values = _mask_values(rereadable(mask))
+    channels = _mask_channels(rereadable(mask))
+    values = channels.max(2)
     if values.shape[::-1] != size:
         raise CapsIEError(
             f"The mask is {' x '.join(map(str, values.shape[::-1]))}, and the picture {size[0]} x {size[1]}. "
@@ -59,51 +99,75 @@ def checked_mask(mask: ImageSource, size: tuple[int, int]) -> tuple[Image.Image,
     highest = values.max()
     if not highest > 0 or not np.isfinite(highest):
         raise CapsIEError("The mask is empty, or holds NaN or infinity. Mark the object with 1, 255 or True.")
-    if values.dtype.kind in "iu" and highest < 64 and ((values > 0) & (values < highest)).any():
+    if _has_several_labels(channels):
         raise CapsIEError("The mask holds several labels. Give the mask of one object, such as labels == 2.")
     pieces, _ = ndimage.label(values > highest / 2, np.ones((3, 3)))
     areas = np.bincount(pieces.ravel())
     areas[0] = 0
-    image = Image.fromarray((np.uint8(255) * (areas >= SPECK * areas.max()))[pieces])
+    is_object = (areas >= SPECK * areas.max())[pieces]
+    if np.concatenate([is_object[[0, -1]], is_object[:, [0, -1]]], axis=None).mean() > 2 / 3:
+        warnings.warn(
+            "The mask covers the whole border of the picture, or most of it, so it may be inverted. "
+            "The object must be white, and the background black.",
+            stacklevel=4,
+        )
+    image = Image.fromarray(np.uint8(255) * is_object)
     return image, checked_box(image.getbbox(), size)
 
 
-def _mask_values(mask: ImageSource) -> np.ndarray:
+def _mask_channels(mask: ImageSource) -> np.ndarray:
+    """(height, width, 1 or 3). Numbers stay as they are stored, so that a file reads as its array does."""
     if isinstance(mask, np.ndarray | torch.Tensor):
         array = mask.detach().cpu().float().numpy() if isinstance(mask, torch.Tensor) else mask
         if array.squeeze().ndim == 2 and array.dtype.kind in "biuf":
-            return array.squeeze()
+            return array.squeeze()[..., None]
         if array.ndim == 3 and array.shape[2] == 4 and np.ptp(array[..., 3]):
-            return array[..., 3]
+            return array[..., 3:]
     image = read_header(mask, "The mask")
     if image is not None and image.has_transparency_data:
         alpha = np.asarray(read_alpha(image, "The mask"))
-        if np.ptp(alpha):
-            return alpha
-    return np.asarray(read_image(mask, name="The mask")).max(2)
+        has_labels = image.mode == "P" and _has_several_labels(read_values(image, "The mask")[..., None])
+        if np.ptp(alpha) and not has_labels:
+            return alpha[..., None]
+    if image is not None and (image.mode[0] in "IF" or (image.mode == "P" and not any(image.getpalette() or ()))):
+        return read_values(image, "The mask")[..., None]
+    return np.asarray(read_image(mask, name="The mask"))
 
 
-def checked_intrinsics(intrinsics: Any, size: tuple[int, int]) -> np.ndarray:
-    matrix = _numbers(intrinsics, "intrinsics", [(3, 3), (4,)], "OpenCV's 3x3 camera matrix, or fx, fy, cx and cy")
-    if matrix.ndim == 1:
-        matrix = _camera_matrix(*matrix)
-    if np.abs([matrix[1, 0], *(matrix[2] - (0, 0, 1))]).max() > 1e-9:
-        raise CapsIEError("intrinsics must be [[fx, s, cx], [0, fy, cy], [0, 0, 1]]. If it is transposed, undo that.")
-    matrix[2] = (0, 0, 1)
-    fx, fy = matrix[0, 0], matrix[1, 1]
+def _has_several_labels(channels: np.ndarray) -> bool:
+    """Labels are small whole numbers, or else a few shades or colours that fill areas, as a soft edge's do not."""
+    codes = channels @ 256.0 ** np.arange(channels.shape[2])
+    levels = np.unique(codes)
+    if channels.max() < MOST_LABELS and (levels % 1 == 0).all():
+        return bool((levels > 0).sum() > 1)
+    if not 2 < len(levels) <= MOST_LABELS:
+        return False
+    is_inner = (ndimage.minimum_filter(codes, 3) == ndimage.maximum_filter(codes, 3)) & (codes > levels[0])
+    areas = np.unique(codes[is_inner], return_counts=True)[1]
+    return bool((areas > SPECK * areas.sum()).sum() > 1)
+
+
+def checked_camera(intrinsics: Any, size: tuple[int, int]) -> Camera:
+    """From a matrix, four numbers, or the path of a calibration file."""
+    if isinstance(intrinsics, str | os.PathLike):
+        camera, is_for_this_size = calibrated_camera(intrinsics, size)
+    else:
+        camera, is_for_this_size = Camera(camera_matrix(intrinsics), size), False
+    (fx, skew, cx), (shear, fy, cy), _ = camera.intrinsics
     is_lens = SHORTEST_FOCAL <= min(fx, fy) / max(size) <= LONGEST_FOCAL
-    if not (is_lens and max(fx, fy) <= 4 * min(fx, fy) and abs(matrix[0, 1]) < fx):
+    if not (is_lens and max(fx, fy) <= 4 * min(fx, fy) and abs(skew) < fx and abs(shear) < 1e-9):
         raise CapsIEError(
             f"The intrinsics, with fx {fx:g} and fy {fy:g}, are impossible for a picture of {size[0]} x {size[1]}. "
             "Give the focal lengths in pixels of this picture, and not in millimetres or as fractions."
         )
-    if np.abs(matrix[:2, 2] / size - 0.5).max() > 0.2:
+    if not is_for_this_size and np.abs(np.divide((cx, cy), size) - 0.5).max() > OFF_CENTRE:
         warnings.warn(
-            f"The principal point ({matrix[0, 2]:g}, {matrix[1, 2]:g}) is far from the middle of the picture, which "
-            f"is {size[0]} x {size[1]}. Unless the picture is a crop, the intrinsics are for another size.",
-            stacklevel=3,
+            f"The principal point ({cx:g}, {cy:g}) is far from the middle of the picture, which is {size[0]} x "
+            f"{size[1]} when upright. Unless the picture is a crop, the intrinsics seem to be for another size or "
+            "orientation, and the pose will be wrong.",
+            stacklevel=4,
         )
-    return matrix
+    return camera
 
 
 def assumed_intrinsics(source: ImageSource, size: tuple[int, int]) -> tuple[np.ndarray, IntrinsicsSource]:
@@ -111,24 +175,41 @@ def assumed_intrinsics(source: ImageSource, size: tuple[int, int]) -> tuple[np.n
     header = read_header(source)
     focal = None if header is None else _exif_focal(header, size)
     length = focal or GUESSED_LENS / FILM_DIAGONAL * math.hypot(*size)
-    return _camera_matrix(length, length, (size[0] - 1) / 2, (size[1] - 1) / 2), "exif" if focal else "guess"
+    return camera_matrix((length, length, (size[0] - 1) / 2, (size[1] - 1) / 2)), "exif" if focal else "guess"
 
 
 def _exif_focal(header: Image.Image, size: tuple[int, int]) -> float | None:
-    """In pixels, also of a picture that has been resized since it was taken."""
+    """In pixels, also of a picture that has been resized. A crop is taken to be the largest one of its shape."""
     names = ExifTags.Base
     with suppress(SyntaxError, KeyError, TypeError, ValueError, ZeroDivisionError):  # tags are optional, or malformed
         tags = header.getexif().get_ifd(ExifTags.IFD.Exif)
-        focal = float(tags.get(names.FocalLengthIn35mmFilm, 0)) / FILM_DIAGONAL * math.hypot(*size)
-        if not focal:
-            density = (
-                float(tags[names.FocalPlaneXResolution]) / MILLIMETRES[tags.get(names.FocalPlaneResolutionUnit, 2)]
-            )
-            taken = max(tags.get(names.ExifImageWidth, 0), tags.get(names.ExifImageHeight, 0)) or max(size)
-            focal = float(tags[names.FocalLength]) * density * max(size) / taken
-        if SHORTEST_FOCAL <= focal / max(size) <= 100:
+        short, long = sorted(size)
+        tagged_short, tagged_long = sorted(int(tags.get(name, 0)) for name in SIZE_TAGS)
+        taken_long = tagged_long or long
+        taken_short = tagged_short or taken_long * short / long
+        diagonal = math.hypot(taken_short, taken_long)
+        focal = float(tags.get(names.FocalLengthIn35mmFilm, 0)) / FILM_DIAGONAL * diagonal
+        scale = max(short / taken_short, long / taken_long)
+        focal = scale * (focal or _focal_on_sensor(tags, diagonal))
+        if SHORTEST_FOCAL <= focal / long <= 100:
+            if abs(taken_long * short / taken_short - long) > 2 + 0.01 * long:
+                warnings.warn(
+                    f"The picture is {size[0]} x {size[1]}, and its EXIF tags are for one of {taken_long} x "
+                    f"{taken_short:g}. It seems to be cropped, so the distance may be far off. Give intrinsics.",
+                    stacklevel=5,
+                )
             return focal
     return None
+
+
+def _focal_on_sensor(tags: dict[int, Any], diagonal: float) -> float:
+    """0 if no such sensor is made: editors that shrink a picture rewrite its size, but leave its pixels' density."""
+    names = ExifTags.Base
+    density = float(tags[names.FocalPlaneXResolution]) / MILLIMETRES[tags.get(names.FocalPlaneResolutionUnit, 2)]
+    lens = float(tags[names.FocalLength])
+    is_compact = lens < 10 or density > 330  # a short lens, or pixels of under 3 micrometres
+    smallest_sensor = 4.5 if is_compact else 21  # millimetres across: a webcam's, and Four Thirds
+    return lens * density if diagonal / density >= smallest_sensor else 0
 
 
 def checked_up(up: Any) -> np.ndarray | None:
@@ -141,23 +222,7 @@ def checked_up(up: Any) -> np.ndarray | None:
         if up.lower() not in axes:
             raise CapsIEError(f"up is {up!r}. Give {wanted}.")
         return axes[up.lower()]
-    direction = _numbers(up, "up", [(3,)], wanted)
+    direction = checked_numbers(up, "up", [(3,)], wanted)
     if not direction.any():
         raise CapsIEError(f"up has no length. Give {wanted}.")
     return np.asarray(direction / np.linalg.norm(direction))
-
-
-def _camera_matrix(fx: float, fy: float, cx: float, cy: float) -> np.ndarray:
-    return np.array([[fx, 0, cx], [0, fy, cy], [0, 0, 1]])
-
-
-def _numbers(values: Any, name: str, shapes: list[tuple[int, ...]], wanted: str) -> np.ndarray:
-    try:
-        array = np.array(values.tolist() if isinstance(values, torch.Tensor) else values, dtype=np.float64)
-    except (TypeError, ValueError):
-        raise CapsIEError(f"{name} is not made of numbers. Give {wanted}.") from None
-    if array.shape not in shapes:
-        raise CapsIEError(f"{name} has the shape {array.shape}. Give {wanted}.")
-    if not np.isfinite(array).all():
-        raise CapsIEError(f"{name} holds NaN or infinity. Give {wanted}.")
-    return array

@@ -1,0 +1,142 @@
+"""The user's camera, and the pinhole camera that stands in for it while a pose is sought."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from capsie_hub.errors import video_library
+from capsie_hub.pose.camera import GREY, Box
+
+IntrinsicsSource = Literal["given", "exif", "guess"]
+
+WIDEST_MARGIN = 0.5  # of the picture's size, on each side of the undistorted one. A fisheye's would have no end
+
+
+class Distortion(NamedTuple):
+    model: Literal["opencv", "fisheye"]
+    coefficients: tuple[float, ...]  # in OpenCV's order
+
+
+@dataclass(frozen=True, eq=False)
+class Camera:
+    """The undistorted picture has the same focal length, and is as large as it must be to lose nothing."""
+
+    intrinsics: np.ndarray
+    size: tuple[int, int]
+    source: IntrinsicsSource = "given"
+    distortion: Distortion | None = None
+
+    @property
+    def pinhole(self) -> np.ndarray:
+        """The intrinsics of the undistorted picture."""
+        matrix = self.intrinsics.copy()
+        matrix[:2, 2] -= self._extent[0]
+        return matrix
+
+    @property
+    def pinhole_size(self) -> tuple[int, int]:
+        width, height = np.ptp(self._extent, axis=0).tolist()
+        return width, height
+
+    def undistorted(self, image: Image.Image) -> Image.Image:
+        """A picture, or a mask."""
+        if self.distortion is None:
+            return image
+        cv2 = video_library("cv2")
+        beyond = GREY if image.mode == "RGB" else 0
+        return Image.fromarray(cv2.remap(np.asarray(image), self._sources, None, cv2.INTER_LINEAR, borderValue=beyond))
+
+    def undistorted_depth(self, depth: np.ndarray) -> np.ndarray:
+        """It is not interpolated, since a depth between an object's and its background's belongs to neither."""
+        if self.distortion is None:
+            return depth
+        cv2 = video_library("cv2")
+        return np.asarray(cv2.remap(depth, self._sources, None, cv2.INTER_NEAREST))
+
+    def undistorted_box(self, box: Box) -> Box:
+        """An object touches its box about at the middles of the sides, and seldom fills the corners."""
+        if self.distortion is None:
+            return box
+        left, top, right, bottom = box
+        x = (left + right) / 2
+        y = (top + bottom) / 2
+        middles = self._straightened(np.array([[left, y], [x, top], [right, y], [x, bottom]]) - 0.5)
+        return _bounds(middles + 0.5 - self._extent[0])
+
+    def distorted(self, layer: Image.Image) -> Image.Image:
+        """A drawing on the undistorted picture, as it lies on the user's."""
+        if self.distortion is None:
+            return layer
+        cv2 = video_library("cv2")
+        return Image.fromarray(cv2.remap(np.asarray(layer), self._destinations, None, cv2.INTER_LINEAR))
+
+    def box_around(self, points: np.ndarray) -> Box:
+        """In the user's picture, of (N, 3) points in the camera's frame."""
+        scaled = points @ self.intrinsics.T
+        pixels = scaled[:, :2] / np.maximum(scaled[:, 2:], 1e-6)
+        if self.distortion is not None:
+            known = pixels.clip(*self._extent)  # a calibration says nothing of what lies beyond the picture
+            pixels += self._bent(known) - known
+        return _bounds(pixels + 0.5)
+
+    @cached_property
+    def _extent(self) -> np.ndarray:
+        """(2, 2): the corners of the undistorted picture, in the pixels of `intrinsics`."""
+        size = np.array(self.size)
+        if self.distortion is None:
+            return np.array([[0, 0], size])
+        pixels = self._straightened(_grid(*np.linspace(0, size - 1, 17).T))
+        corners = np.array([np.floor(pixels.min((0, 1))), np.ceil(pixels.max((0, 1))) + 1])
+        return np.asarray(corners.clip(-WIDEST_MARGIN * size, (1 + WIDEST_MARGIN) * size).astype(int))
+
+    @cached_property
+    def _sources(self) -> np.ndarray:
+        """(rows, columns, 2): where each pixel of the undistorted picture is in the user's."""
+        assert self.distortion is not None
+        cv2 = video_library("cv2")
+        library = cv2.fisheye if self.distortion.model == "fisheye" else cv2
+        lens = self.intrinsics, np.array(self.distortion.coefficients)
+        x, y = library.initUndistortRectifyMap(*lens, np.eye(3), self.pinhole, self.pinhole_size, cv2.CV_32FC1)
+        # Far from the middle a polynomial turns back, and would show a mirrored copy of the picture.
+        x_down, x_across = np.gradient(x)
+        y_down, y_across = np.gradient(y)
+        x[(x_across * y_down <= x_down * y_across) | (x_across + y_down <= 0)] = -9
+        return np.dstack([x, y])
+
+    @cached_property
+    def _destinations(self) -> np.ndarray:
+        """The inverse of `_sources`."""
+        pixels = self._straightened(_grid(*map(np.arange, self.size)))
+        return np.asarray(pixels - self._extent[0], np.float32)
+
+    def _straightened(self, pixels: np.ndarray) -> np.ndarray:
+        """(..., 2) pixels of the user's picture to those of a pinhole camera with the same intrinsics."""
+        assert self.distortion is not None
+        cv2 = video_library("cv2")
+        arguments = pixels.reshape(-1, 1, 2).astype(float), self.intrinsics, np.array(self.distortion.coefficients)
+        if self.distortion.model == "fisheye":
+            return np.asarray(cv2.fisheye.undistortPoints(*arguments, P=self.intrinsics)).reshape(pixels.shape)
+        solve = getattr(cv2, "undistortPointsIter", cv2.undistortPoints)  # OpenCV 5 has merged the two
+        until = cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 50, 0.01
+        return np.asarray(solve(*arguments, R=None, P=self.intrinsics, criteria=until)).reshape(pixels.shape)
+
+    def _bent(self, pixels: np.ndarray) -> np.ndarray:
+        """The inverse of `_straightened`, for (N, 2) pixels."""
+        assert self.distortion is not None
+        cv2 = video_library("cv2")
+        library = cv2.fisheye if self.distortion.model == "fisheye" else cv2
+        rays = np.column_stack([pixels, np.ones(len(pixels))]) @ np.linalg.inv(self.intrinsics).T
+        lens = self.intrinsics, np.array(self.distortion.coefficients)
+        return np.asarray(library.projectPoints(rays[:, None], np.zeros(3), np.zeros(3), *lens)[0][:, 0])
+
+
+def _grid(columns: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    return np.stack(np.meshgrid(columns, rows), axis=-1)
+
+
+def _bounds(corners: np.ndarray) -> Box:
+    left, top, right, bottom = *corners.min(0).tolist(), *corners.max(0).tolist()
+    return left, top, right, bottom
