@@ -66,6 +66,8 @@ def _run(recipe: Recipe, options: RunOptions, world: World, second_stage: Recipe
         with world.first_rank_first():  # the first rank downloads and fills caches for the others
             initial = CapsIE.from_pretrained(options.init) if options.init else None
             state = read_state(options.out) if (options.out / STATE_NAME).exists() else None
+            if state is not None and state["step"] < state["steps"]:
+                _allow_other_precision(state["recipe"], recipe, world)
             recipe = _settle(recipe, options, initial, state, world)
             views = _open_split(recipe, options, "train" if options.hold_out else "all")
             inputs = _identify_inputs(options, views)
@@ -93,6 +95,13 @@ def _run(recipe: Recipe, options: RunOptions, world: World, second_stage: Recipe
             if log is not None:
                 finish(trainer, monitor, log, options.out)
     return RunEnding(finished=trainer.step == trainer.steps, signalled=signalled)
+
+
+def _allow_other_precision(stored: dict[str, Any], recipe: Recipe, world: World) -> None:
+    """The weights are in fp32 either way, and a run that overflows may go on in full precision."""
+    if stored["precision"] != recipe.precision and world.is_first:
+        logger.warning("The run had --precision %s, and now has %s.", stored["precision"], recipe.precision)
+    stored["precision"] = recipe.precision
 
 
 def _settle(

@@ -5,9 +5,11 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from capsie_train.methods.batches import Batch
 from capsie_train.run.logs import RunLog
@@ -34,19 +36,27 @@ def run_loop(
     pending: list[dict[str, Tensor]] = []
     images_per_step = trainer.recipe.objects_per_step * trainer.recipe.views_per_object
     saved_at = reported_at = time.monotonic()
+    reported_skips = 0
     with _stop_requests() as stop_requested:
-        for batch in batches:
+        for batch in _saving_if_unreadable(batches, save if log is not None else None):
             pending.append(trainer.train_step(batch))
             stopping = trainer.world.any(stop_requested.is_set()) or trainer.step == trainer.steps
+            is_shared_report = stopping or trainer.step % REPORT_EVERY == 0  # the ranks' clocks differ
+            if is_shared_report and trainer.bad_steps.are_repeated(trainer.steps):
+                _give_up(trainer, save)
             saving = stopping or time.monotonic() - saved_at >= save_seconds
             scoring = evaluate_every > 0 and trainer.step % evaluate_every == 0 and not stopping
             if log is not None:
                 log.bar.update()
-            if saving or scoring or trainer.step % REPORT_EVERY == 0:
-                means = _finite_means(pending, trainer.step)
+            if saving or scoring or is_shared_report:
+                means = _finite_means(pending)
                 speed = len(pending) * images_per_step / (time.monotonic() - reported_at)
                 if log is not None:
                     rate = trainer.optimizer.param_groups[-1]["lr"]
+                    if (skipped := int(trainer.bad_steps.total)) > reported_skips:
+                        tqdm.write(f"Warning: steps that were not finite are skipped, {skipped:,} so far.")
+                        reported_skips = skipped
+                    means |= {"skipped_steps": skipped} if skipped else {}
                     log.record(trainer.step, means | {"learning_rate": rate, "images_per_second": speed})
                     if saving:
                         save()
@@ -60,11 +70,32 @@ def run_loop(
     return trainer.world.any(stop_requested.is_set())
 
 
-def _finite_means(metrics: list[dict[str, Tensor]], step: int) -> dict[str, float]:
-    means = torch.stack([torch.stack(list(values.values())) for values in metrics]).mean(0).cpu()
-    if not means.isfinite().all():
-        raise diverged(step)
-    return dict(zip(metrics[0], means.tolist(), strict=True))
+def _saving_if_unreadable(batches: Iterable[Batch], save: Callable[[], None] | None) -> Iterator[Batch]:
+    """A disk that fails between two steps leaves the trainer whole."""
+    has_trained = False
+    try:
+        for batch in batches:
+            yield batch
+            has_trained = True
+    except OSError:
+        if has_trained and save is not None:
+            save()
+        raise
+
+
+def _give_up(trainer: Trainer, save: Callable[[], None]) -> NoReturn:
+    error = diverged(trainer.step)
+    trainer.rewind()
+    if trainer.world.is_first and trainer.step:
+        save()
+    trainer.world.barrier()  # a launcher kills the other ranks when one exits
+    raise error
+
+
+def _finite_means(metrics: list[dict[str, Tensor]]) -> dict[str, float]:
+    rows = torch.stack([torch.stack(list(values.values())) for values in metrics]).cpu()
+    rows = rows[rows.isfinite().all(1)]
+    return dict(zip(metrics[0], rows.mean(0).tolist(), strict=True)) if len(rows) else {}
 
 
 @contextmanager

@@ -49,8 +49,8 @@ def read_state(path: Path) -> dict[str, Any]:
 
 def diverged(step: int) -> CapsIEError:
     return CapsIEError(
-        f"The loss or the weights were no longer finite by step {step}; any earlier saved state is intact. "
-        "Start a new run with a lower --learning-rate, or with --precision full."
+        f"The loss or the weights were no longer finite by step {step}, and the last good state is kept. "
+        "Resume with --precision full, or start a run with a lower --learning-rate in another --out."
     )
 
 

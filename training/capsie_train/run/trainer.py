@@ -14,6 +14,7 @@ from capsie_hub.precision import compute_dtype
 from capsie_train.distributed import GlobalBatchNorm, World
 from capsie_train.methods import Method
 from capsie_train.methods.batches import Batch
+from capsie_train.run.bad_steps import BadSteps
 from capsie_train.run.muon import MuonAndAdam
 from capsie_train.run.state import STORED_MODELS
 
@@ -58,9 +59,10 @@ class Trainer:
         self.rate_multiples = list(groups)
         self.optimizer = _create_optimizer(method, [{"params": parameters} for parameters in groups.values()])
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=self.dtype == torch.float16)
+        self.bad_steps = BadSteps(method, world)
 
     def train_step(self, batch: Batch) -> dict[str, Tensor]:
-        """Returns the metrics still on the device: nothing here waits for it."""
+        """Returns the metrics still on the device. A step that is not finite changes nothing but the count of steps."""
         # Seeding each step makes any dropout resumable without saving generators.
         torch.manual_seed(
             int(np.random.SeedSequence([self.recipe.seed, self.step, self.world.rank]).generate_state(1)[0])
@@ -68,13 +70,29 @@ class Trainer:
         for group, multiple in zip(self.optimizer.param_groups, self.rate_multiples, strict=True):
             group["lr"] = multiple * self.recipe.rate_at(self.step, self.steps)
         self.optimizer.zero_grad()
+        buffers = self.bad_steps.copy_buffers()
         with GlobalBatchNorm() if self.sync_on_cpu else nullcontext():
             loss, metrics = self.module(batch)
         self.scaler.scale(loss).backward()
-        self.scaler.step(self.optimizer)
+        self.scaler.unscale_(self.optimizer)
+        self._update_unless(self.bad_steps.undo_if_bad(loss, buffers, self.scaler.scale(loss.new_ones(()))))
         self.scaler.update()
         self.step += 1
         return metrics
+
+    def _update_unless(self, skips: Tensor) -> None:
+        if self.optimizer.defaults.get("fused") and self.world.device.type != "mps":
+            # As GradScaler does: the fused kernel reads the flag, so that nothing waits for the device.
+            self.optimizer.found_inf = skips.float()  # type: ignore[attr-defined]
+            self.optimizer.step()
+        elif not skips:
+            self.optimizer.step()
+
+    def rewind(self) -> None:
+        """To the last good step, so that a resumed run tries again those that were skipped since."""
+        self.step -= int(self.bad_steps.in_a_row)
+        self.bad_steps.total -= self.bad_steps.in_a_row
+        self.bad_steps.in_a_row.zero_()
 
     def state(self) -> dict[str, Any]:
         return {
@@ -85,10 +103,12 @@ class Trainer:
             "method": _renamed(self.method.state_dict(), "models.", STORED_MODELS),
             "optimizer": self.optimizer.state_dict(),
             "scaler": self.scaler.state_dict(),
+            "skipped_steps": int(self.bad_steps.total),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         self.step = state["step"]
+        self.bad_steps.total.fill_(state.get("skipped_steps", 0))
         self.method.load_state_dict(_renamed(state["method"], STORED_MODELS, "models."))
         self.optimizer.load_state_dict(state["optimizer"])
         if state["scaler"]:  # empty if saved on hardware that needed no loss scaling
