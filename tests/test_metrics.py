@@ -205,3 +205,13 @@ def test_probes_learn_from_perfect_features_and_get_chance_from_blind_ones(model
         classes, rotation, colour = scores(blind)
         assert classes.value == pytest.approx(1 / 3, abs=0.07)
         assert rotation["r2"].value < 0.02 and colour["r2"].value < 0.02
+
+
+@pytest.mark.parametrize("rounding", [1e-8, 3e-3])
+def test_columns_that_vary_only_by_rounding_do_not_count(rounding):
+    half_turns = torch.linspace(-1.5, 1.5, 40)
+    noise = rounding * torch.randn(40, generator=torch.Generator().manual_seed(0))
+    turntable = torch.stack([noise, half_turns.sin(), -noise, half_turns.cos()], 1)
+    expected = (1 - 0.1**2 / turntable[:, [1, 3]].var(0, correction=0)).mean().item()
+    assert r2(turntable + 0.1, turntable) == pytest.approx(expected, abs=1e-5)
+    assert np.isnan(r2(turntable, torch.tensor([0, 0.6, 0, 0.8]) + 1e-7 * turntable))

@@ -100,6 +100,9 @@ def test_doubtful_classes_are_named(label, warning, capsys):
         ("file,label\n{0},0.5\n{1},n/a", "'n/a' .* is no number"),
         ('file,label\n{0},950\n{1},"1,200"', "1,200 .* may mark thousands"),
         ("file;label\n{0};-12.500\n{1};950", "-12.500 .* may mark thousands"),
+        ('file,target\n{0},"1,200"\n{1},"12,500"\n{2},"3,000"', "1,200 .* may mark thousands"),
+        ("file;target\n{0};1.200\n{1};12.500", "1.200 .* may mark thousands"),
+        ("file,kind\nabsent,a\n{0},b", "line 2: there is no file absent"),
         ("target,kind\n{0},a", "'target' .* holds the files"),
         ("file,label\n{0},a\n{0},b", "a second time"),
         ("file,label\nabsent.png,a", "line 2: there is no file absent.png"),
@@ -108,6 +111,17 @@ def test_doubtful_classes_are_named(label, warning, capsys):
 def test_an_unclear_table_is_refused(table, message):
     with pytest.raises(CapsIEError, match=message):
         examples(table)
+
+
+@pytest.mark.parametrize("header", ["file,kind\n", "file,label\n", "Foto,Sorte\n", "Cups\nfile,kind\n", ""])
+def test_a_first_picture_without_a_suffix_is_kept(header):
+    Path(FILES[0]).rename("noext")
+    assert examples(header + "noext,a\n{0},a\n{1},b") == ["a", "a", "b"]
+
+
+def test_lines_above_the_first_image_are_not_dropped_silently(capsys):
+    assert examples("Foto,Sorte\nabsent,a\n{0},a\n{1},b") == ["a", "b"]
+    assert "is read from line 3" in capsys.readouterr().err
 
 
 def test_splits_are_not_taken_for_classes():

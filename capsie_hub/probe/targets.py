@@ -10,6 +10,10 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.probe.heads import Standardize
 from capsie_hub.probe.labels import as_numbers, distinct_classes, to_json
 
+# A column counts in R^2 if its standard deviation is above these shares of the largest one, and of the largest value.
+LEAST_SPREAD = 0.02
+ROUNDING = 1e-6
+
 
 class Classes(nn.Module):
     def __init__(self, classes: list[Hashable]) -> None:
@@ -77,7 +81,11 @@ def top1(logits: Tensor, classes: Tensor) -> Tensor:
 
 
 def r2(predictions: Tensor, targets: Tensor) -> float:
-    """The mean over columns of each one's R^2, so no constant scores above 0. NaN if no column varies."""
+    """The mean over columns of each one's R^2, so no constant scores above 0. NaN if no column varies.
+
+    The columns have one scale. Those that hardly vary are left out, since dividing by their rounding gives nonsense.
+    """
     errors = (predictions - targets).double().square().mean(0)
     spreads = targets.double().var(0, correction=0)
-    return (1 - errors / spreads)[spreads > 0].mean().item()
+    least = max(LEAST_SPREAD * spreads.max().sqrt().item(), ROUNDING * targets.abs().max().item())
+    return (1 - errors / spreads)[spreads > least**2].mean().item()

@@ -1,8 +1,9 @@
 """Labelled images: a folder for each class, or a table of files and labels."""
 
+import os
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from capsie_hub.commands.bulk import named_images, note
@@ -11,6 +12,7 @@ from capsie_hub.images.folders import SUFFIXES
 from capsie_hub.store.spreadsheet import Row, locate, parse_number, read_rows, refuse_large_description
 
 LABEL_HEADINGS = ("label", "labels", "class", "category", "target")  # the earliest that a table has is taken
+FILE_HEADINGS = ("file", "filename", "filepath", "path", "image")
 SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test"}
 MISSING_VALUE = re.compile(r"-|na|n/a|nan|null|#n/a|#[a-z/0]+[!?]")  # as pandas, R and spreadsheets write one
 
@@ -42,11 +44,16 @@ def read_examples(source: Path, column: str | None, task: str | None, *, without
 
 
 def _refuse_thousands(source: Path, labels: Collection[str]) -> None:
-    """Beside 950, 1,200 is more or far less, unless another label shows that its mark is the decimal one."""
+    """Beside 950, 1,200 is more or far less, unless another label shows that its mark is the decimal one.
+
+    A point in every label is a decimal point too, except beside semicolons, which go with decimal commas.
+    """
+    has_semicolons = source.is_file() and b";" in source.read_bytes()
     for mark in ".,":
         marked = [label for label in labels if mark in label]
         pattern = re.compile(rf"\D?[1-9][0-9]{{0,2}}[{mark}][0-9]{{3}}")
-        if 0 < len(marked) < len(labels) and all(map(pattern.fullmatch, marked)):
+        is_decimal_point = mark == "." and len(marked) == len(labels) and not has_semicolons
+        if marked and not is_decimal_point and all(map(pattern.fullmatch, marked)):
             raise CapsIEError(
                 f"The {mark!r} in the label {marked[0]} in {source} may mark thousands. "
                 "Remove such marks, or add a decimal place."
@@ -87,11 +94,14 @@ def _from_table(path: Path, column: str | None) -> dict[Path, str]:
         if image := next(filter(_is_image, cells), None):
             is_badly_split = any(delimiter in image for delimiter in ";\t|") and not (path.parent / image).exists()
             return 0 if is_badly_split else 1
-        return 2 if any(cell.casefold() in headings for cell in cells) else 0
+        known = [cell for cell in cells if cell.casefold() in headings + FILE_HEADINGS]
+        return 1 if any(_is_file(path.parent, cell) for cell in cells if cell not in known) else 2 * bool(known)
 
     refuse_large_description(str(path), path.stat().st_size)
     rows = read_rows(path.read_bytes(), str(path), header_score)
     header = [cell.casefold() for cell in rows.pop(0)[1]] if rows and header_score(rows[0][1]) == 2 else []
+    if rows and not header and (first := rows[0][0]) > 2:
+        note(f"Warning: {path} is read from line {first}, since the lines above it name no image.")
     file_column, label_column = _columns(path, header, rows, headings, column)
     labels: dict[Path, str] = {}
     for line, cells in rows:
@@ -116,11 +126,10 @@ def _columns(
     path: Path, header: list[str], rows: list[Row], headings: tuple[str, ...], column: str | None
 ) -> tuple[int, int]:
     """The places of the files and of the labels."""
-    images = [place for place, cell in enumerate(rows[0][1] if rows else []) if _is_image(cell)]
+    images = _first_places(rows, _is_image) or _first_places(rows, lambda cell: _is_file(path.parent, cell))
     if len(images) != 1:
         raise CapsIEError(f"{path} needs exactly one column of image files, such as cups/1.jpg, and one of labels.")
-    if header:
-        heading = next(heading for heading in headings if heading in header)
+    if heading := next((heading for heading in headings if heading in header), None):
         if header.index(heading) == images[0]:
             raise CapsIEError(f"The column {heading!r} of {path} holds the files. Name another in --label-column.")
         if header.count(heading) > 1:
@@ -134,6 +143,15 @@ def _columns(
             f"{path} has {len(others)} columns beside the files. Head one 'label', or use --label-column."
         )
     return images[0], others.pop()
+
+
+def _first_places(rows: list[Row], fits: Callable[[str], bool]) -> list[int]:
+    """Of the cells that fit, in the first row that has any."""
+    return next(filter(None, ([place for place, cell in enumerate(cells) if fits(cell)] for _, cells in rows)), [])
+
+
+def _is_file(folder: Path, cell: str) -> bool:
+    return os.path.isfile(folder / cell.replace("\\", "/"))  # noqa: PTH113 (Path raises for a cell of prose)
 
 
 def _is_image(cell: str) -> bool:
