@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from capsie_hub.gallery import Gallery
     from capsie_hub.model import CapsIE, Encoding
     from capsie_hub.pose.estimator import PoseEstimator as PoseEstimator
+    from capsie_hub.pose.settings import SearchSettings as SearchSettings
     from capsie_hub.probe import Probe
 
 __version__ = "0.2.0"
@@ -20,6 +21,7 @@ __all__ = ["CapsIE", "CapsIEError", "Encoding", "Gallery", "ModelConfig", "Probe
 # These need torch, which takes seconds to import, so each is imported from its module on first use.
 _MODULES = {"CapsIE": "model", "Encoding": "model", "Gallery": "gallery", "ModelConfig": "config", "Probe": "probe"}
 _MODULES["PoseEstimator"] = "pose.estimator"  # not in __all__, or `import *` would need the mesh extra
+_MODULES["SearchSettings"] = "pose.settings"
 
 if not TYPE_CHECKING:  # a type checker would take any misspelt name for valid
 

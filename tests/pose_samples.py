@@ -8,12 +8,15 @@ import trimesh
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
-from capsie_hub import CapsIE, ModelConfig
+from capsie_hub import CapsIE, ModelConfig, SearchSettings
 from capsie_hub.mesh import TriangleMesh, render
 from capsie_hub.pose.camera import rigid
 
 INTRINSICS = np.array([[300.0, 0, 158.5], [0, 305, 121], [0, 0, 1]])
 SIZE = (320, 240)
+SHORT_SEARCH = SearchSettings(
+    looks=2, candidates=2, verify_size=64, refine_size=128, frame_tokens=192, windows=2, places=2, place_candidates=2
+)
 BLOCKS = [
     ([(0, 0, 0), (80, 20, 40)], (220, 60, 40)),
     ([(0, 20, 0), (20, 60, 40)], (40, 90, 220)),

@@ -1,5 +1,6 @@
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,14 +9,15 @@ from scipy.spatial.transform import Rotation
 
 from capsie_hub import CapsIEError
 from capsie_hub.pose.camera import degrees_between, facing, moved, rigid
-from capsie_hub.pose.proposals import Proposer, upright_views
-from capsie_hub.pose.search import finder, locating
-from capsie_hub.pose.search.finder import Finder, Finding
+from capsie_hub.pose.search.pipeline import Finding
+from capsie_hub.pose.templates import upright_views
 from capsie_train.cli import main
 from capsie_train.data.readers.bop_files import Benchmark
 from capsie_train.data.sources import open_views
 from capsie_train.evaluation.bop import errors, proposals, report
-from pose_samples import INTRINSICS, bracket, placed, tiny_model, write_bop
+from capsie_train.evaluation.bop import poses as estimation
+from capsie_train.evaluation.bop.proposer import Proposer
+from pose_samples import INTRINSICS, SHORT_SEARCH, bracket, placed, tiny_model, write_bop
 
 HALF_TURN = np.diag([-1.0, -1, 1, 1])
 CUBE = np.array([[x, y, z] for x in (-10, 10) for y in (-10, 10) for z in (-10, 10)], dtype=float)
@@ -159,12 +161,12 @@ def test_the_estimators_stages_are_scored_and_written_as_bops_csv(data, tmp_path
     answers = [placed(0), rigid(np.eye(3), (0, 0, 12)) @ placed(1), placed(3) @ quarter_turn]
     queue = list(zip(answers, (0.9, 0.8, 0.1), strict=True))
 
-    def at(self, photograph, place):
+    def in_box(target, photograph, place):
         answer, confidence = queue.pop(0)
-        pose = np.diag([*[1 / self.shape.radius] * 3, 1]) @ answer @ np.linalg.inv(self.shape.from_file)
+        pose = np.diag([*[1 / target.shape.radius] * 3, 1]) @ answer @ np.linalg.inv(target.shape.shape_from_mesh)
         return Finding(pose, confidence, [], {"proposed": pose @ HALF_TURN, "outlined": pose})
 
-    monkeypatch.setattr(Finder, "at", at)
+    monkeypatch.setattr(estimation, "find_in_box", in_box)
     model = tiny_model().save_pretrained(tmp_path / "model")
     main(["evaluate", str(model), "--bop", str(data), "--bop-templates", "2", "--workers", "1", "--out", str(tmp_path)])
     results = json.loads((tmp_path / "bop-boxes.json").read_text())
@@ -184,9 +186,8 @@ def test_the_estimators_stages_are_scored_and_written_as_bops_csv(data, tmp_path
 
 
 def test_a_search_never_sees_the_true_boxes(data, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(Finder, "at", None)
-    monkeypatch.setattr(locating, "LEVELS", (48,))
-    monkeypatch.setattr(finder, "PLACES", 1)
+    monkeypatch.setattr(estimation, "find_in_box", None)
+    monkeypatch.setattr(estimation, "prepare", partial(estimation.prepare, settings=SHORT_SEARCH))
     model = tiny_model().save_pretrained(tmp_path / "model")
     flags = ["--bop-task", "search", "--bop-every", "2", "--bop-templates", "4", "--workers", "2"]
     threads = torch.get_num_threads()

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,36 +14,28 @@ import torch
 from PIL import ExifTags, Image
 from scipy.spatial.transform import Rotation
 
-from capsie_hub import CapsIEError, PoseEstimator
+from capsie_hub import CapsIEError, PoseEstimator, SearchSettings
 from capsie_hub.cli import main
 from capsie_hub.mesh import TriangleMesh, render
 from capsie_hub.pose.camera import Photograph, degrees_between, moved, rigid
 from capsie_hub.pose.found import AXIS_COLOURS, OUTLINE_COLOURS, Pose
 from capsie_hub.pose.inputs import assumed_intrinsics, checked_mask
-from capsie_hub.pose.search import finder, locating
 from capsie_hub.pose.search.colours import FrameColours, mesh_histogram
-from capsie_hub.pose.search.fitting import Matches, filling, robust_fit
+from capsie_hub.pose.search.fitting import Matches, robust_fit
 from capsie_hub.pose.search.outline import Edges
+from capsie_hub.pose.search.pipeline import find_in_box
+from capsie_hub.pose.search.proposing import poses_filling_box
 from capsie_hub.pose.shape import Shape
-from pose_samples import INTRINSICS, SIZE, bracket, photograph, placed, tiny_model, write_mesh
+from pose_samples import INTRINSICS, SHORT_SEARCH, SIZE, bracket, photograph, placed, tiny_model, write_mesh
 
 TRUTH = placed(1)
 IMAGE, MASK, BOX = photograph(TRUTH)
 CAMERA = ["--intrinsics", "300", "305", "158.5", "121"]
 
 
-@pytest.fixture(autouse=True, scope="module")
-def short_search():
-    with pytest.MonkeyPatch.context() as patch:
-        for name in ("LOOKS", "CANDIDATES", "WINDOWS", "PLACES", "PLACE_CANDIDATES"):
-            patch.setattr(finder, name, 2)
-        patch.setattr(locating, "LEVELS", (192,))
-        yield
-
-
 @pytest.fixture(scope="module")
 def estimator():
-    return PoseEstimator(tiny_model(), bracket(), templates=8)
+    return PoseEstimator(tiny_model(), bracket(), templates=8, settings=SHORT_SEARCH)
 
 
 @pytest.fixture(scope="module")
@@ -72,10 +65,12 @@ def test_the_answer_is_in_the_files_own_frame_and_units(found, tmp_path):
     mesh = bracket()
     change = rigid(Rotation.random(random_state=5).as_matrix(), (3000, -500, 90))
     in_metres = TriangleMesh(moved(change, mesh.vertices) / 1000, mesh.faces, mesh.colours)
-    other = PoseEstimator(tiny_model(), in_metres, templates=8).estimate(IMAGE, box=BOX, intrinsics=INTRINSICS)
+    other = PoseEstimator(tiny_model(), in_metres, templates=8, settings=SHORT_SEARCH).estimate(
+        IMAGE, box=BOX, intrinsics=INTRINSICS
+    )
     assert 1000 * moved(other.matrix, in_metres.vertices) == pytest.approx(moved(found.matrix, mesh.vertices), abs=1)
     for name in ("a.ply", "another name.ply"):
-        from_file = PoseEstimator(tiny_model(), write_mesh(mesh, tmp_path / name), templates=8)
+        from_file = PoseEstimator(tiny_model(), write_mesh(mesh, tmp_path / name), templates=8, settings=SHORT_SEARCH)
         assert from_file.estimate(IMAGE, box=BOX, intrinsics=INTRINSICS).matrix == pytest.approx(found.matrix)
 
 
@@ -99,7 +94,23 @@ def test_a_fit_ignores_wrong_matches():
     places[:12] = rng.uniform(-1, 1, (12, 2))
     start = rigid(Rotation.from_euler("y", 15, degrees=True).as_matrix() @ truth[:3, :3], (2.3, -1, 9))
     matches = Matches(points, places, np.tile(np.eye(2), (60, 1, 1)))
-    assert robust_fit(start, matches, window, [0.3, 0.2, 0.1, 0.05, 0.03, 0.03]) == pytest.approx(truth, abs=0.01)
+    assert robust_fit(start, [matches], window, [0.3, 0.2, 0.1, 0.05, 0.03, 0.03]) == pytest.approx(truth, abs=0.01)
+
+
+def test_a_term_of_another_kind_settles_what_the_matches_leave_free():
+    """One match cannot tell the distance, and one depth cannot tell the direction."""
+    truth = rigid(np.eye(3), (2, -1, 8))
+    window = Shape(bracket()).window(truth)
+    centre = np.zeros((1, 3))
+    seen = Matches(centre, window.project(moved(truth, centre)), np.eye(2)[None])
+    depth = SimpleNamespace(
+        points=centre,
+        precisions=np.ones((1, 1, 1)),
+        linearised=lambda in_camera, _: (8 - in_camera[:, 2:], np.array([[[0, 0, 1.0]]])),
+    )
+    start = rigid(np.eye(3), (2.3, -1, 8.6))
+    assert robust_fit(start, [seen, depth], window, [2] * 6) == pytest.approx(truth, abs=1e-3)
+    assert robust_fit(start, [seen], window, [2] * 6)[2, 3] > 8.5
 
 
 def test_the_box_and_then_the_outline_give_the_true_pose():
@@ -107,12 +118,14 @@ def test_the_box_and_then_the_outline_give_the_true_pose():
     picture = Photograph(IMAGE, INTRINSICS)
     place = picture.place(BOX)
     rotation = Rotation.from_euler("x", 8, degrees=True).as_matrix() @ TRUTH[:3, :3] @ shape.axes.T
-    pose = filling((place.window.turn @ rotation)[None], shape.extremes, place)[0]
+    pose = poses_filling_box((place.window.turn @ rotation)[None], shape.extremes, place)[0]
     edges = Edges(picture, place.window, shape.draw(pose, place.window).mask)
     for stride in (0.036, 0.027, 0.018, 0.013):
-        pose = robust_fit(pose, edges.matches(shape.draw(pose, place.window), stride), place.window, [0.1, 0.05, 0.04])
-    assert degrees_between(shape.file_pose(pose), TRUTH) < 2
-    assert np.linalg.norm(shape.file_pose(pose)[:3, 3] - TRUTH[:3, 3]) < 6  # of 420 mm
+        pose = robust_fit(
+            pose, [edges.matches(shape.draw(pose, place.window), stride)], place.window, [0.1, 0.05, 0.04]
+        )
+    assert degrees_between(shape.camera_from_mesh(pose), TRUTH) < 2
+    assert np.linalg.norm(shape.camera_from_mesh(pose)[:3, 3] - TRUTH[:3, 3]) < 6  # of 420 mm
 
 
 def test_colours_mark_the_object_and_a_grey_mesh_has_none():
@@ -125,9 +138,9 @@ def test_colours_mark_the_object_and_a_grey_mesh_has_none():
 
 @pytest.mark.parametrize(("up", "axis"), [("z", (0, 0, 1)), ("-y", (0, -1, 0))])
 def test_up_keeps_the_object_from_standing_on_its_head(up, axis):
-    ready = PoseEstimator(tiny_model(), bracket(), up=up, templates=8)._finder
+    ready = PoseEstimator(tiny_model(), bracket(), up=up, templates=8, settings=SHORT_SEARCH)._target
     picture = Photograph(IMAGE, INTRINSICS)
-    ranked = ready.shape.file_pose(ready.at(picture, picture.place(BOX)).stages["ranked"])
+    ranked = ready.shape.camera_from_mesh(find_in_box(ready, picture, picture.place(BOX)).stages["ranked"])
     _, down, away = picture.window(BOX).turn @ ranked[:3, :3] @ axis
     assert down + away < -0.1
 
@@ -143,6 +156,15 @@ def test_threads_and_a_saved_copy_give_the_same_answer(estimator, found, tmp_pat
     config.write_text(json.dumps(json.loads(config.read_text()) | {"format_version": 99}))
     with pytest.raises(CapsIEError, match="99"):
         PoseEstimator.load(tmp_path / "saved")
+
+
+def test_settings_are_checked_and_saved_and_can_be_replaced_on_loading(estimator, tmp_path):
+    folder = estimator.save(tmp_path / "saved")
+    assert PoseEstimator.load(folder).settings == SHORT_SEARCH
+    assert PoseEstimator.load(folder, settings=SearchSettings(rounds=3)).settings == SearchSettings(rounds=3)
+    for wrong in ({"looks": 0}, {"rounds": 1.5}, {"refine_size": 10}, {"places": True}):
+        with pytest.raises(CapsIEError, match="Give a whole number from"):
+            SearchSettings(**wrong)
 
 
 def test_the_box_refers_to_the_upright_picture(estimator, found):
@@ -218,6 +240,7 @@ def test_bad_input_is_explained(estimator, options, message):
         ("geometric", np.eye(3), {}, "Give a path"),
         ("geometric", bracket(), {"up": "w"}, "an axis such as"),
         ("geometric", bracket(), {"templates": 0}, "from 1 to"),
+        ("geometric", bracket(), {"settings": {"looks": 2}}, "Give capsie_hub.SearchSettings"),
     ],
 )
 def test_a_bad_model_or_mesh_is_explained(projector, mesh, options, message):
@@ -272,7 +295,7 @@ def test_the_command_prepares_a_mesh_and_says_when_it_guesses_the_lens(workspace
     write_mesh(bracket(), "part.ply")
     main(["pose", "part.ply", "frames/1.png", "--mask", "masks", "--model", "model", "--up", "z", "--save", "kept"])
     assert "guessed (30 mm on 35 mm film), so the distance is approximate" in capsys.readouterr().err
-    assert PoseEstimator.load("kept")._finder.up is not None
+    assert PoseEstimator.load("kept")._target.up is not None
 
 
 @pytest.mark.parametrize(

@@ -129,7 +129,7 @@ def test_distortion_is_undone_for_the_search_and_put_back_in_the_results(tmp_pat
     assert shot.camera.undistorted_box(box) == pytest.approx(straight_box, abs=4)
 
     shape = Shape(mesh)
-    pose = np.diag([1 / shape.radius] * 3 + [1]) @ truth @ np.linalg.inv(shape.from_file)
+    pose = np.diag([1 / shape.radius] * 3 + [1]) @ truth @ np.linalg.inv(shape.shape_from_mesh)
     found = Pose.of_shape(shape, shot.camera, pose, 0.9)
     assert found.box == pytest.approx(box, abs=1)
     assert found.image_size == SIZE and found.intrinsics == pytest.approx(INTRINSICS)

@@ -15,9 +15,11 @@ from capsie_hub.model import CapsIE, checked_model
 from capsie_hub.pose.found import Pose, draw_overlay
 from capsie_hub.pose.inputs import checked_shot, checked_up, one_picture
 from capsie_hub.pose.network import Network
-from capsie_hub.pose.saving import load_finder, save_finder
-from capsie_hub.pose.search.finder import Finder
+from capsie_hub.pose.saving import load_target, save_target
 from capsie_hub.pose.search.locating import FrameTokens
+from capsie_hub.pose.search.pipeline import find_in_box, find_in_frame
+from capsie_hub.pose.search.target import Target
+from capsie_hub.pose.settings import SearchSettings
 from capsie_hub.pose.shape import Shape
 from capsie_hub.pose.templates import TEMPLATES, make_templates
 
@@ -33,20 +35,31 @@ class PoseEstimator:
         up: The mesh's axis that points up, such as "z" or "-y", or a direction. Give it only if the object always
             stands that way, and the pictures are upright and taken from its side or from above.
         templates: How many views of the mesh the model looks at beforehand.
+        settings: How much work an estimate does.
     """
 
     def __init__(
-        self, model: CapsIE, mesh: str | os.PathLike[str] | TriangleMesh, *, up: Any = None, templates: int = TEMPLATES
+        self,
+        model: CapsIE,
+        mesh: str | os.PathLike[str] | TriangleMesh,
+        *,
+        up: Any = None,
+        templates: int = TEMPLATES,
+        settings: SearchSettings | None = None,
     ) -> None:
-        self._finder = prepare(model, mesh, up=up, templates=templates)
+        self._target = prepare(model, mesh, up=up, templates=templates, settings=settings)
 
     @property
     def model(self) -> CapsIE:
-        return self._finder.network.model
+        return self._target.network.model
 
     @property
     def mesh(self) -> TriangleMesh:
-        return self._finder.shape.mesh
+        return self._target.shape.mesh
+
+    @property
+    def settings(self) -> SearchSettings:
+        return self._target.settings
 
     def estimate(
         self, image: ImageSource, *, box: Any = None, mask: ImageSource | None = None, intrinsics: Any = None
@@ -61,39 +74,53 @@ class PoseEstimator:
                 ROS. Without it the EXIF focal length is used, or else a guess, and the distance is approximate.
         """
         photograph, box, camera = checked_shot(image, intrinsics=intrinsics, box=box, mask=mask)
-        finder = self._finder
+        target = self._target
         if box is None:
-            finding = finder.anywhere(FrameTokens(finder.network, photograph))
+            finding = find_in_frame(target, FrameTokens(target.network, photograph, target.settings.frame_tokens))
         else:
-            finding = finder.at(photograph, photograph.place(box))
-        alternatives = tuple(Pose.of_shape(finder.shape, camera, *other) for other in finding.alternatives)
-        return Pose.of_shape(finder.shape, camera, finding.pose, finding.confidence, alternatives)
+            finding = find_in_box(target, photograph, photograph.place(box))
+        alternatives = tuple(Pose.of_shape(target.shape, camera, *other) for other in finding.alternatives)
+        return Pose.of_shape(target.shape, camera, finding.camera_from_shape, finding.confidence, alternatives)
 
     def overlay(self, image: ImageSource, found: Pose) -> Image.Image:
         """The picture with the outline, orange if the confidence is low, and x, y and z in red, green and blue."""
-        return draw_overlay(one_picture(image), self._finder.shape, found)
+        return draw_overlay(one_picture(image), self._target.shape, found)
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> Path:
         """Write the templates together with the model and the mesh."""
-        return save_finder(self._finder, folder, overwrite=overwrite)
+        return save_target(self._target, folder, overwrite=overwrite)
 
     @classmethod
-    def load(cls, folder: str | Path, *, device: str | torch.device = "cpu") -> "PoseEstimator":
-        """The saved estimator, with its model on `device`."""
+    def load(
+        cls, folder: str | Path, *, device: str | torch.device = "cpu", settings: SearchSettings | None = None
+    ) -> "PoseEstimator":
+        """The saved estimator, with its model on `device`. `settings` replace the saved ones."""
         estimator = cls.__new__(cls)
-        estimator._finder = load_finder(folder, device)
+        estimator._target = load_target(folder, device, _checked_settings(settings))
         return estimator
 
 
 def prepare(
-    model: CapsIE, mesh: str | os.PathLike[str] | TriangleMesh, *, up: Any = None, templates: int = TEMPLATES
-) -> Finder:
+    model: CapsIE,
+    mesh: str | os.PathLike[str] | TriangleMesh,
+    *,
+    up: Any = None,
+    templates: int = TEMPLATES,
+    settings: SearchSettings | None = None,
+) -> Target:
     network = Network(checked_model(model))
     direction = checked_up(up)
+    settings = _checked_settings(settings) or SearchSettings()
     if not isinstance(templates, Integral) or not 1 <= templates <= MOST_TEMPLATES:
         raise CapsIEError(f"templates is {templates!r}. Give a whole number from 1 to {MOST_TEMPLATES:,}.")
     if not isinstance(mesh, str | os.PathLike | TriangleMesh):
         raise CapsIEError(f"mesh is of type {type(mesh).__name__}. Give a path, or TriangleMesh(vertices, faces).")
     shape = Shape(mesh if isinstance(mesh, TriangleMesh) else load_mesh(mesh))
     shape_up = None if direction is None else shape.axes @ direction
-    return Finder(network, shape, make_templates(network, shape, int(templates)), shape_up)
+    return Target(network, shape, make_templates(network, shape, int(templates)), settings, shape_up)
+
+
+def _checked_settings(settings: Any) -> SearchSettings | None:
+    if settings is not None and not isinstance(settings, SearchSettings):
+        raise CapsIEError(f"settings is of type {type(settings).__name__}. Give capsie_hub.SearchSettings(...).")
+    return settings

@@ -41,7 +41,7 @@ class Pose:
         """A pose of the shape, in the terms of the user's mesh file and picture."""
         box = camera.box_around(moved(pose, shape.extremes))
         seen_by = camera.intrinsics.copy(), camera.source, camera.size
-        return cls(shape.file_pose(pose), box, confidence, *seen_by, alternatives, camera.distortion)
+        return cls(shape.camera_from_mesh(pose), box, confidence, *seen_by, alternatives, camera.distortion)
 
     @property
     def rotation(self) -> np.ndarray:
@@ -101,7 +101,7 @@ def _distorting_camera(intrinsics: tuple[float, ...], size: tuple[int, int], dis
 
 def _draw(image: Image.Image, shape: Shape, found: Pose, pinhole: np.ndarray, width: int) -> None:
     project = Photograph(image, pinhole).project
-    to_file = np.linalg.inv(shape.from_file)
+    to_file = np.linalg.inv(shape.shape_from_mesh)
     extremes = project(moved(found.matrix @ to_file, shape.extremes) / shape.radius)
     _draw_outline(image, shape, found, pinhole, np.array([extremes.min(0), extremes.max(0)]), width)
     ends = moved(found.matrix, to_file[:3, 3] + 0.7 * shape.radius * np.eye(4, 3, k=-1))

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.inference import in_eval_mode
 from capsie_hub.layers.encoders.backbones import encoder_features
 from capsie_hub.model import CapsIE
+from capsie_hub.pose.camera import Photograph, Window
 from capsie_hub.precision import autocast, compute_dtype
 
 BATCH_TOKENS = 1024
@@ -66,6 +68,12 @@ class Network:
         parts = self._projector.parts(tokens.permute(0, 3, 1, 2).to(self.model.pixel_mean))
         outputs = parts.foreground.sigmoid(), parts.descriptors, self._projector.route(parts)[1]
         return Look(tokens, *(output.to("cpu", torch.float32) for output in outputs))
+
+    def look_through(self, photograph: Photograph, windows: Sequence[Window]) -> Look:
+        return self.look(np.stack([photograph.crop(window, self.size) for window in windows]))
+
+    def in_whole_patches(self, pixels: int) -> int:
+        return self.patch * math.ceil(pixels / self.patch)
 
 
 def _for_any_size(encoder: Any) -> Any:

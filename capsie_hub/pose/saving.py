@@ -1,5 +1,6 @@
 """An estimator's folder: the model, the mesh and the templates, so that it needs no other file."""
 
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,8 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh.triangle_mesh import Paint, TriangleMesh
 from capsie_hub.model import CapsIE
 from capsie_hub.pose.network import Network
-from capsie_hub.pose.search.finder import Finder
+from capsie_hub.pose.search.target import Target
+from capsie_hub.pose.settings import SearchSettings
 from capsie_hub.pose.shape import Shape
 from capsie_hub.pose.templates import Templates
 from capsie_hub.precision import resolve_device
@@ -20,21 +22,23 @@ KIND = "estimator"
 PREFIX = "estimator."
 
 
-def save_finder(finder: Finder, folder: str | Path, *, overwrite: bool) -> Path:
-    mesh = finder.shape.mesh
+def save_target(target: Target, folder: str | Path, *, overwrite: bool) -> Path:
+    mesh = target.shape.mesh
     arrays = {"vertices": mesh.vertices, "faces": mesh.faces, "colours": mesh.colours, **vars(mesh.paint)}
-    arrays |= {"axes": finder.shape.axes, "up": finder.up}
+    arrays |= {"axes": target.shape.axes, "up": target.up}
     own = {name: torch.from_numpy(np.array(array)) for name, array in arrays.items() if array is not None}
-    own |= finder.templates._asdict()
-    model = finder.network.model
+    own |= target.templates._asdict()
+    model = target.network.model
     shapes = {name: list(tensor.shape) for name, tensor in own.items()}
-    fields = {"model": model.config.to_dict(), "shapes": shapes, "unit": mesh.unit}
+    defaults = asdict(SearchSettings())  # left out, so that a saved estimator gains from better ones
+    settings = {name: value for name, value in asdict(target.settings).items() if value != defaults[name]}
+    fields = {"model": model.config.to_dict(), "shapes": shapes, "unit": mesh.unit, "settings": settings}
     tensors = model.state_dict() | {PREFIX + name: tensor for name, tensor in own.items()}
     return write_folder(folder, KIND, fields, tensors, overwrite=overwrite)
 
 
-def load_finder(folder: str | Path, device: str | torch.device) -> Finder:
-    target = resolve_device(device)
+def load_target(folder: str | Path, device: str | torch.device, settings: SearchSettings | None) -> Target:
+    resolved = resolve_device(device)
     manifest = read_manifest(folder, KIND)
     try:
         shapes = {PREFIX + name: tuple(shape) for name, shape in manifest.field("shapes", dict).items()}
@@ -48,6 +52,7 @@ def load_finder(folder: str | Path, device: str | torch.device) -> Finder:
         textures = 0 if paint.textures is None else len(paint.textures)
         if paint.face_textures.shape != (len(mesh.faces),) or paint.face_textures.max() >= textures:
             raise CapsIEError(f"The textures in {folder} do not fit its mesh. {RESTORE}")
-        return Finder(Network(model.to(target)), Shape(mesh, arrays["axes"]), templates, arrays.get("up"))
+        settings = settings or SearchSettings(**manifest.fields.get("settings", {}))
+        return Target(Network(model.to(resolved)), Shape(mesh, arrays["axes"]), templates, settings, arrays.get("up"))
     except (KeyError, TypeError) as error:
         raise CapsIEError(f"{manifest.path} does not describe a whole estimator ({error}). {RESTORE}") from None

@@ -18,7 +18,7 @@ class Drawing(NamedTuple):
     """A shape in a pose, through a window."""
 
     window: Window
-    pose: np.ndarray
+    camera_from_shape: np.ndarray
     colours: np.ndarray  # (S, S, 3) uint8
     depth: np.ndarray  # (S, S), 0 off the shape
 
@@ -39,12 +39,14 @@ class Drawing(NamedTuple):
             np.asarray(Image.fromarray(values).resize((side, side), Image.Resampling.BOX)).ravel()
             for values in (self.mask.astype(np.float32), self.depth)
         )
-        depth = np.where(cover > 0, depth / np.maximum(cover, 1e-6), np.linalg.norm(self.pose[:3, 3]))
+        depth = np.where(cover > 0, depth / np.maximum(cover, 1e-6), np.linalg.norm(self.camera_from_shape[:3, 3]))
         return cover, self.points(cell_places(side), depth)
 
     def points(self, places: np.ndarray, depth: np.ndarray) -> np.ndarray:
         """Places in the window, with their depths, to the shape's frame."""
-        return (self.window.rays(places) * depth[:, None] - self.pose[:3, 3]) @ self.pose[:3, :3]
+        return (self.window.rays(places) * depth[:, None] - self.camera_from_shape[:3, 3]) @ self.camera_from_shape[
+            :3, :3
+        ]
 
 
 class Shape:
@@ -63,20 +65,20 @@ class Shape:
         self.radius = float(np.linalg.norm(vertices, axis=1).max())
         if np.ptp(vertices, axis=0).min() < FLATTEST * self.radius:
             raise CapsIEError("The mesh is flat, so its pose cannot be estimated. Give a model with some thickness.")
-        self.from_file = rigid(axes / self.radius, -axes @ centre / self.radius)
+        self.shape_from_mesh = rigid(axes / self.radius, -axes @ centre / self.radius)
         self.extremes = _extremes(vertices / self.radius)  # (N, 3): enough of the convex hull to frame the shape
 
-    def file_pose(self, pose: np.ndarray) -> np.ndarray:
+    def camera_from_mesh(self, camera_from_shape: np.ndarray) -> np.ndarray:
         """A pose of the shape as one of the mesh file, in the file's units."""
-        return np.diag([self.radius, self.radius, self.radius, 1]) @ pose @ self.from_file
+        return np.diag([self.radius, self.radius, self.radius, 1]) @ camera_from_shape @ self.shape_from_mesh
 
-    def window(self, pose: np.ndarray) -> Window:
-        return Window.around(moved(pose, self.extremes))
+    def window(self, camera_from_shape: np.ndarray) -> Window:
+        return Window.around(moved(camera_from_shape, self.extremes))
 
-    def draw(self, pose: np.ndarray, window: Window, size: int = DRAWN_SIZE) -> Drawing:
-        to_window = rigid(window.turn) @ pose @ self.from_file
-        view = render(self.mesh, to_window, window.intrinsics(size), (size, size))
-        return Drawing(window, pose, view.image, view.depth)
+    def draw(self, camera_from_shape: np.ndarray, window: Window, size: int = DRAWN_SIZE) -> Drawing:
+        window_from_mesh = rigid(window.turn) @ camera_from_shape @ self.shape_from_mesh
+        view = render(self.mesh, window_from_mesh, window.intrinsics(size), (size, size))
+        return Drawing(window, camera_from_shape, view.image, view.depth)
 
 
 def sphere_directions(count: int) -> np.ndarray:

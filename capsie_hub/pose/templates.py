@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.pose.camera import rolls
+from capsie_hub.pose.camera import rigid, rolls
 from capsie_hub.pose.network import Network
-from capsie_hub.pose.proposals import draw_template, upright_views
-from capsie_hub.pose.shape import Shape
+from capsie_hub.pose.shape import Drawing, Shape, sphere_directions
 
 TEMPLATES = 72
+TEMPLATE_DISTANCE = 10.0  # in the shape's radii
 BATCH = 12
 PARTS = 64  # kept of each template
 ROLL_STEP = 2 * np.pi * (np.sqrt(2) - 1)  # from one template to the next, so that neighbouring views differ in roll
@@ -26,6 +26,19 @@ class Templates(NamedTuple):
     token_points: Tensor  # (T, tokens, 3)
     tokens: Tensor  # (T, tokens, channels) float16
     cover: Tensor  # (T, tokens): the share of each token that shows the shape
+
+
+def upright_views(count: int) -> np.ndarray:
+    """(count, 3, 3) object-to-camera rotations from all over the sphere, each with the z axis up in the picture."""
+    forward = -sphere_directions(count)
+    right = np.cross(forward, [0, 0, 1])
+    right /= np.linalg.norm(right, axis=1, keepdims=True)
+    return np.stack([right, np.cross(forward, right), forward], axis=1)
+
+
+def draw_template(shape: Shape, rotation: np.ndarray) -> Drawing:
+    camera_from_shape = rigid(rotation, (0, 0, TEMPLATE_DISTANCE))
+    return shape.draw(camera_from_shape, shape.window(camera_from_shape))
 
 
 def make_templates(network: Network, shape: Shape, count: int) -> Templates:

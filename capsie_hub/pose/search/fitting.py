@@ -1,70 +1,96 @@
-"""Moving a pose so that points of the shape land where they were seen in a window."""
+"""Moving a pose so that points of the shape land where they were measured."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from capsie_hub.pose.camera import Place, Window, moved, rigid
+from capsie_hub.pose.camera import Window, moved, rigid
 
-DAMPING = 1e-3  # of the matches' total precision. It keeps still what they leave free, such as a can's turn
+DAMPING = 1e-3  # of the terms' total precision. It keeps still what they leave free, such as a can's turn
 LONGEST_STEP = 0.5  # in radians, radii or the logarithm of the distance
 NEAREST = 0.3  # of the shape to the camera, in its radii
 
 
+class Term(Protocol):
+    """D measurements of each of N points, in half widths of the window so that all terms share their tolerances."""
+
+    @property
+    def points(self) -> np.ndarray:
+        """(N, 3) on the shape."""
+
+    @property
+    def precisions(self) -> np.ndarray:
+        """(N, D, D): the measurements' inverse covariances."""
+
+    def linearised(self, in_camera: np.ndarray, window: Window) -> tuple[np.ndarray, np.ndarray]:
+        """The (N, D) measured less predicted values, and the predictions' (N, D, 3) slopes by the points' places."""
+
+
 class Matches(NamedTuple):
+    """The term of points that were seen at places in the window."""
+
     points: np.ndarray  # (N, 3) on the shape
     places: np.ndarray  # (N, 2) in the window
-    precisions: np.ndarray  # (N, 2, 2): inverse covariances. A point on an edge is known in one direction only
+    precisions: np.ndarray  # (N, 2, 2). A point on an edge is known in one direction only
 
     @property
     def weights(self) -> np.ndarray:
-        return np.asarray(np.trace(self.precisions, axis1=1, axis2=2))
+        return _traces(self.precisions)
 
     def scaled(self, factors: np.ndarray | float) -> "Matches":
         return self._replace(precisions=np.reshape(factors, (-1, 1, 1)) * self.precisions)
 
-    def joined(self, others: "Matches") -> "Matches":
-        return Matches._make(np.concatenate(pair) for pair in zip(self, others, strict=True))
+    def linearised(self, in_camera: np.ndarray, window: Window) -> tuple[np.ndarray, np.ndarray]:
+        across, forward = window.turn[:2], window.turn[2]
+        places = window.project(in_camera)
+        depths = np.maximum(in_camera @ forward, 1e-3)
+        return self.places - places, (across / window.reach - places[:, :, None] * forward) / depths[:, None, None]
 
 
-def robust_fit(pose: np.ndarray, matches: Matches, window: Window, tolerances: Sequence[float]) -> np.ndarray:
-    """One Gauss-Newton step for each tolerance: the distance in the window beyond which a match soon stops counting."""
-    for tolerance in tolerances:
-        misses = matches.places - window.project(moved(pose, matches.points))
-        squares = np.einsum("ni,nij,nj->n", misses, matches.precisions, misses) / (matches.weights + 1e-12)
-        pose = _step(pose, matches.scaled(1 / (1 + squares / tolerance**2) ** 2), window)
-    return pose
+def robust_fit(
+    camera_from_shape: np.ndarray, terms: Sequence[Term], window: Window, tolerances: Iterable[float]
+) -> np.ndarray:
+    """Iteratively reweighted Gauss-Newton with the Geman-McClure loss.
 
-
-def _step(pose: np.ndarray, matches: Matches, window: Window) -> np.ndarray:
-    """The unknowns are a turn about the shape's centre, a shift across the window, and the distance's logarithm."""
-    centre = pose[:3, 3]
+    It takes one step for each tolerance: the residual beyond which a measurement soon stops counting.
+    """
     across, forward = window.turn[:2], window.turn[2]
-    points = moved(pose, matches.points)
-    places = window.project(points)
-    slopes = (across / window.reach - places[:, :, None] * forward) / np.maximum(points @ forward, 1e-3)[:, None, None]
-    turning = np.cross((points - centre)[:, None], slopes)
-    jacobians = np.concatenate([turning, slopes @ across.T, slopes @ centre[:, None]], axis=2)  # (N, 2, 6)
-    weighted = (matches.precisions @ jacobians).reshape(-1, 6).T
-    curvature = weighted @ jacobians.reshape(-1, 6) + (DAMPING * matches.weights.sum() + 1e-9) * np.eye(6)
-    change = np.linalg.solve(curvature, weighted @ (matches.places - places).ravel())
-    change *= LONGEST_STEP / max(np.abs(change).max(), LONGEST_STEP)
-    centre = (centre + change[3:5] @ across) * np.exp(change[5])
-    centre += max(NEAREST - centre @ forward, 0) * forward
-    return rigid(Rotation.from_rotvec(change[:3]).as_matrix() @ pose[:3, :3], centre)
+    for tolerance in tolerances:
+        curvature, gradient, total = normal_equations(camera_from_shape, terms, window, tolerance)
+        change = np.linalg.solve(curvature + (DAMPING * total + 1e-9) * np.eye(6), gradient)
+        change *= LONGEST_STEP / max(np.abs(change).max(), LONGEST_STEP)
+        centre = (camera_from_shape[:3, 3] + change[3:5] @ across) * np.exp(change[5])
+        centre += max(NEAREST - centre @ forward, 0) * forward
+        camera_from_shape = rigid(Rotation.from_rotvec(change[:3]).as_matrix() @ camera_from_shape[:3, :3], centre)
+    return camera_from_shape
 
 
-def filling(rotations: np.ndarray, extremes: np.ndarray, place: Place) -> np.ndarray:
-    """(N, 4, 4): for rotations to the window's axes, the poses at which the shape best fills the place's box."""
-    turned = extremes @ rotations.swapaxes(1, 2)
-    centres = np.zeros((len(rotations), 3))
-    centres[:, 2] = 1 + 1 / place.window.reach
-    for _ in range(5):
-        points = turned + centres[:, None]
-        seen = points[..., :2] / points[..., 2:]
-        centres[:, :2] -= (seen.min(1) + seen.max(1)) / 2 * centres[:, 2:]
-        excess = np.ptp(seen, axis=1).sum(1) / (place.window.reach * place.sides.sum())
-        centres[:, 2] = np.maximum(centres[:, 2] * excess, NEAREST - turned[..., 2].min(1))
-    return rigid(place.window.turn.T) @ rigid(rotations, centres)
+def normal_equations(
+    camera_from_shape: np.ndarray, terms: Sequence[Term], window: Window, tolerance: float
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """The (6, 6) curvature, the (6,) gradient and the total precision that still counts.
+
+    The unknowns are a turn about the shape's centre, a shift across the window, and the distance's logarithm.
+    """
+    centre = camera_from_shape[:3, 3]
+    curvature = np.zeros((6, 6))
+    gradient = np.zeros(6)
+    total = 0.0
+    for term in terms:
+        in_camera = moved(camera_from_shape, term.points)
+        residuals, slopes = term.linearised(in_camera, window)
+        squares = np.einsum("ni,nij,nj->n", residuals, term.precisions, residuals) / (_traces(term.precisions) + 1e-12)
+        precisions = term.precisions / (1 + squares / tolerance**2)[:, None, None] ** 2
+        turning = np.cross((in_camera - centre)[:, None], slopes)
+        jacobians = np.concatenate([turning, slopes @ window.turn[:2].T, slopes @ centre[:, None]], axis=2)  # (N, D, 6)
+        weighted = (precisions @ jacobians).reshape(-1, 6).T
+        curvature += weighted @ jacobians.reshape(-1, 6)
+        gradient += weighted @ residuals.ravel()
+        total += _traces(precisions).sum()
+    return curvature, gradient, total
+
+
+def _traces(matrices: np.ndarray) -> np.ndarray:
+    return np.asarray(np.trace(matrices, axis1=1, axis2=2))

@@ -1,6 +1,7 @@
 """Places in a frame at which the object may be."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -10,25 +11,26 @@ from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, avg_pool2d, interpolate, max_pool2d, normalize
 
 from capsie_hub.pose.camera import Photograph, Place, Window
-from capsie_hub.pose.network import Network
+from capsie_hub.pose.network import Look, Network
 from capsie_hub.pose.search.colours import FrameColours
-from capsie_hub.pose.templates import Templates, spread_cells
+from capsie_hub.pose.search.target import WORDS, Target
 
-LEVELS = (3072, 768, 192)  # tokens in each resized copy of the frame
+LEVELS = 3  # resized copies of the frame, each with a quarter of the last one's tokens
 TILE = 32  # at most, in tokens: attention's cost grows with the square of their number
-WORDS = 12  # tokens of each template that are looked for
 SPANS = (3, 5)  # sides, in tokens, of the squares that are scored
 COLOUR_WEIGHT = 0.35  # beside the cosines of tokens
 OBJECT_SIDE = 1.3  # over that of the square that best matches it
+WINDOW_WEIGHT = 0.5  # of a window's score in the frame, beside its best template's
 
 
 class FrameTokens:
-    """A frame's tokens at several scales, which serve for any object."""
+    """A frame's tokens at several scales, which are encoded once and serve for any object."""
 
-    def __init__(self, network: Network, photograph: Photograph) -> None:
+    def __init__(self, network: Network, photograph: Photograph, finest: int) -> None:
         self.photograph = photograph
         self.colours = FrameColours(photograph.image)
-        levels = [_level(network, photograph.image, count)[..., network.locating_channels] for count in LEVELS]
+        counts = [max(finest // 4**level, 1) for level in range(LEVELS)]
+        levels = [_level(network, photograph.image, count)[..., network.locating_channels] for count in counts]
         tokens = torch.cat([level.flatten(0, 1) for level in levels])
         self._mean = tokens.mean(0)
         variances, axes = torch.linalg.eigh(tokens.T.cov())
@@ -74,12 +76,32 @@ class FrameTokens:
         return np.concatenate(peaks)
 
 
-def template_words(templates: Templates, channels: slice) -> Tensor:
-    cells = np.stack([spread_cells(cover, WORDS) for cover in templates.cover.numpy()])
-    return templates.tokens[np.arange(len(cells))[:, None], cells, channels].float()
+def locate(target: Target, frame: FrameTokens) -> list[Place]:
+    """Best first. The model boxes what it sees in each window, and looks again to compare it with the templates."""
+    windows, scores = zip(*frame.windows(target.words, target.histogram, target.settings.windows), strict=True)
+    places: list[tuple[Place, float]] = []
+    for place, score in zip(box_objects(target, frame, windows), scores, strict=True):
+        if not any(place.is_near(other) for other, _ in places):
+            places.append((place, score))
+    looks = target.network.look_through(frame.photograph, [place.window for place, _ in places])
+    totals = []
+    for index, (place, score) in enumerate(places):
+        look = Look._make(field[index : index + 1] for field in looks)
+        ranked = target.ranker.scores(look, np.zeros(1), place.sides).combined
+        totals.append(ranked[target.is_allowed].max() + WINDOW_WEIGHT * score)
+    return [places[index][0] for index in np.argsort(totals)[::-1]]
 
 
-def foreground_place(window: Window, foreground: Tensor) -> Place:
+def box_objects(target: Target, frame: FrameTokens, windows: Sequence[Window]) -> list[Place]:
+    """The object in each window, by the model's mask and the mesh's colours."""
+    network = target.network
+    crops = np.stack([frame.photograph.crop(window, network.size) for window in windows])
+    by_colour = adaptive_avg_pool2d(frame.colours.chances(target.histogram, crops), network.cells)
+    foregrounds = network.look(crops).foreground + by_colour.flatten(1)
+    return [_foreground_place(*pair) for pair in zip(windows, foregrounds, strict=True)]
+
+
+def _foreground_place(window: Window, foreground: Tensor) -> Place:
     """The box of the largest piece of the model's (cells,) mask."""
     side = math.isqrt(len(foreground))
     chances = interpolate(foreground.view(1, 1, side, side), scale_factor=4, mode="bilinear")[0, 0].numpy()

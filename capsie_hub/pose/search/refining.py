@@ -1,83 +1,81 @@
-"""From a rough pose to a precise one, at twice the model's picture size, and how far the result can be trusted."""
+"""From a rough pose to a precise one: matched tokens move it first, and the outline then settles it."""
 
-import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit
 from torch import Tensor
 
 from capsie_hub.pose.camera import Photograph, Window, moved
-from capsie_hub.pose.network import Network
-from capsie_hub.pose.search.fitting import Matches, robust_fit
-from capsie_hub.pose.search.matching import agreement, token_matches
-from capsie_hub.pose.search.outline import Edges, edge_support
+from capsie_hub.pose.search.fitting import Matches, Term, robust_fit
+from capsie_hub.pose.search.matching import token_matches
+from capsie_hub.pose.search.outline import Edges
+from capsie_hub.pose.search.target import Target
 from capsie_hub.pose.shape import Drawing, Shape
 
-MARGIN = 1.25
+CLOSE_UP_MARGIN = 1.25
 STRIDES = (0.027, 0.018, 0.013)  # of the search for edges, in half widths of the window
 TOKEN_TOLERANCES = (0.3, 0.2, 0.12, 0.08, 0.08)
+OUTLINE_TOLERANCES = (0.08, 0.04, 0.04)
 TOKEN_SHARE = 0.1  # of the tokens' matches beside the outline's
-SUPPORT_WEIGHT = 0.2  # of the edges' support beside the tokens' agreement, in choosing between poses
-
-# The confidence's logit. The values follow a logistic fit to right poses, wrong ones and absent objects.
-AGREEMENT_SLOPE = 15
-SUPPORT_SLOPE = 9
-BIAS = -9.3
-FEW_PIXELS = 48  # across the window. Below that, any blob of the right colour fits
-FEW_PIXELS_SLOPE = 4
 
 
-class Refinement:
-    """One round of refining, and a drawing of its result, which both judges it and starts the second round."""
+class CloseUp(NamedTuple):
+    """The photograph around a rough pose. It is encoded once, for every pose that is tried there."""
 
-    def __init__(self, network: Network, shape: Shape, photograph: Photograph, rough: np.ndarray) -> None:
-        self._network = network
-        self._shape = shape
-        self._photograph = photograph
-        self.window = Window.around(moved(rough, shape.extremes), MARGIN)
-        self._size = 2 * network.size
-        self._detail = photograph.pixels_across(self.window)
-        picture = photograph.crop(self.window, self._size)
-        self._seen = self._tokens(picture)
-        self.matched, pose = self._round(*self._drawn(rough))
-        self._drawing, self._drawn_tokens = self._drawn(pose)
-        self._agreement = agreement(self._drawing, self._drawn_tokens, self._seen)
-        self._support = edge_support(picture, self._drawing)
-        self.score = self._agreement + SUPPORT_WEIGHT * self._support
-
-    def final_pose(self) -> np.ndarray:
-        return self._round(self._drawing, self._drawn_tokens)[1]
-
-    def confidence(self, shortfall: float = 0) -> float:
-        """Of this pose, or of another whose agreement is lower by `shortfall`."""
-        logit = AGREEMENT_SLOPE * (self._agreement - shortfall) + SUPPORT_SLOPE * self._support + BIAS
-        return float(expit(logit + FEW_PIXELS_SLOPE * math.log(np.clip(self._detail / FEW_PIXELS, 0.01, 1))))
-
-    def _round(self, drawing: Drawing, drawn: Tensor) -> tuple[np.ndarray, np.ndarray]:
-        """The pose after matching tokens, and after fitting the outline too."""
-        matches = token_matches(drawing, drawn, self._seen)
-        matched = robust_fit(drawing.pose, matches, self.window, TOKEN_TOLERANCES)
-        return matched, outlined(self._shape, self._photograph, matched, self.window, matches)
-
-    def _drawn(self, pose: np.ndarray) -> tuple[Drawing, Tensor]:
-        drawing = self._shape.draw(pose, self.window)
-        return drawing, self._tokens(drawing.picture(self._size, detail=self._detail))
-
-    def _tokens(self, picture: np.ndarray) -> Tensor:
-        return self._network.tokens(picture[None], early=True)[0]
+    photograph: Photograph
+    window: Window
+    picture: np.ndarray  # (S, S, 3)
+    tokens: Tensor
 
 
-def outlined(
-    shape: Shape, photograph: Photograph, pose: np.ndarray, window: Window, tokens: Matches | None = None
+class Rendering(NamedTuple):
+    """A pose, drawn and encoded through a close-up's window. It serves both to score the pose and to refine it."""
+
+    drawing: Drawing
+    tokens: Tensor
+
+
+class Refined(NamedTuple):
+    matched: np.ndarray  # `camera_from_shape` after matching tokens
+    outlined: np.ndarray  # and after fitting the outline too
+
+
+def close_up(target: Target, photograph: Photograph, camera_from_shape: np.ndarray) -> CloseUp:
+    window = Window.around(moved(camera_from_shape, target.shape.extremes), CLOSE_UP_MARGIN)
+    picture = photograph.crop(window, target.network.in_whole_patches(target.settings.refine_size))
+    return CloseUp(photograph, window, picture, target.network.tokens(picture[None], early=True)[0])
+
+
+def rendering(target: Target, seen: CloseUp, camera_from_shape: np.ndarray) -> Rendering:
+    drawing = target.shape.draw(camera_from_shape, seen.window)
+    picture = drawing.picture(len(seen.picture), detail=seen.photograph.pixels_across(seen.window))
+    return Rendering(drawing, target.network.tokens(picture[None], early=True)[0])
+
+
+def refine(target: Target, seen: CloseUp, start: Rendering) -> Refined:
+    """One round, which runs no network."""
+    matches = token_matches(start.drawing, start.tokens, seen.tokens)
+    matched = robust_fit(start.drawing.camera_from_shape, [matches], seen.window, TOKEN_TOLERANCES)
+    return Refined(matched, fit_outline(target.shape, seen.photograph, matched, seen.window, matches))
+
+
+def fit_outline(
+    shape: Shape,
+    photograph: Photograph,
+    camera_from_shape: np.ndarray,
+    window: Window,
+    tokens: Matches | None = None,
+    strides: Sequence[float] = STRIDES,
 ) -> np.ndarray:
     """The tokens' matches hold what the outline leaves free, such as the turn of a printed can."""
     edges = None
-    for stride in STRIDES:
-        drawing = shape.draw(pose, window)
+    for stride in strides:
+        drawing = shape.draw(camera_from_shape, window)
         edges = edges or Edges(photograph, window, drawing.mask)
-        matches = edges.matches(drawing, stride)
+        outline = edges.matches(drawing, stride)
+        terms: list[Term] = [outline]
         if tokens is not None:
-            share = TOKEN_SHARE * len(matches.points) / (tokens.weights.sum() + 1e-9)
-            matches = matches.joined(tokens.scaled(share))
-        pose = robust_fit(pose, matches, window, (0.08, 0.04, 0.04))
-    return pose
+            terms.append(tokens.scaled(TOKEN_SHARE * len(outline.points) / (tokens.weights.sum() + 1e-9)))
+        camera_from_shape = robust_fit(camera_from_shape, terms, window, OUTLINE_TOLERANCES)
+    return camera_from_shape

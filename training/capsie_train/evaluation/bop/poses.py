@@ -13,8 +13,9 @@ from tqdm import tqdm
 from capsie_hub import CapsIE
 from capsie_hub.mesh import load_mesh
 from capsie_hub.pose.estimator import prepare
-from capsie_hub.pose.search.finder import Finder
 from capsie_hub.pose.search.locating import FrameTokens
+from capsie_hub.pose.search.pipeline import find_in_box, find_in_frame
+from capsie_hub.pose.search.target import Target
 from capsie_train.data.readers.bop_files import WELL_VISIBLE, Benchmark, Frame
 from capsie_train.evaluation.bop import errors
 from capsie_train.evaluation.metrics import area_under_curve
@@ -57,27 +58,28 @@ def estimate_poses(
     # An estimate is many small steps, so threads do better on a frame each than together on one.
     pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(max(1, threads // workers),))
     try:
-        finders = dict(zip(object_ids, pool.map(partial(prepare, model, templates=templates), paths), strict=True))
-        answers = pool.map(partial(_answer, finders, search=search), frames)
+        prepared = dict(zip(object_ids, pool.map(partial(prepare, model, templates=templates), paths), strict=True))
+        answers = pool.map(partial(_answer, prepared, search=search), frames)
         return list(tqdm(answers, total=len(frames), unit="frame", disable=None, leave=False))
     finally:
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(threads)
 
 
-def _answer(finders: Mapping[int, Finder], frame: Frame, *, search: bool) -> Answers:
+def _answer(prepared: Mapping[int, Target], frame: Frame, *, search: bool) -> Answers:
     photograph = frame.photograph()
     start = time.perf_counter()
     if search:
         object_ids = sorted({target.object_id for target in frame.instances})
-        tokens = FrameTokens(finders[object_ids[0]].network, photograph)
-        findings = [(object_id, finders[object_id].anywhere(tokens)) for object_id in object_ids]
+        first = prepared[object_ids[0]]
+        tokens = FrameTokens(first.network, photograph, first.settings.frame_tokens)
+        findings = [(object_id, find_in_frame(prepared[object_id], tokens)) for object_id in object_ids]
     else:
-        boxes = [(target.object_id, target.box) for target in frame.instances if target.box]
-        findings = [(object_id, finders[object_id].at(photograph, photograph.place(box))) for object_id, box in boxes]
+        places = [(target.object_id, photograph.place(target.box)) for target in frame.instances if target.box]
+        findings = [(object_id, find_in_box(prepared[object_id], photograph, place)) for object_id, place in places]
     estimates = []
     for object_id, finding in findings:
-        poses = {stage: finders[object_id].shape.file_pose(pose) for stage, pose in finding.stages.items()}
+        poses = {stage: prepared[object_id].shape.camera_from_mesh(pose) for stage, pose in finding.stages.items()}
         estimates.append(Estimate(object_id, finding.confidence, poses))
     return Answers(frame, photograph.image.width, estimates, time.perf_counter() - start)
 

@@ -11,10 +11,11 @@ from tqdm import tqdm
 
 from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.mesh import load_mesh
-from capsie_hub.pose.proposals import Proposer, draw_template, upright_views
 from capsie_hub.pose.shape import Drawing, Shape
+from capsie_hub.pose.templates import draw_template, upright_views
 from capsie_train.data.readers.bop_files import WELL_VISIBLE, Benchmark
 from capsie_train.evaluation.bop.errors import rotation_error, summarise_degrees
+from capsie_train.evaluation.bop.proposer import Proposer
 from capsie_train.evaluation.rivals import CLASS_TOKEN, PIXELS, RIVAL_SIZE, rival_features
 
 CAPSULES = "Capsules and predictor"
@@ -72,7 +73,7 @@ def score_proposals(
 
 def _templates(shape: Shape, count: int) -> tuple[list[Drawing], np.ndarray]:
     """The drawings, and the rotation from the mesh file to each one's window."""
-    to_file = shape.radius * shape.from_file[:3, :3].T
+    to_file = shape.radius * shape.shape_from_mesh[:3, :3].T
     views = upright_views(count)
     drawings = [draw_template(shape, view @ to_file) for view in views]
     return drawings, np.stack([drawing.window.turn for drawing in drawings]) @ views

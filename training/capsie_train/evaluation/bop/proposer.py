@@ -5,27 +5,11 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from capsie_hub.layers.predictors import WignerPredictor
-from capsie_hub.pose.camera import rigid
-from capsie_hub.pose.shape import Drawing, Shape, sphere_directions
 from capsie_hub.rotation_search import even_rotations, search_rotations
 from capsie_hub.rotations import to_matrix
 
-TEMPLATE_DISTANCE = 10.0  # in the shape's radii
 GRID_STEPS = 9  # 2,916 rotations, 20 degrees apart
 CLIMBED_TEMPLATES = 3
-
-
-def upright_views(count: int) -> np.ndarray:
-    """(count, 3, 3) object-to-camera rotations from all over the sphere, each with the z axis up in the picture."""
-    forward = -sphere_directions(count)
-    right = np.cross(forward, [0, 0, 1])
-    right /= np.linalg.norm(right, axis=1, keepdims=True)
-    return np.stack([right, np.cross(forward, right), forward], axis=1)
-
-
-def draw_template(shape: Shape, rotation: np.ndarray) -> Drawing:
-    pose = rigid(rotation, (0, 0, TEMPLATE_DISTANCE))
-    return shape.draw(pose, shape.window(pose))
 
 
 class Proposer:

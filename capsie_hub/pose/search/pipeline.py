@@ -1,0 +1,103 @@
+"""The stages in order: from a box, from a whole frame, or from a rough pose."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from capsie_hub.pose.camera import Photograph, Place, Window, degrees_between, moved
+from capsie_hub.pose.search.locating import FrameTokens, box_objects, locate
+from capsie_hub.pose.search.proposing import SEPARATION, propose
+from capsie_hub.pose.search.refining import CloseUp, Refined, Rendering, close_up, fit_outline, refine, rendering
+from capsie_hub.pose.search.scoring import Evidence, confidence, score
+from capsie_hub.pose.search.target import Target
+from capsie_hub.pose.search.verifying import Candidate, Verified, verify
+
+WIDER_MARGIN = 1.9
+ALTERNATIVE_SHARE = 0.8  # of the best candidate's agreement
+FOUND = 0.4  # an agreement that ends the search of a frame
+RIVAL_GAP = 0.03  # below the best score
+RIVAL_DEGREES = 10
+RIVAL_OFFSET = 1  # in the shape's radii
+
+
+class Finding(NamedTuple):
+    camera_from_shape: np.ndarray
+    confidence: float
+    alternatives: list[tuple[np.ndarray, float]]
+    stages: dict[str, np.ndarray]  # the best pose after each
+
+
+class _Finalist(NamedTuple):
+    """After one round of refining. The drawing of the result both judges it and starts the next round."""
+
+    seen: CloseUp
+    refined: Refined
+    drawn: Rendering
+    evidence: Evidence
+
+
+def find_in_box(target: Target, photograph: Photograph, place: Place) -> Finding:
+    proposals = propose(target, photograph, place, target.settings.candidates)
+    return best_finding(target, photograph, [verify(target, photograph, proposals)])
+
+
+def find_in_frame(target: Target, frame: FrameTokens) -> Finding:
+    photograph = frame.photograph
+    count = target.settings.place_candidates
+    tried = []
+    for place in locate(target, frame)[: target.settings.places]:
+        tried.append(verify(target, photograph, propose(target, photograph, place, count)))
+        if tried[-1].candidates[0].agreement > FOUND:
+            break
+    # A part of the object may pass for the whole, so the best place is boxed again from further back.
+    best = max((verified.candidates[0] for verified in tried), key=lambda candidate: candidate.score)
+    wider = Window.around(moved(best.camera_from_shape, target.shape.extremes), WIDER_MARGIN)
+    (place,) = box_objects(target, frame, [wider])
+    tried.append(verify(target, photograph, propose(target, photograph, place, count)))
+    return best_finding(target, photograph, tried)
+
+
+def find_near(target: Target, photograph: Photograph, camera_from_shape: np.ndarray) -> Finding:
+    """Refines and scores one rough pose."""
+    return best_finding(target, photograph, [Verified([Candidate(camera_from_shape, 0, 0)], {})])
+
+
+def best_finding(target: Target, photograph: Photograph, tried: Sequence[Verified]) -> Finding:
+    """Refined poses are told apart far better than rough ones, so a close runner-up is refined too."""
+    entries = sorted(((one, place) for place in tried for one in place.candidates), key=lambda pair: -pair[0].score)
+    rivals = [entry for entry in entries if _is_rival(entry[0], entries[0][0])]
+    entries = [entries[0], *rivals][: target.settings.finalists]
+    finalists = [_finalist(target, photograph, one.camera_from_shape) for one, _ in entries]
+    (best, verified), winner = max(zip(entries, finalists, strict=True), key=lambda pair: pair[1].evidence.quality)
+    seen, evidence = winner.seen, winner.evidence
+    camera_from_shape = winner.refined.outlined
+    for done in range(1, target.settings.rounds):
+        start = winner.drawn if done == 1 else rendering(target, seen, camera_from_shape)
+        camera_from_shape = refine(target, seen, start).outlined
+
+    alternatives: list[tuple[np.ndarray, float]] = []
+    for other in verified.candidates:
+        if other is best or other.agreement <= ALTERNATIVE_SHARE * best.agreement:
+            continue
+        fitted = fit_outline(target.shape, photograph, other.camera_from_shape, seen.window)
+        known = np.stack([camera_from_shape, *(earlier for earlier, _ in alternatives)])
+        if degrees_between(known, fitted).min() > SEPARATION:
+            shortfall = max(best.agreement - other.agreement, 0)
+            alternatives.append((fitted, confidence(evidence._replace(agreement=evidence.agreement - shortfall))))
+    stages = verified.stages | {"matched": winner.refined.matched, "outlined": camera_from_shape}
+    return Finding(camera_from_shape, confidence(evidence), alternatives, stages)
+
+
+def _finalist(target: Target, photograph: Photograph, rough: np.ndarray) -> _Finalist:
+    seen = close_up(target, photograph, rough)
+    refined = refine(target, seen, rendering(target, seen, rough))
+    drawn = rendering(target, seen, refined.outlined)
+    return _Finalist(seen, refined, drawn, score(seen, drawn))
+
+
+def _is_rival(candidate: Candidate, first: Candidate) -> bool:
+    """Whether it scores almost as well, and is turned or placed differently."""
+    own, best = candidate.camera_from_shape, first.camera_from_shape
+    is_other = np.linalg.norm(own[:3, 3] - best[:3, 3]) > RIVAL_OFFSET or degrees_between(own, best) > RIVAL_DEGREES
+    return bool(is_other) and first.score - candidate.score < RIVAL_GAP

@@ -1,0 +1,46 @@
+"""From a box to rough poses: the best-ranked rotations, each at the distance at which it fills the box."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from capsie_hub.pose.camera import Photograph, Place, Window, distinct, rigid, rolls
+from capsie_hub.pose.search.fitting import NEAREST
+from capsie_hub.pose.search.target import Target
+
+SEPARATION = 30  # degrees between proposals, and between alternatives
+
+
+class Proposals(NamedTuple):
+    window: Window
+    camera_from_shape: np.ndarray  # (N, 4, 4), best first
+    rank_scores: np.ndarray  # (N,)
+    by_one_cue: dict[str, np.ndarray]  # the pose that the patches alone would choose, and the capsules alone
+
+
+def propose(target: Target, photograph: Photograph, place: Place, count: int) -> Proposals:
+    window = place.window
+    angles = np.arange(target.settings.looks) * 2 * np.pi / target.settings.looks
+    look = target.network.look_through(photograph, [Window(roll @ window.turn, window.reach) for roll in rolls(angles)])
+    patches, capsules, combined = (
+        scores[target.is_allowed] for scores in target.ranker.scores(look, angles, place.sides)
+    )
+    rotations = target.ranker.rotations[target.is_allowed]
+    order = np.argsort(-combined, kind="stable")
+    order = order[distinct(rotations[order], count, SEPARATION)]
+    poses = poses_filling_box(rotations[[patches.argmax(), capsules.argmax(), *order]], target.shape.extremes, place)
+    return Proposals(window, poses[2:], combined[order], {"patches": poses[0], "proposed": poses[1]})
+
+
+def poses_filling_box(window_from_shape: np.ndarray, extremes: np.ndarray, place: Place) -> np.ndarray:
+    """(N, 4, 4) `camera_from_shape`, for (N, 3, 3) rotations."""
+    turned = extremes @ window_from_shape.swapaxes(1, 2)
+    centres = np.zeros((len(turned), 3))
+    centres[:, 2] = 1 + 1 / place.window.reach
+    for _ in range(5):
+        points = turned + centres[:, None]
+        seen = points[..., :2] / points[..., 2:]
+        centres[:, :2] -= (seen.min(1) + seen.max(1)) / 2 * centres[:, 2:]
+        excess = np.ptp(seen, axis=1).sum(1) / (place.window.reach * place.sides.sum())
+        centres[:, 2] = np.maximum(centres[:, 2] * excess, NEAREST - turned[..., 2].min(1))
+    return rigid(place.window.turn.T) @ rigid(window_from_shape, centres)

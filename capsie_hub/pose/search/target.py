@@ -1,0 +1,41 @@
+"""An object that is prepared for the search."""
+
+import math
+
+import numpy as np
+
+from capsie_hub.pose.network import Network
+from capsie_hub.pose.search.colours import mesh_histogram
+from capsie_hub.pose.search.ranking import Ranker
+from capsie_hub.pose.settings import SearchSettings
+from capsie_hub.pose.shape import Shape
+from capsie_hub.pose.templates import Templates, spread_cells
+
+UP_TOLERANCE = 40  # degrees
+WORDS = 12  # tokens of each template that are looked for in a frame
+
+
+class Target:
+    """It does not change once it is made, so threads can share it. `up` is a unit vector in the shape's frame."""
+
+    def __init__(
+        self, network: Network, shape: Shape, templates: Templates, settings: SearchSettings, up: np.ndarray | None
+    ) -> None:
+        self.network = network
+        self.shape = shape
+        self.templates = templates
+        self.settings = settings
+        self.up = up
+        self.ranker = Ranker(templates, shape.extremes, network.ranking_channels)
+        self.histogram = mesh_histogram(shape)
+        cells = np.stack([spread_cells(cover, WORDS) for cover in templates.cover.numpy()])
+        self.words = templates.tokens[np.arange(len(cells))[:, None], cells, network.locating_channels].float()
+        self.is_allowed = np.ones(len(self.ranker.rotations), bool)  # for each of the ranker's rotations
+        if up is not None and (is_upright := _is_upright(self.ranker.rotations @ up)).any():
+            self.is_allowed = is_upright
+
+
+def _is_upright(ups: np.ndarray) -> np.ndarray:
+    """Whether each (N, 3) direction is about where up is for a level camera, or for one that looks down."""
+    pitch = np.arctan2(-ups[:, 2], -ups[:, 1]).clip(0, np.pi / 2)
+    return np.asarray(-ups[:, 1] * np.cos(pitch) - ups[:, 2] * np.sin(pitch) > math.cos(math.radians(UP_TOLERANCE)))

@@ -1,0 +1,59 @@
+"""Render and compare: each proposal is fitted to the edges, drawn, and compared with the photograph token by token."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from capsie_hub.pose.camera import Photograph
+from capsie_hub.pose.search.fitting import robust_fit
+from capsie_hub.pose.search.matching import agreement
+from capsie_hub.pose.search.outline import Edges
+from capsie_hub.pose.search.proposing import Proposals
+from capsie_hub.pose.search.target import Target
+from capsie_hub.pose.shape import DRAWN_SIZE
+
+ROUGH_STRIDES = (0.036, 0.027)  # of the search for edges, in half widths of the window
+ROUGH_TOLERANCES = np.array([3.3, 2.2, 2.2])  # in strides
+RANK_WEIGHT = 0.3  # of a candidate's score before it was drawn, beside its agreement
+
+
+class Candidate(NamedTuple):
+    camera_from_shape: np.ndarray
+    agreement: float
+    rank_score: float
+
+    @property
+    def score(self) -> float:
+        return self.agreement + RANK_WEIGHT * self.rank_score
+
+
+class Verified(NamedTuple):
+    """What was tried at one place."""
+
+    candidates: list[Candidate]  # best first
+    stages: dict[str, np.ndarray]  # the best pose after each
+
+
+def verify(target: Target, photograph: Photograph, proposals: Proposals) -> Verified:
+    shape, window = target.shape, proposals.window
+    # A drawing that is 15 degrees off agrees little better than a wrong one, so each is fitted first.
+    drawings = [shape.draw(pose, window, DRAWN_SIZE // 2) for pose in proposals.camera_from_shape]
+    edges = Edges(photograph, window, np.mean([drawing.mask for drawing in drawings], axis=0) > 0.5)
+    for stride, drawn_size in zip(ROUGH_STRIDES, (DRAWN_SIZE // 2, DRAWN_SIZE), strict=True):
+        fitted = [
+            robust_fit(drawing.camera_from_shape, [edges.matches(drawing, stride)], window, stride * ROUGH_TOLERANCES)
+            for drawing in drawings
+        ]
+        drawings = [shape.draw(pose, window, drawn_size) for pose in fitted]
+
+    size = target.network.in_whole_patches(target.settings.verify_size)
+    detail = photograph.pixels_across(window)
+    pictures = [*(drawing.picture(size, detail=detail) for drawing in drawings), photograph.crop(window, size)]
+    *drawn, seen = target.network.tokens(np.stack(pictures), early=True)
+    candidates = [
+        Candidate(drawing.camera_from_shape, agreement(drawing, tokens, seen), float(score))
+        for drawing, tokens, score in zip(drawings, drawn, proposals.rank_scores, strict=True)
+    ]
+    candidates.sort(key=lambda candidate: -candidate.score)
+    stages = {"ranked": proposals.camera_from_shape[0], "verified": candidates[0].camera_from_shape}
+    return Verified(candidates, proposals.by_one_cue | stages)

@@ -1,0 +1,45 @@
+"""`SearchSettings`."""
+
+from dataclasses import dataclass, fields
+from numbers import Integral
+
+from capsie_hub.errors import CapsIEError
+
+LARGEST = 10_000  # of any setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchSettings:
+    """What trades an estimate's speed against its accuracy. The counts are passes of the encoder, which set the time.
+
+    Args:
+        looks: How often the model looks at a place, each time with another roll.
+        candidates: The rotations that are verified in a given box.
+        finalists: At most this many candidates are refined, if they score almost alike.
+        rounds: Of refining the best finalist.
+        verify_size: The pixels across a drawing that is verified.
+        refine_size: The pixels across a drawing that is refined and scored.
+        frame_tokens: Without a box: the tokens in the finest copy of the frame. Each further copy has a quarter.
+        windows: Without a box: the parts of the frame in which the model looks for the object.
+        places: Of those, the most that are verified.
+        place_candidates: The rotations that are verified at each such place.
+    """
+
+    looks: int = 6
+    candidates: int = 16
+    finalists: int = 2
+    rounds: int = 2
+    verify_size: int = 112
+    refine_size: int = 224
+    frame_tokens: int = 3072
+    windows: int = 20
+    places: int = 4
+    place_candidates: int = 4
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            least, most = (56, 896) if field.name.endswith("_size") else (1, LARGEST)
+            if isinstance(value, bool) or not isinstance(value, Integral) or not least <= value <= most:
+                raise CapsIEError(f"{field.name} is {value!r}. Give a whole number from {least} to {most:,}.")
+            object.__setattr__(self, field.name, int(value))  # NumPy's integers cannot be saved as JSON
