@@ -2,15 +2,18 @@
 
 import numpy as np
 import pytest
+import torch
 import trimesh
 from PIL import Image
 
-from capsie_hub import CapsIE, PoseEstimator
+from capsie_hub import CapsIE, PoseEstimator, SearchSettings
 from capsie_hub.mesh import TriangleMesh, render
 from capsie_hub.pose.camera import degrees_between
 from capsie_hub.pose.sample import load_pose_sample
 from pose_samples import INTRINSICS, SIZE, placed
 from tiny import skip_offline
+
+QUICK = SearchSettings(looks=4, candidates=3, finalists=1, frame_tokens=768, windows=6)
 
 
 @pytest.fixture(scope="module")
@@ -18,14 +21,32 @@ def model():
     return skip_offline(CapsIE.from_pretrained, "capsie-dino")
 
 
-def test_the_true_pose_is_confident_and_another_object_is_not(model):
-    sample = load_pose_sample()
-    estimator = PoseEstimator(model, sample.mesh, templates=30)
-    found = estimator.estimate(sample.image, box=sample.box, intrinsics=sample.intrinsics)
-    assert degrees_between(found.matrix, sample.pose) < 3
-    assert np.linalg.norm(found.translation - sample.pose[:3, 3]) < 15  # of 520 mm
-    assert found.confidence > 0.9
+@pytest.fixture(scope="module")
+def sample():
+    return load_pose_sample()
+
+
+def is_right(found, sample):
+    distance = np.linalg.norm(found.translation - sample.pose[:3, 3])
+    return degrees_between(found.matrix, sample.pose) < 3 and distance < 15  # of 520 mm
+
+
+def test_the_true_pose_is_found_without_a_box_and_another_object_is_not_confident(model, sample):
+    estimator = PoseEstimator(model, sample.mesh, templates=20, settings=QUICK)
+    found = estimator.estimate(sample.image, intrinsics=sample.intrinsics)
+    assert is_right(found, sample) and found.confidence > 0.9
     assert estimator.estimate(sample.image, box=(0, 0, 200, 150), intrinsics=sample.intrinsics).confidence < 0.5
+
+
+@pytest.mark.parametrize("is_trained", [True, False])
+def test_only_trained_weights_match_a_colourless_mesh_to_the_painted_object(model, sample, is_trained):
+    """With the true colours and many candidates, the outline would find the pose whatever the weights."""
+    torch.manual_seed(0)
+    weights = model if is_trained else CapsIE(model.config).eval()
+    colourless = TriangleMesh(sample.mesh.vertices, sample.mesh.faces)
+    estimator = PoseEstimator(weights, colourless, templates=20, settings=QUICK)
+    found = estimator.estimate(sample.image, box=sample.box, intrinsics=sample.intrinsics)
+    assert is_right(found, sample) == is_trained
 
 
 def test_a_plain_brick_has_alternatives_and_is_not_found_in_a_blank_picture(model):
