@@ -2,9 +2,11 @@
 
 import functools
 import io
+import itertools
 import pkgutil
 import re
 import sys
+import typing
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 
@@ -44,7 +46,36 @@ def run_function(function: Callable[..., object], program: str, arguments: list[
         call = tyro.cli(bind, prog=program, args=arguments)
     except SystemExit as stop:  # tyro has printed the help or the mistake
         raise SystemExit(1 if stop.code else 0) from None
+    _refuse_repeated_flags(function, arguments)
     return call()
+
+
+def setting_of(flag: str) -> str:
+    """The setting that a flag names: --model.no-standardize-poses gives model.standardize_poses."""
+    return flag[2:].partition("=")[0].replace("-", "_").removeprefix("no_").replace(".no_", ".")
+
+
+def _refuse_repeated_flags(function: Callable[..., object], arguments: list[str]) -> None:
+    """tyro would keep only the last, unless the parameter is marked with UseAppendAction."""
+    uses: list[list[str]] = []  # each flag with the words after it
+    for word in itertools.takewhile(lambda word: word != "--", arguments):
+        if word.startswith("--"):
+            uses.append([word])
+        elif uses:
+            uses[-1].append(word)
+    hints = typing.get_type_hints(function, include_extras=True)
+    first_uses: dict[str, list[str]] = {}
+    for use in uses:
+        name = setting_of(use[0])
+        if first_uses.setdefault(name, use) != use and not _appends(hints.get(name)):
+            raise CapsIEError(
+                f"{' '.join(use)} would replace the earlier {' '.join(first_uses[name])}. "
+                "Give the flag once; if it takes a list, write all the values after it."
+            )
+
+
+def _appends(hint: object) -> bool:
+    return hint is tyro.conf.UseAppendAction or any(map(_appends, typing.get_args(hint)))
 
 
 def dispatch(

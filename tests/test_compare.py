@@ -8,6 +8,7 @@ from PIL import Image
 from capsie_train.cli import main
 from capsie_train.compare import command as compare
 from capsie_train.compare.report import markdown
+from command_lines import overridden
 from tiny_runs import write_views
 
 FIXTURE = Path(__file__).parent / "fixtures" / "comparison-v1.json"
@@ -16,7 +17,7 @@ FLAGS = """--steps 2 --images-per-step 16 --encoder test_resnet --image-size 32 
 
 
 def run(recipes, data, out, *more):
-    main(["compare", *recipes.split(), "--data", str(data), "--out", str(out), *FLAGS, *more])
+    main(overridden(["compare", *recipes.split(), "--data", data, "--out", out, *FLAGS], more))
     return json.loads((out / "comparison.json").read_text())
 
 

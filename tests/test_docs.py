@@ -24,6 +24,7 @@ from capsie_hub.samples import load_samples
 from capsie_hub.store.zoo import ZOO
 from capsie_train import cli as train_cli
 from capsie_train.render import builtin
+from command_lines import overridden
 from tiny import skip_offline
 
 ROOT = Path(__file__).parents[1]
@@ -111,7 +112,7 @@ def run_line(line, *, parse_only):
             parse = tyro.cli
             patch.setattr(tyro, "cli", lambda *args, **kwargs: parse(*args, **kwargs) and (lambda: None))
         elif arguments[0] in ("pretrain", "training/pretrain.py"):
-            arguments += SHORT_RUN
+            arguments = overridden(arguments, SHORT_RUN)
         if program in PROGRAMS:
             PROGRAMS[program](arguments)
         elif program == "python":

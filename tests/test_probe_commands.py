@@ -9,6 +9,7 @@ from capsie_hub import CapsIEError, Probe
 from capsie_hub.cli import main
 from capsie_hub.commands.probe.confusion import CELL, MAX_CLASSES, RIGHT_COLOUR, WRONG_COLOUR, draw_confusion
 from capsie_hub.commands.probe.examples import read_examples
+from command_lines import overridden
 from tiny import random_images, tiny_model
 
 FILES = [f"photos/{name}/{number}.png" for name in ("=dark", "clär") for number in range(10)]
@@ -51,7 +52,7 @@ def test_a_folder_for_each_class_then_a_table_of_numbers_in_its_place(model, cap
             main(refused.split())
 
     Path("table.csv").write_text("".join(f"{file};{n // 10 * 8},5\n" for n, file in enumerate(FILES)), encoding="utf-8")
-    main(f"{FIT} table.csv --overwrite --finetune --epochs 1".split())
+    main(overridden(FIT.split(), ["table.csv", "--overwrite", "--finetune", "--epochs", 1]))
     assert [float(row["label"]) for row in predictions()] == pytest.approx([0.5, 8.5], abs=2)
     assert not Path("probe/confusion.png").exists()
     assert not Probe.from_pretrained("probe").model.embed(FILES[0]).equal(model.embed(FILES[0]))

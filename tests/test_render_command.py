@@ -17,6 +17,7 @@ from capsie_train.data.sources import open_views
 from capsie_train.render import output, workers
 from capsie_train.render.live import open_meshes
 from capsie_train.render.meshes import sweet_home
+from command_lines import overridden
 
 FIXTURE = Path(__file__).parent / "fixtures" / "render-v1"
 WEDGE = "v 0 0 0\nv 1 0 0\nv 0 2 0\nv 0 0 {}\nf 1 2 3\nf 1 2 4\nf 1 3 4\nf 2 3 4\n"
@@ -37,9 +38,7 @@ def out(tmp_path):
 
 
 def render(meshes, out, *flags):
-    main(
-        ["render", "--meshes", str(meshes), "--out", str(out), "--views", "2", "--size", "32", "--workers", "1", *flags]
-    )
+    main(overridden(["render", "--meshes", meshes, "--out", out, "--views", 2, "--size", 32, "--workers", 1], flags))
 
 
 def refusal(capsys, *arguments):

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from capsie_train.recipes import RECIPES
+from command_lines import overridden
 from tiny import random_images
 
 FLAGS = """--model.encoder test_resnet --model.image-size 32 --model.capsules 4 --objects-per-step 5
@@ -36,7 +37,7 @@ def write_views(folder, seed=0):
 
 
 def arguments(data, out, steps, *more):
-    return ["pretrain", *FLAGS, "--data", str(data), "--out", str(out), "--steps", str(steps), *map(str, more)]
+    return overridden(["pretrain", *FLAGS, "--data", data, "--out", out, "--steps", steps], more)
 
 
 def start(function, *args):

@@ -17,12 +17,15 @@
 recipe=${1:?give a recipe, such as paper-32}
 data=${2:?give the folder of 3DIEBench or of its pack}
 
+out=(--out "runs/$recipe")
+[[ " ${*:3}" =~ " --out"[\ =] ]] && out=()  # a flag may be given only once
+
 unset SLURM_PTY_PORT  # left over if the job was submitted from an interactive shell
 
 # --wait frees the GPUs if one rank fails and the others go on waiting for it.
 # Where KillOnBadExit is set, the first status 75 would kill the other ranks, and their status would hide it.
 srun --wait=600 --kill-on-bad-exit=0 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
-  python training/pretrain.py "$recipe" --data "$data" --out "runs/$recipe" "${@:3}"
+  python training/pretrain.py "$recipe" --data "$data" "${out[@]}" "${@:3}"
 status=$?
 
 # 75: the warning of the time limit arrived and the state is saved, so go on in a new allocation.

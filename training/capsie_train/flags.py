@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from capsie_hub import ModelConfig
+from capsie_hub.cli import setting_of
 from capsie_hub.layers.encoders.backbones import create_encoder
 from capsie_hub.precision import compute_dtype
 from capsie_train.methods import METHODS, Method
@@ -49,9 +50,7 @@ logger = logging.getLogger(__name__)
 
 
 def typed_settings(arguments: Sequence[str]) -> frozenset[str]:
-    """The settings that a command line names: --model.no-standardize-poses gives model.standardize_poses."""
-    names = (argument[2:].partition("=")[0].replace("-", "_") for argument in arguments if argument.startswith("--"))
-    return frozenset(name.removeprefix("no_").replace(".no_", ".") for name in names)
+    return frozenset(setting_of(argument) for argument in arguments if argument.startswith("--"))
 
 
 def meant_recipe(literal: Recipe, named: Recipe, typed: Collection[str]) -> Recipe:

@@ -1,0 +1,14 @@
+"""Command lines for tests. The programs refuse a flag that is given twice."""
+
+from capsie_hub.cli import setting_of
+
+
+def overridden(usual, more):
+    """The `usual` words and then `more`, whose flags replace the usual ones of the same name."""
+    more = [str(word) for word in more]
+    replaced = {setting_of(word) for word in more if word.startswith("--")}
+    kept, is_kept = [], True
+    for word in map(str, usual):
+        is_kept = setting_of(word) not in replaced if word.startswith("--") else is_kept
+        kept += [word] * is_kept
+    return kept + more
