@@ -6,16 +6,18 @@ import logging
 import os
 import re
 import shutil
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 from safetensors import SafetensorError
 
 SILENT_WAIT_SECONDS = 10
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NO_LOCKS = (errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP)  # filelock deals with ENOSYS
 
 
 @contextmanager
@@ -53,20 +55,37 @@ def atomic_path(path: Path, *, overwrite: bool = True, mode_of: Path | None = No
 def locked(path: Path, shown: Path) -> Iterator[None]:
     """Wait until no other thread or process holds `path`, which need not exist. Messages call it `shown`."""
     file = _hidden_sibling(path, "lock")
-    lock = FileLock(file, mode=0o664)
     with explained_write(shown, file):
         file.parent.mkdir(parents=True, exist_ok=True)
         try:
-            lock.acquire(timeout=SILENT_WAIT_SECONDS, poll_interval=0.005)
+            lock = acquire_lock(file, timeout=SILENT_WAIT_SECONDS)
         except Timeout:
             logging.getLogger("capsie").warning("Waiting for another process that is writing %s.", shown)
-            lock.acquire()
+            lock = acquire_lock(file, timeout=-1)
     try:
         yield
     finally:
         with suppress(OSError):  # Windows does not delete an open file, and filelock does it there
             file.unlink()  # while it is held: a waiter that then locks the deleted file notices, and starts again
         lock.release()
+
+
+def acquire_lock(file: Path, *, timeout: float) -> BaseFileLock:
+    """A held lock, for the caller to release. Raises filelock's Timeout; a negative `timeout` waits for good."""
+    lock: BaseFileLock = FileLock(file, mode=0o664)
+    try:
+        lock.acquire(timeout=timeout, poll_interval=0.005)
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+        warnings.warn(
+            "This file system has no locks, so files named *.held stand in. Delete any that a killed process leaves.",
+            stacklevel=1,
+        )
+        file.unlink(missing_ok=True)
+        lock = SoftFileLock(f"{file}.held", mode=0o664)
+        lock.acquire(timeout=timeout, poll_interval=0.005)
+    return lock
 
 
 @contextmanager

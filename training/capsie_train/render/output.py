@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock, Timeout
+from filelock import Timeout
 from PIL import Image
 
 from capsie_hub.errors import CapsIEError, refuse_newer_format
-from capsie_hub.store.files import atomic_path, write_text
+from capsie_hub.store.files import acquire_lock, atomic_path, write_text
 from capsie_train.render.live import LOOK_VERSION, Settings, fixed_views
 from capsie_train.render.meshes.entry import MeshEntry
 from capsie_train.render.meshes.sources import Collection
@@ -90,13 +90,15 @@ def _read_record(path: Path) -> tuple[dict[str, Any], Objects]:
 def locked(out: Path) -> Iterator[None]:
     out.mkdir(parents=True, exist_ok=True)
     try:
-        lock = FileLock(out / ".lock").acquire(timeout=0)
+        lock = acquire_lock(out / ".lock", timeout=0)
     except Timeout as error:
         raise CapsIEError(f"Another process is rendering into {out}. Wait for it, or choose another folder.") from error
-    with lock:
+    try:
         for leftover in out.glob(f"{PARTIAL}*/"):
             shutil.rmtree(leftover, ignore_errors=True)
         yield
+    finally:
+        lock.release()
 
 
 def begin(out: Path, collection: Collection, settings: Settings, up: Up, *, overwrite: bool) -> Objects:

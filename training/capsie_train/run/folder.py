@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from capsie_hub import CapsIEError, list_models
-from capsie_hub.store.files import remove_old_partials
+from capsie_hub.store.files import acquire_lock, remove_old_partials
 from capsie_train.recipe import Recipe
 from capsie_train.run import earlier_meshes
 from capsie_train.run.logs import CURVES_NAME, LOG_NAME
@@ -33,12 +33,14 @@ def claim(folder: Path) -> Iterator[None]:
             raise FileExistsError(f"{found} exists, with no {STATE_NAME} to resume from. Choose another --out.")
     marker.mkdir(parents=True, exist_ok=True)
     try:
-        lock = FileLock(marker / "lock").acquire(timeout=0)
+        lock = acquire_lock(marker / "lock", timeout=0)
     except Timeout:
         raise CapsIEError(f"Another run is writing to {folder}. Wait for it, or choose another --out.") from None
-    with lock:
+    try:
         remove_old_partials(folder)
         yield
+    finally:
+        lock.release()
 
 
 def check_resumable(folder: Path, state: dict[str, Any], recipe: Recipe, inputs: dict[str, Any]) -> None:
