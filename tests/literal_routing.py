@@ -134,7 +134,7 @@ def star_caps(layer, a, u):
 
     def pose(j):
         kept = each(layer.inputs, lambda i: a[i] * gate(i, j) * attention[i, j])
-        return total(kept / (kept.sum(0) + 1e-6), pre_votes)
+        return total(kept / (kept.sum(0) + 1e-6 if kept.any() else 1), pre_votes)
 
     poses = each(layer.outputs, pose)
     return proportions(poses.mean(1).sigmoid()), poses

@@ -116,14 +116,21 @@ def test_degenerate_capsules_give_finite_values_and_gradients(name, training):
 @every_router
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_reduced_precision_is_routed_in_fp32(name, dtype):
-    layer, *capsules = random_case(name, values=16, dtype=torch.float32)  # reduced draws differ between releases
-    layer.to(dtype)
-    capsules = [part.detach().to(dtype).requires_grad_() for part in capsules]
+    layer, *capsules = random_case(name, values=16, dtype=dtype)
     with torch.autocast("cpu", dtype):
         outputs = layer(*capsules)
     assert all(tensor.isfinite().all() for tensor in with_gradients(outputs, layer, *capsules))
     assert all(tensor.isfinite().all() for tensor in run(layer.train(), *capsules))
     torch.testing.assert_close(outputs, layer.eval().float()(*(part.float() for part in capsules)))
+
+
+def test_star_caps_has_finite_gradients_in_fp16_when_every_route_to_an_output_is_closed():
+    layer, *capsules = random_case("star-caps", values=16, dtype=torch.float16)
+    layer.gate_weight.data[0] = 0
+    layer.gate_bias.data[0] = -0.5
+    found = run(layer, *capsules)
+    assert not found[1][:, 0].any() and all(tensor.isfinite().all() for tensor in found)
+    assert found[-1][0].all()  # the gates can learn to open again
 
 
 @every_router

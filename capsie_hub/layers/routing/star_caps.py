@@ -15,7 +15,7 @@ from capsie_hub.layers.routing.agreement import (
 )
 
 FIRST_GATE_LOGIT = 3.0  # nineteen routes in twenty start open
-LEAST_ATTENTION = 1e-6  # for an output whose routes are all closed
+LEAST_ATTENTION = 1e-6  # for an output whose open routes have silent inputs
 
 
 class StarCapsRouting(AgreementRouter):
@@ -38,7 +38,9 @@ class StarCapsRouting(AgreementRouter):
         pre_votes = matrix_votes(self.pose_weight, poses)  # (N, 1, D, I)
         attention = vector_votes(self.attention_weight, pre_votes[:, 0].mT).sigmoid()  # (N, J, D, I)
         shares = as_shares(activations) * self._gates((attention * self.gate_weight).sum(2) + self.gate_bias)
-        routed = weighted_sum(shares, attention * pre_votes) / (weighted_sum(shares, attention) + LEAST_ATTENTION)
+        total = weighted_sum(shares, attention)
+        # With every route closed the pose is 0 whatever divides it, and a tiny divisor would only blow up the gradient.
+        routed = weighted_sum(shares, attention * pre_votes) / (total + LEAST_ATTENTION).where(total > 0, 1)
         return normalized_logistic(routed.mean(2)), routed, shares
 
     def _gates(self, logits: Tensor) -> Tensor:
