@@ -72,7 +72,7 @@ def write_bop(root, poses, *, facts=None, visibility=None):
         image.save(scene / "rgb" / f"{number:06}.png")
         truth[number] = [{"obj_id": 7, "cam_R_m2c": pose[:3, :3].ravel().tolist(), "cam_t_m2c": pose[:3, 3].tolist()}]
         share = visibility[number] if visibility else 1.0
-        details[number] = [{"bbox_visib": [left, top, right - left, bottom - top], "visib_fract": share}]
+        details[number] = [{"bbox_visib": [left, top, right - left - 1, bottom - top - 1], "visib_fract": share}]
     files = {
         scene / "scene_gt.json": truth,
         scene / "scene_gt_info.json": details,

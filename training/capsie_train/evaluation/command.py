@@ -34,7 +34,7 @@ def evaluate(
     print_photographs: Path | None = None,
     image_size: int | None = None,
     bop: Path | None = None,
-    bop_task: Literal["boxes", "search", "proposals"] = "boxes",
+    bop_task: Literal["boxes", "search", "proposals"] | None = None,
     bop_every: int = 1,
     bop_templates: int | None = None,
     device: str = "auto",
@@ -59,6 +59,7 @@ def evaluate(
         image_size: The input size of a timm encoder. By default the size it was trained at.
         bop: A data set in BOP's layout, or one of its splits. Poses are scored on it, in place of the other tasks.
         bop_task: Estimate poses from the true boxes, or search each frame, or score the capsules' proposals alone.
+            By default boxes, or search where the true poses are withheld.
         bop_every: Use every n-th frame.
         bop_templates: Templates of each mesh. By default the estimator's number, and 42 for proposals.
         device: Such as cpu, cuda or auto.
@@ -66,7 +67,7 @@ def evaluate(
             With --bop, the threads that each take a frame; by default up to 4.
         overwrite: Replace earlier results and pictures in the folder.
     """
-    if (bop, bop_task, bop_every, bop_templates) != (None, "boxes", 1, None):
+    if (bop, bop_task, bop_every, bop_templates) != (None, None, 1, None):
         from capsie_train.evaluation.bop.command import evaluate_bop  # numba is slow to import
 
         others = {"data": data, "preset": preset != "quick", "tasks": tasks, "skip": skip, "photographs": photographs}

@@ -32,7 +32,8 @@ class BopViews(StoredViews):
             for instance in frame.instances:
                 if instance.box and instance.visibility >= WELL_VISIBLE:
                     seen.setdefault(instance.object_id, []).append((frame, instance.box, instance.pose[:3, :3]))
-                    content.update(np.array([instance.object_id, *instance.box, *instance.pose.ravel()]).tobytes())
+                    as_stored = np.subtract(instance.box, (0, 0, 1, 1))
+                    content.update(np.array([instance.object_id, *as_stored, *instance.pose.ravel()]).tobytes())
         if not seen:
             raise CapsIEError(f"No object in {source} is at least {WELL_VISIBLE:.0%} visible. Give another split.")
         self._views = [seen[object_id] for object_id in sorted(seen)]

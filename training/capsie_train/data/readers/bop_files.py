@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from capsie_hub.images.folders import SUFFIXES
 from capsie_hub.pose.camera import Box, Photograph, rigid
 
 TRUTH = "scene_gt.json"
+CAMERAS = "scene_camera.json"
 TARGETS = "test_targets_bop19.json"
 TEST_FOLDERS = ("test", "test_primesense")
 LEAST_TARGET_VISIBILITY = 0.1  # BOP's rule for what is to be found
@@ -26,7 +27,7 @@ WELL_VISIBLE = 0.7
 @dataclass(frozen=True, eq=False)
 class Instance:
     object_id: int
-    pose: np.ndarray  # (4, 4) in millimetres. As stored, so its rotation may be slightly off orthonormal
+    pose: np.ndarray  # (4, 4) in millimetres, or NaN if withheld. As stored, so perhaps slightly off orthonormal
     box: Box | None  # of the visible part; None if there is none
     visibility: float
 
@@ -43,16 +44,22 @@ class Frame:
         return Photograph(read_image(self.path), self.intrinsics)
 
 
-def scene_folders(source: Path) -> list[Path]:
+def scene_folders(source: Path, holding: str = TRUTH) -> list[Path]:
     """The scenes of a data set, of one of its splits, or the one scene that `source` is."""
-    for pattern in (TRUTH, f"[0-9]*/{TRUTH}", f"[!.]*/[0-9]*/{TRUTH}"):
+    for pattern in (holding, f"[0-9]*/{holding}", f"[!.]*/[0-9]*/{holding}"):
         if found := sorted(path.parent for path in source.glob(pattern)):
             return found
     return []
 
 
 def read_frames(scene: Path) -> list[Frame]:
-    truth, details, cameras = (read_json(scene / name) for name in (TRUTH, "scene_gt_info.json", "scene_camera.json"))
+    """They have no instances where the true poses are withheld, as in most test splits."""
+    cameras = read_json(scene / CAMERAS)
+    if (scene / TRUTH).exists():
+        truth, details = (read_json(scene / name) for name in (TRUTH, "scene_gt_info.json"))
+    else:
+        with explaining_damage(scene):
+            truth = details = {key: [] for key in cameras}
     files = (path for folder in ("gray", "rgb") for path in sorted(scene.glob(f"{folder}/[0-9]*")))
     images = {int(path.stem): path for path in files if path.stem.isdecimal() and path.suffix.lower() in SUFFIXES}
     scene_name = scene.absolute().name
@@ -71,23 +78,37 @@ class Benchmark:
     """What is to be found in a data set's test split, or in the split or scene that `source` names."""
 
     def __init__(self, source: Path) -> None:
-        scenes = scene_folders(source.expanduser().absolute())
-        if not scenes:
-            raise CapsIEError(f"{source} is no BOP data set: it has no SPLIT/SCENE/{TRUTH}. Check the path.")
+        folder = source.expanduser().absolute()
+        scenes = sorted({*scene_folders(folder), *scene_folders(folder, CAMERAS)})
         splits = {scene.parent.name for scene in scenes}
+        tests = sorted(path for path in folder.glob("test*/") if path.is_dir())
+        if not scenes or (tests and splits.isdisjoint(path.name for path in tests)):
+            raise CapsIEError(
+                f"{tests[0] if tests else source} is no BOP data set of a supported layout: it has no SCENE/{CAMERAS}. "
+                "Sets with several cameras, or in tar shards, are not supported. Check the path."
+            )
         chosen = [name for name in TEST_FOLDERS if name in splits] or sorted(splits)
         if len(chosen) > 1:
             raise CapsIEError(f"{source} has the splits {', '.join(chosen)}. Give the folder of the one to score.")
         self.split = chosen[0]
         self.root = scenes[0].parents[1]
         self._scenes = [scene for scene in scenes if scene.parent.name == self.split]
-        self._is_one_scene = (source.expanduser() / TRUTH).exists()
+        self._is_one_scene = scenes == [folder]
+        lacking = [scene / TRUTH for scene in self._scenes if not (scene / TRUTH).exists()]
+        if 0 < len(lacking) < len(self._scenes):
+            raise CapsIEError(f"{lacking[0]} is missing, and other scenes have theirs. Unpack the whole data set.")
+        self.has_truth = not lacking
 
     def frames(self, every: int = 1) -> list[Frame]:
         """Every n-th frame that has targets, with those as its only instances."""
         if every < 1:
             raise CapsIEError(f"The step between frames is {every}. Give 1 or more.")
         listed = self._listed_targets()
+        if listed is None and not self.has_truth:
+            raise CapsIEError(
+                f"{self.root / self.split} has no {TRUTH}, and no {TARGETS} lists its objects. "
+                "Unpack the data set's base archive; detecting objects that are not listed is not supported."
+            )
         frames = []
         for frame in (frame for scene in self._scenes for frame in read_frames(scene)):
             if listed is None:
@@ -100,12 +121,14 @@ class Benchmark:
                 for object_id, count in sorted(wanted.items())
                 for instance in [one for one in by_visibility if one.object_id == object_id][:count]
             ]
+            if not self.has_truth:
+                targets = [Instance(one, np.full((4, 4), np.nan), None, np.nan) for one in sorted(wanted.elements())]
             if targets:
-                frames.append(Frame(frame.scene_id, frame.image_id, frame.path, frame.intrinsics, targets))
+                frames.append(replace(frame, instances=targets))
         if listed and not self._is_one_scene:
             scene_id, image_id = next(iter(listed))
             raise CapsIEError(
-                f"{self.root / TARGETS} lists image {image_id} of scene {scene_id}, which has no true poses in "
+                f"{self.root / TARGETS} lists image {image_id} of scene {scene_id}, which is not in "
                 f"{self.split}. Unpack the whole data set, or give the folder of one scene."
             )
         if not frames:
@@ -175,5 +198,6 @@ def _instance(truth: dict[str, Any], details: dict[str, Any]) -> Instance:
     if not (np.abs(rotation @ rotation.T - np.eye(3)).max() < 0.05 and np.linalg.det(rotation) > 0):
         raise ValueError("a cam_R_m2c is no rotation")
     left, top, width, height = map(float, details["bbox_visib"])
-    box = (left, top, left + width, top + height) if min(width, height) > 0 else None
+    # BOP's width is the last column minus the first, and a box here ends after its last pixel.
+    box = (left, top, left + width + 1, top + height + 1) if min(width, height) > 0 else None
     return Instance(int(truth["obj_id"]), rigid(rotation, translation), box, float(details["visib_fract"]))

@@ -25,7 +25,7 @@ def evaluate_bop(
     data: Path | None,
     out: Path,
     *,
-    task: str,
+    task: str | None,
     every: int,
     templates: int | None,
     device: str,
@@ -45,6 +45,9 @@ def evaluate_bop(
     if not starts_as_first_rank():  # the work is not shared
         return
     benchmark = Benchmark(data)
+    task = task or ("boxes" if benchmark.has_truth else "search")
+    if task != "search" and not benchmark.has_truth:
+        raise CapsIEError(f"The split {benchmark.split} has no true poses or boxes. Use --bop-task search.")
     names = [f"bop-{task}.md", f"bop-{task}.json", *([] if task == "proposals" else [_csv_name(benchmark, task)])]
     with locked(out / "evaluation", out):  # it also makes the folder
         if not overwrite:
@@ -62,6 +65,9 @@ def evaluate_bop(
             search = task == "search"
             answers = estimate_poses(loaded, benchmark, frames, search=search, templates=count, workers=workers)
             write_text(out / names[2], "\n".join([*result_rows(answers), ""]))
+            if not benchmark.has_truth:
+                print(f"The split {benchmark.split} has no true poses, so only BOP can score {out / names[2]}.")
+                return
             results = {"templates": count, "true_boxes": not search, "vsd": False, **score_poses(benchmark, answers)}
             lines = poses_report(results)
         report = "\n".join([f"# {escaped(model)} on {escaped(str(data))}", "", *lines, ""])
