@@ -34,6 +34,8 @@ from mesh_samples import (
 )
 from pose_samples import bracket, tiny_model
 
+CAD = SAMPLES / "cad"
+CURA = '<metadatagroup><metadata name="cura:{}" type="xs:string">{}</metadata></metadatagroup><mesh>'
 NAMESPACES = (
     'xmlns="http://schemas.microsoft.com/3dmanufacturing/core/2015/02" '
     'xmlns:m="http://schemas.microsoft.com/3dmanufacturing/material/2015/02" '
@@ -47,12 +49,11 @@ def model(resources, build='<item objectid="1"/>', required="p"):
     return f"{start}<resources>{resources}</resources><build>{build}</build></model>"
 
 
-def square(own="", first="", second=""):
+def square(own="", first="", second="", number=1):
     vertices = "".join(f'<vertex x="{x}" y="{y}" z="{z}"/>' for x, y, z in CORNERS)
     triangles = f'<triangle v1="0" v2="1" v3="2" {first}/><triangle v1="0" v2="2" v3="3" {second}/>'
-    return (
-        f'<object id="1" {own}><mesh><vertices>{vertices}</vertices><triangles>{triangles}</triangles></mesh></object>'
-    )
+    mesh = f"<mesh><vertices>{vertices}</vertices><triangles>{triangles}</triangles></mesh>"
+    return f'<object id="{number}" {own}>{mesh}</object>'
 
 
 def package(root, members=None):
@@ -154,19 +155,141 @@ def test_a_damaged_step_entity_is_named(tmp_path):
 def test_a_step_face_that_cannot_be_drawn_is_counted(tmp_path):
     pytest.importorskip("cascadio")
     content = re.sub(r"(CYLINDRICAL_SURFACE\('',#\d+,)[^)]*", r"\g<1>0.", (SAMPLES / "pin-inch.stp").read_text())
-    with pytest.warns(UserWarning, match="1 of its faces could not be turned into triangles"):
-        load_mesh(write(tmp_path / "a.step", content))
+    for path in (
+        write(tmp_path / "a.step", content),
+        CAD / "lostface-two-pins-mm.step",
+    ):  # a part, and one placed twice
+        with pytest.warns(UserWarning, match=" 1 of its faces could not be turned into triangles"):
+            load_mesh(path)
 
 
 def test_3mf_from_slicers(tmp_path):
     path = tmp_path / "a.3mf"
     slices = '<slicestack xmlns="http://schemas.microsoft.com/3dmanufacturing/slice/2015/07" id="9">{}</slicestack>'
     root = model(slices.format('<slice><vertices><vertex x="7" y="7"/></vertices></slice>') + square())
-    name = "Metadata/Slic3r_PE_model.config"
-    volume = '<metadata type="volume" key="volume_type" value="{}"/>'
-    assert area(load(path, package(root, {name: volume.format("ModelPart")}))) == 4
-    with pytest.warns(UserWarning, match="negative volumes"):
-        load_mesh(write(path, package(root, {name: volume.format("NegativeVolume")})))
+    assert area(load(path, package(root))) == 4
+    np.testing.assert_array_equal(load(CAD / "bambu-modifier.3mf").bounds, [(0, 0, 0), (20, 20, 20)])
+    np.testing.assert_array_equal(load(CAD / "plate-placement.3mf").bounds, [(128, 98, 0), (138, 128, 20)])
+    with pytest.warns(UserWarning, match="model_settings.config is damaged"):
+        assert area(load_mesh(write(path, package(root, {"Metadata/model_settings.config": "<config><"})))) == 4
+
+
+def slicer_project(slicer, role):
+    """A square of area 4, and a shape of the given role that would make it 2 larger or 4 larger."""
+    if slicer == "prusa":
+        volume = (
+            '<volume firstid="{0}" lastid="{0}"><metadata type="volume" key="volume_type" value="{1}"/>{2}</volume>'
+        )
+        volumes = "".join(volume.format(*each) for each in [(0, "ModelPart", ""), (1, role, "<slic3rpe:text/>")])
+        volumes += '<volume firstid="2" lastid="2"/>'
+        root = model(square().replace("</triangles>", '<triangle v1="0" v2="2" v3="3"/></triangles>'))
+        return package(root, {"Metadata/Slic3r_PE_model.config": f'<config><object id="1">{volumes}</object></config>'})
+    other = 1 if slicer == "bambu-shared-mesh" else 2
+    links = f'<component objectid="1"/><component objectid="{other}" transform="1 0 0 0 1 0 0 0 1 0 0 9"/>'
+    objects = f'{square()}{square(number=2)}<object id="3"><components>{links}</components></object>'
+    if slicer == "prusa-3":
+        volumes = [{"id": 1, "type": "ModelPart"}, {"id": 2, "type": role}]
+        settings = {"Metadata/PrusaSlicer3_project.json": json.dumps({"objects": [{"id": 3, "volumes": volumes}]})}
+    else:
+        parts = f'<part id="1" subtype="normal_part"/><part subtype="{role}" id="{other}"/>'
+        settings = {"Metadata/model_settings.config": f'<config><object id="3">{parts}</object><plate/></config>'}
+    return package(model(objects, '<item objectid="3"/>'), settings)
+
+
+@pytest.mark.parametrize("slicer", ["prusa", "prusa-3", "bambu", "bambu-shared-mesh"])
+def test_only_the_printed_volumes_of_a_slicer_project_are_drawn(tmp_path, slicer):
+    path = tmp_path / "a.3mf"
+    prusa = ["ModelPart", "NegativeVolume", "ParameterModifier", "SupportBlocker", "SupportEnforcer"]
+    bambu = ["normal_part", "negative_part", "modifier_part", "support_blocker", "support_enforcer"]
+    solid, cut, *markers = prusa if "prusa" in slicer else bambu
+    assert area(load(path, slicer_project(slicer, solid))) == (6 if slicer == "prusa" else 8)
+    meshes = [load(path, slicer_project(slicer, role)) for role in markers]
+    with pytest.warns(UserWarning, match="negative volumes are not cut out"):
+        meshes.append(load_mesh(write(path, slicer_project(slicer, cut))))
+    for mesh in meshes:
+        assert area(mesh) == 4 and not mesh.vertices[:, 2].any()
+
+
+@pytest.mark.parametrize(
+    ("second", "item", "expected"),
+    [
+        (square('type="support"', number=2), "", 4),
+        (square('type="solidsupport"', number=2), "", 4),
+        (square('type="surface"', number=2), "", 8),
+        (square(number=2), 'printable="0"', 4),
+        (square(number=2), 'printable="1"', 8),
+        (square(number=2).replace("<mesh>", CURA.format("anti_overhang_mesh", "True")), "", 4),
+        (square(number=2).replace("<mesh>", CURA.format("infill_mesh", "False")), "", 8),
+    ],
+    ids=range(7),
+)
+def test_3mf_supports_and_unprintable_items_are_left_out(tmp_path, second, item, expected):
+    path = tmp_path / "a.3mf"
+    alone = f'<item objectid="2" {item}/>'
+    assert area(load(path, package(model(square() + second, f'<item objectid="1"/>{alone}')))) == expected
+    if expected == 4:
+        assert "no faces that are printed" in refusal(path, package(model(second, alone)))
+
+
+def test_a_3mf_placeholder_is_refused_with_the_extension_that_holds_the_true_shape(tmp_path):
+    assert "3dmanufacturing/slice/2015/07" in refusal(CAD / "sliced-lowres.3mf")
+    namespace = "http://schemas.microsoft.com/3dmanufacturing/production/alternatives/2021/04"
+    for root in (model(square(), required="a"), model(square('a:modelresolution="obfuscated"'))):
+        assert namespace in refusal(tmp_path / "a.3mf", package(root.replace(" ", f' xmlns:a="{namespace}" ', 1)))
+
+
+def test_a_part_with_its_own_unit_is_scaled_to_the_files(tmp_path):
+    root = model('<object id="1"><components><component objectid="1" p:path="/a.model"/></components></object>')
+    mesh = load(tmp_path / "a.3mf", package(root, {"a.model": model(square(), "").replace("inch", "foot")}))
+    assert mesh.unit == 0.0254 and area(mesh) == 24 * 24
+    assert load(CAD / "inch-cube.dae").unit == 0.0254
+    np.testing.assert_allclose(load(CAD / "node-unit.dae").bounds, [(0, 0, 0), (2.5, 1, 1)])
+    for start in ("<node>", '<geometry id="shape">', "<library_geometries>"):
+        mesh = load(tmp_path / "a.dae", dae().replace(start, f'{start}<asset><unit meter="0.1"/></asset>'))
+        assert mesh.unit == 0.01 and area(mesh) == 20 * 20
+    with pytest.warns(UserWarning, match="up axis of their own"):
+        load_mesh(write(tmp_path / "a.dae", dae(node=f"<asset><up_axis>Y_UP</up_axis></asset>{INSTANCE}")))
+
+
+@pytest.mark.parametrize(
+    ("declared", "encoding", "name"),
+    [
+        ("Shift_JIS", "shift_jis", "木目"),
+        ("GB2312", "gb2312", "木目"),
+        ("utf-16", "utf-16", "木目"),
+        ("utf-16", "utf-8-sig", "木目"),
+        ("utf-8", "latin-1", "chêne"),
+        ("ANSI_Western", "latin-1", "chêne"),
+    ],
+)
+def test_xml_in_any_encoding_and_with_padding(tmp_path, declared, encoding, name):
+    def saved(text):
+        return f'\r\n<?xml version="1.0" encoding="{declared}"?>{text}\r\n\0\0\r\n'.encode(encoding)
+
+    write(tmp_path / f"{name}.png", png())
+    image = f'<library_images><image id="q"><init_from>{name}.png</init_from></image></library_images>'
+    quad = QUAD.replace("<vcount>", '<input semantic="TEXCOORD" source="#uv" offset="0"/><vcount>')
+    shader = '<diffuse><texture texture="q"/></diffuse>'
+    text = dae(quad, sources=source("uv", UV, "ST"), shader=shader, libraries=image).partition("?>")[2]
+    assert len(load(tmp_path / "a.dae", saved(text)).paint.textures) == 1
+    assert area(load(tmp_path / "a.3mf", package(saved(model(square(f'name="{name}"')))))) == 4
+
+
+@pytest.mark.parametrize("name", ["trailing-nul.dae", "shift-jis.dae"])
+def test_dae_files_as_makers_ship_them(name):
+    np.testing.assert_array_equal(load(CAD / name).bounds, [(0, 0, 0), (1, 1, 1)])
+
+
+def test_wrong_dae_counts(tmp_path):
+    path = tmp_path / "a.dae"
+    assert area(load(path, dae(QUAD.replace('count="1"', 'count="0"')))) == 4
+    for content, warning in (
+        (dae(QUAD.replace('count="1"', 'count="2"')), "fewer than it declares"),
+        (dae(f'<triangles count="2">{VERTEX}<p>0 1 2</p></triangles>'), "fewer than it declares"),
+        (dae().replace('"points-array">', '"points-array" count="12">7 '), "a number too many"),
+    ):
+        with pytest.warns(UserWarning, match=warning):
+            load_mesh(write(path, content))
 
 
 def test_3mf_places_components_from_other_parts(tmp_path):

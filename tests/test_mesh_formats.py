@@ -16,7 +16,7 @@ from capsie_hub.mesh import limits
 from capsie_hub.store.files import cache_folder
 from capsie_train.render import studio_scene
 from capsie_train.render.live import is_mesh_source, open_meshes
-from capsie_train.render.meshes import cache, mesh_files
+from capsie_train.render.meshes import mesh_files
 from capsie_train.render.meshes.cache import read_mesh
 from capsie_train.render.meshes.entry import ORIENTATIONS, Credit
 from capsie_train.render.meshes.naming import variant_group
@@ -326,7 +326,7 @@ def test_the_cache_spares_parsing_and_survives_damage(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(mesh_files, "parse_mesh", None)
         expected = open_meshes(path, "all", image_size=32, views=1).read(0).images
-    os.truncate(next((cache_folder() / cache.FOLDER).iterdir()), 300)
+    os.truncate(next(cache_folder().glob("meshes-v*/*")), 300)
     np.testing.assert_array_equal(open_meshes(path, "all", image_size=32, views=1).read(0).images, expected)
     shutil.rmtree(cache_folder())
     np.testing.assert_array_equal(meshes.read(0).images, expected)

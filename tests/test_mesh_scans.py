@@ -4,6 +4,7 @@ import struct
 
 import numpy as np
 import pytest
+import trimesh
 
 from capsie_hub.mesh import load_mesh
 from mesh_samples import (
@@ -130,9 +131,34 @@ def test_colours_and_faces_that_are_not_read_are_named(tmp_path):
         ("a.ply", ply("ascii", vertex=(XYZ, CORNERS), face=wedges), "property color are not read"),
         ("a.ply", undeclared, "more numbers than its header declares"),
         ("a.stl", binary_stl().replace(b"\2", b"\1", 1), "room for 2 facets but declares 1"),
+        ("a.stl", binary_stl().replace(b"\2", b"\1", 1) + b"\n", "room for 2 facets but declares 1"),
     ):
         with pytest.warns(UserWarning, match=warning):
             assert area(load_mesh(write(tmp_path / name, content))) == 2
+
+
+@pytest.mark.parametrize(
+    ("suffix", "counts"), [("ply", b"vertex %d"), ("ply", b"face %d"), ("off", b"\n%d "), ("off", b" %d ")]
+)
+def test_a_wrong_count_is_refused(tmp_path, suffix, counts):
+    content = trimesh.creation.box(bounds=[(0, 0, 0), (1, 1, 1)]).export(file_type=suffix)
+    content = content.encode() if suffix == "off" else content
+    right = 8 if counts % 8 in content else 12
+    assert area(load(tmp_path / f"a.{suffix}", content)) == 6
+    for wrong in {*range(1, 20)} - {right}:
+        refusal(tmp_path / f"a.{suffix}", content.replace(counts % right, counts % wrong, 1))
+
+
+def test_faces_that_are_read_as_vertices_are_noticed():
+    assert "other numbers of vertices or faces" in refusal(SAMPLES / "cad/binary-count-8-to-11.ply")
+
+
+def test_long_runs_of_blank_lines(tmp_path):
+    """With quadratic parsing this would not finish."""
+    blank = "\n" * 2_000_000
+    assert area(load(tmp_path / "a.stl", blank + text_stl("") + blank)) == 4
+    assert "truncated" in refusal(tmp_path / "a.stl", text_stl("") + blank + "solid")
+    assert "not a readable OFF" in refusal(tmp_path / "a.off", blank + "hello")
 
 
 def test_stl_keywords_may_be_split(tmp_path):

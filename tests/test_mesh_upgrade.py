@@ -1,4 +1,4 @@
-"""What version 0.1.0 stored of meshes that it misread: a render folder, and the inputs of a run."""
+"""What versions 0.1.0 and 0.2.0 stored of meshes that they misread: a render folder, and the inputs of a run."""
 
 import json
 import os
@@ -11,14 +11,18 @@ from capsie_train.cli import main
 from capsie_train.data.sources import open_views
 from capsie_train.pretrain import RunOptions, pretrain
 from capsie_train.recipe import Objective, Recipe
+from capsie_train.run import earlier_meshes
 from capsie_train.run.state import read_state, write_state
 from test_released_formats import unpack
 
 
 @pytest.fixture
-def stored(tmp_path):
-    """Of the data, 0.1.0 misread two files, read two rightly, and could not read one."""
-    unpack("misread-meshes-v1", tmp_path)
+def stored(tmp_path, request):
+    """Of its data, 0.1.0 misread two files, read two rightly, and could not read one.
+
+    0.2.0 drew a slicer's modifier, drew a placeholder that is now refused, and read two files rightly.
+    """
+    unpack(getattr(request, "param", "misread-meshes-v1"), tmp_path)
     return tmp_path
 
 
@@ -77,3 +81,30 @@ def test_a_render_folder_keeps_its_pictures_until_overwrite_redraws_those_that_d
     shutil.rmtree(out / "unlabelled/wedge")
     assert render("--overwrite") == {"concave-u", "vertex-colour-255", "wedge"}
     assert not caplog.text
+
+
+@pytest.mark.parametrize("stored", ["misread-meshes-v2"], indirect=True)
+def test_a_run_of_0_2_0_resumes_without_the_file_that_is_now_refused(stored, resume, caplog):
+    (stored / "data/inch-cube.dae").rename(stored / "aside")
+    with pytest.raises(CapsIEError, match="has 2 objects, and had 4"):
+        resume(hold_out=False)
+    (stored / "aside").rename(stored / "data/inch-cube.dae")
+    assert resume(hold_out=False)["step"] == 3  # the length that it began with
+    assert "misread some meshes" in caplog.text and "3 objects, not 4" in caplog.text
+
+
+@pytest.mark.parametrize("stored", ["misread-meshes-v2"], indirect=True)
+def test_of_0_2_0_only_formats_that_are_read_anew_are_excused(stored, caplog):
+    out = stored / "rendered"
+    command = ["render", "--meshes", str(stored / "data"), "--out", str(out), "--views", "2", "--size", "32"]
+    assert len(open_views([out], "all", image_size=32)) == 4 and not caplog.text
+    main(command)
+    assert "1 of the objects" in caplog.text and "such as unlabelled/bambu-modifier" in caplog.text
+    assert len(open_views([out], "all", image_size=32)) == 4
+
+    wedge = stored / "data/wedge.obj"
+    wedge.write_text(wedge.read_text().replace("v 0 0 0", "v 0 0 -1"))
+    with pytest.raises(SystemExit):
+        main(command)
+    now = {"data_fingerprint": "other", "data": [str(wedge)]}
+    assert not earlier_meshes.explains_difference(json.loads((stored / "recipe.json").read_text()), now)

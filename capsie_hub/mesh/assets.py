@@ -24,14 +24,17 @@ class Assets:
     def __init__(self, read: ReadAsset, name: str = "") -> None:
         self.read = read
         self.name = name  # of the mesh file
-        self.problems: list[str] = []
         self.up_axis: str | None = None  # where the file states one other than y
         self.unit: float | None = None  # in metres, where the file or its format states one
+        self._problems: dict[str, None] = {}  # an ordered set
         self._pictures: dict[tuple[str, str], Picture | None] = {}
 
+    @property
+    def problems(self) -> list[str]:
+        return list(self._problems)
+
     def warn(self, problem: str) -> None:
-        if problem not in self.problems:
-            self.problems.append(problem)
+        self._problems[problem] = None
 
     def find(self, name: str, folder: str = "", elsewhere: tuple[str, ...] = ()) -> tuple[str, bytes] | None:
         """The path and the bytes of a file that is named by a file in `folder`, which is relative to the mesh."""

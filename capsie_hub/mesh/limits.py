@@ -9,7 +9,7 @@ MAX_FACES = 5_000_000
 MAX_FILE_BYTES = 1 << 30  # a mesh, a file that it names, or an archive member once unpacked
 MAX_MEMBERS = 100_000
 MAX_COPIES = 1_000_000  # of the parts of a scene
-MAX_XML_ELEMENTS = 2_000_000  # of a DAE file, which is held as a tree
+MAX_XML_ELEMENTS = 2_000_000  # of a DAE file or a slicer's settings, which are held as a tree
 MAX_TEXELS = 1 << 25  # of all of a mesh's textures, which are reduced to fit: 171 MiB with their smaller copies
 MAX_STEP_MEMORY = 4 << 30  # of the process that turns a STEP file's surfaces into triangles
 

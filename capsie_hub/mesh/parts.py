@@ -99,6 +99,10 @@ def truncated(what: str = "it") -> CapsIEError:
     return CapsIEError(f"{what} is truncated. Copy or export it again.")
 
 
+def miscounted() -> CapsIEError:
+    return CapsIEError("its header declares other numbers of vertices or faces than it holds. Export it again.")
+
+
 def eight_bit(colours: np.ndarray) -> np.ndarray:
     """Colours in 0..1, rounded to 256 levels, so that every format gives a colour the same value."""
     return np.rint(np.clip(np.nan_to_num(colours), 0, 1) * 255) / 255

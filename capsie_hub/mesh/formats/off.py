@@ -9,11 +9,11 @@ from capsie_hub.mesh.assets import Assets
 from capsie_hub.mesh.formats.common.polygons import ranks, triangulate
 from capsie_hub.mesh.formats.common.text import plain_text, read_rows
 from capsie_hub.mesh.limits import check_faces
-from capsie_hub.mesh.parts import Part, from_corners, truncated, unit_range
+from capsie_hub.mesh.parts import Part, from_corners, miscounted, truncated, unit_range
 from capsie_hub.mesh.triangle_mesh import GREY
 
 # ModelNet's files have no space between the keyword and the counts.
-HEADER = re.compile(rb"\s*(?:([A-Z4n]*)OFF)?\s*(BINARY|(\d{1,18})\s+(\d{1,18}))[^\n]*\n")
+HEADER = re.compile(rb"\s*(?:([A-Z4n]*)OFF\s*)?(BINARY|(\d{1,18})\s+(\d{1,18}))[^\n]*\n")
 
 
 def read_off(content: bytes, assets: Assets) -> list[Part]:
@@ -30,6 +30,8 @@ def read_off(content: bytes, assets: Assets) -> list[Part]:
     rows = read_rows(text[header.end() :].rstrip(b"-+.e \n") + b"\n")  # a cut may leave half a number
     if len(rows.lengths) < vertex_count + face_count:
         raise truncated()
+    if (rows.lengths[vertex_count + face_count :] > 3).any():  # shorter rows may be edges
+        raise miscounted()
     points = rows.take(slice(vertex_count))
     polygons = rows.take(slice(vertex_count, vertex_count + face_count))
     sizes = polygons.values[polygons.starts].astype(np.int64)

@@ -12,9 +12,11 @@ from pathlib import Path
 from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh import limits
 from capsie_hub.mesh.assets import Assets, read_file
+from capsie_hub.mesh.formats.gltf.document import Document
 from capsie_hub.mesh.formats.gltf.scene import read_gltf
 from capsie_hub.mesh.parts import Part, truncated
 
+FACE = re.compile(rb"=\s*(?:ADVANCED_FACE|FACE_SURFACE)\s*\(")
 ASSUMED_UNIT = 1e-3  # by Open CASCADE, of a file that states none
 PREFIXES = {
     b"$": 1.0,
@@ -55,11 +57,13 @@ def read_step(content: bytes, assets: Assets) -> list[Part]:
     limits.check_faces(content.count(b"ADVANCED_FACE") + content.count(b"POLY_LOOP"))
     if re.search(rb"\bAPPLIED_EXTERNAL_IDENTIFICATION_ASSIGNMENT\s*\(", content):
         assets.warn("the parts that it keeps in other files are left out")
-    parts = read_gltf(_triangulated(content[:end] + b"END-ISO-10303-21;\n", assets), assets)
-    # Open CASCADE gives one part for each face, and passes over those that it cannot turn into triangles.
-    if (lost := len(re.findall(rb"=\s*ADVANCED_FACE\s*\(", content)) - len(parts)) > 0:
+    converted = _triangulated(content[:end] + b"END-ISO-10303-21;\n", assets)
+    parts = read_gltf(converted, assets)
+    # Names and comments may hold any punctuation.
+    code = re.sub(rb"(?s)'[^']*'|/\*.*?(?:\*/|\Z)", lambda text: b"''" if text[0][:1] == b"'" else b" ", content)
+    if (lost := len(FACE.findall(code)) - _distinct_faces(Document(converted, assets))) > 0:
         assets.warn(f"{lost:,} of its faces could not be turned into triangles, and are left out")
-    unit = _unit(content, assets)
+    unit = _unit(code, assets)
     assets.unit = unit and float(f"{unit:.12g}")  # an inch is 0.0254, whichever factors define it
     return [replace(part, vertices=part.vertices / (unit or ASSUMED_UNIT)) for part in parts]
 
@@ -83,13 +87,17 @@ def _triangulated(content: bytes, assets: Assets) -> bytes:
         return read_file(Path(folder, "out.glb"))
 
 
-def _unit(content: bytes, assets: Assets) -> float | None:
+def _distinct_faces(converted: Document) -> int:
+    """Open CASCADE writes a primitive for each placed face that it can draw. Copies of a face share their vertices."""
+    meshes = converted.json.get("meshes", ())
+    return len({primitive["attributes"]["POSITION"] for mesh in meshes for primitive in mesh["primitives"]})
+
+
+def _unit(code: bytes, assets: Assets) -> float | None:
     """The length in metres of the unit that the file's shapes are in."""
-    # Names and comments may hold any punctuation.
-    content = re.sub(rb"(?s)'[^']*'|/\*.*?\*/", lambda text: b"''" if text[0][:1] == b"'" else b" ", content)
-    assigned = re.findall(rb"GLOBAL_UNIT_ASSIGNED_CONTEXT\s*\(\s*\(([^)]*)", content)
+    assigned = re.findall(rb"GLOBAL_UNIT_ASSIGNED_CONTEXT\s*\(\s*\(([^)]*)", code)
     numbers = dict.fromkeys(re.findall(rb"#\d+", b" ".join(assigned)))
-    entities = dict(re.findall(rb"(#\d+)\s*=([^;]*_UNIT\b[^;]*)", content))
+    entities = dict(re.findall(rb"(#\d+)\s*=([^;]*_UNIT\b[^;]*)", code))
     lengths = [_metres(entities, number) for number in numbers if b"LENGTH_UNIT" in entities.get(number, b"")]
     if not lengths:
         return None

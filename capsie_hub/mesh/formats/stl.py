@@ -31,7 +31,7 @@ def read_stl(content: bytes, assets: Assets) -> list[Part]:
     check_faces(count)
     if held < count:
         raise truncated()
-    if rest == 0 and content[HEADER + count * FACET.itemsize :].strip(b"\0 \r\n"):
+    if content[HEADER + count * FACET.itemsize : len(content) - rest].strip(b"\0 \r\n"):
         assets.warn(f"it has room for {held:,} facets but declares {count:,}, so the rest are left out")
     facets = np.frombuffer(content, FACET, count, HEADER)
     faces = np.arange(3 * count, dtype=np.int32).reshape(-1, 3)
@@ -54,7 +54,7 @@ def _read_text(text: bytes) -> list[Part]:
         lines += loop[1].replace(b"vertex", b" ").replace(b"\n", b" ") + b"\n"
         end = loop.end()
     _, closing, after = text[end:].partition(b"endsolid")
-    if not closing or re.search(rb"\n\s*solid(?![\s\S]*endsolid)", after):
+    if not closing or re.search(rb"\n[ \t]*solid", after.rpartition(b"endsolid")[2]):
         raise truncated()
     rows = read_rows(bytes(lines))
     count = max(len(re.findall(mark, text)) for mark in (rb"outer\s+loop\s+vertex\s", rb"endloop\s+endfacet"))

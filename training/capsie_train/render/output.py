@@ -22,7 +22,7 @@ from capsie_train.render.live import LOOK_VERSION, Settings, fixed_views
 from capsie_train.render.meshes.entry import MeshEntry
 from capsie_train.render.meshes.sources import Collection
 from capsie_train.views.latents import latents_from_rotations
-from capsie_train.views.splits import MESH_READING, RENDER_RECORD, SPLIT_FILES
+from capsie_train.views.splits import RENDER_RECORD, SPLIT_FILES, reading_of
 from capsie_train.views.view_set import Up
 
 FORMAT_VERSION = 1
@@ -107,7 +107,7 @@ def begin(out: Path, collection: Collection, settings: Settings, up: Up, *, over
     objects: Objects = {
         entry.name: {
             "digest": digest,
-            "reading": MESH_READING,
+            "reading": reading_of(entry.origin),
             "split": "val" if entry.is_val else "train",
             "credit": asdict(entry.credit) if entry.credit else None,
         }
@@ -120,7 +120,7 @@ def begin(out: Path, collection: Collection, settings: Settings, up: Up, *, over
         if not same_settings or objects.get(name, details)["digest"] != details["digest"]
     }
     # A digest from an earlier way of reading meshes says nothing about the file, so the pictures are compared.
-    doubtful = {name for name in stale if same_settings and earlier[name].get("reading", 1) < MESH_READING}
+    doubtful = {name for name in stale if same_settings and earlier[name].get("reading", 1) < objects[name]["reading"]}
     stale -= {
         entry.name for entry in collection.entries if entry.name in doubtful and _looks_the_same(entry, out, settings)
     }

@@ -1,38 +1,34 @@
 """The XML tree of a DAE file."""
 
-from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 import numpy as np
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.mesh import limits
 from capsie_hub.mesh.assets import Assets
+from capsie_hub.mesh.formats.common.markup import read_tree
 from capsie_hub.mesh.formats.common.text import read_numbers
-from capsie_hub.mesh.formats.common.xml_errors import explain
 
 
 class Document:
-    """Tags are without their namespace, which differs between versions."""
-
     def __init__(self, content: bytes, assets: Assets) -> None:
         self.assets = assets
-        count = content.count(b"<") - content.count(b"</")
-        if count > limits.MAX_XML_ELEMENTS:
-            limit = limits.MAX_XML_ELEMENTS
-            raise CapsIEError(f"it has {count:,} XML elements, and the limit is {limit:,}. Export it as triangles.")
-        try:
-            self.root = ElementTree.fromstring(content.lstrip())
-        except ElementTree.ParseError as error:
-            raise explain(error) from error
+        self.root = read_tree(content)
         # Exporters give one id to things of different kinds.
         self._by_id: dict[tuple[str, str | None], Element] = {}
         for element in self.root.iter():
-            element.tag = element.tag.rpartition("}")[2]
             self._by_id.setdefault((element.tag, element.get("id")), element)
         if self.root.tag != "COLLADA":
             raise CapsIEError("it is not a readable DAE file: its XML is not COLLADA. Export it again.")
         self._sources: dict[Element, np.ndarray] = {}
+        self._libraries = {item: library for library in self.root for item in library}
+
+    def unit(self, element: Element, inherited: float | None) -> float | None:
+        """In metres: the element's own, or its library's, or else that of the place where it is used."""
+        for holder in (element, self._libraries.get(element, element)):
+            if (unit := holder.find("asset/unit")) is not None:
+                return _metres(unit)
+        return inherited
 
     def find(self, url: str | None, *tags: str) -> Element | None:
         name = (url or "").strip().removeprefix("#")
@@ -53,12 +49,23 @@ class Document:
             if accessor is None:
                 raise CapsIEError(f"its source {url} has no accessor. Export it again.")
             stride = int(accessor.get("stride", 1))
-            values = numbers(self.get(accessor.get("source"), "float_array", "int_array"))
+            array = self.get(accessor.get("source"), "float_array", "int_array")
+            values = numbers(array)
+            if len(values) % stride and len(values) != int(array.get("count", 0)):
+                self.assets.warn(f"its source {url} has a number too many or too few, so faces may be wrong")
             values = values[int(accessor.get("offset", 0)) :]
             is_named = [param.get("name") is not None for param in accessor.iter("param")]
             table = values[: len(values) // stride * stride].reshape(-1, stride)
             self._sources[source] = table[:, np.flatnonzero(is_named)] if sum(is_named) > 1 else table
         return self._sources[source]
+
+
+def _metres(unit: Element) -> float | None:
+    try:
+        metres = float(unit.get("meter", "").replace(",", "."))
+    except ValueError:
+        return None
+    return metres if 0 < metres < np.inf else None
 
 
 def numbers(element: Element | None, dtype: type = np.float64) -> np.ndarray:

@@ -10,6 +10,7 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh.formats.collada.document import Document, numbers
 from capsie_hub.mesh.formats.collada.materials import Material
 from capsie_hub.mesh.formats.common.polygons import ears, fan, ranks, strip, triangulate
+from capsie_hub.mesh.formats.common.text import word_starts
 from capsie_hub.mesh.limits import check_faces
 from capsie_hub.mesh.parts import Part, check_indices, from_corners, unit_range
 from capsie_hub.mesh.triangle_mesh import GREY
@@ -25,7 +26,9 @@ class _Input(NamedTuple):
 
 
 def primitives(geometry: Element) -> list[Element]:
-    return [each for each in geometry.findall("mesh/*") if each.tag in PRIMITIVES and len(each)]
+    """Those that hold indices or should. Their attribute `count` may be wrong."""
+    found = [each for each in geometry.findall("mesh/*") if each.tag in PRIMITIVES and len(each)]
+    return [each for each in found if each.get("count") != "0" or any(map(str.strip, each.itertext()))]
 
 
 def read_primitive(document: Document, primitive: Element, material: Material | None) -> Part:
@@ -34,6 +37,8 @@ def read_primitive(document: Document, primitive: Element, material: Material | 
     position = next(each for each in inputs if each.semantic == "POSITION")
     vertices = document.source(position.source)[:, :3]
     corners = _triangles(primitive, width, vertices, position.offset)  # (F, 3, width)
+    if _held_count(primitive, len(corners)) < int(primitive.get("count", 0)):
+        document.assets.warn(f"its <{primitive.tag}> holds fewer than it declares, so faces may be missing")
 
     def at_corners(chosen: _Input) -> np.ndarray:
         table = document.source(chosen.source)
@@ -56,6 +61,13 @@ def read_primitive(document: Document, primitive: Element, material: Material | 
     elif material.texture is not None:
         document.assets.warn("a textured part has no texture coordinates, so a plain colour stands in")
     return replace(from_corners(vertices, faces, colours, uv, material.texture), opacity=material.opacity)
+
+
+def _held_count(primitive: Element, triangles: int) -> int:
+    """Of what the attribute `count` counts: triangles, polygons, strips or fans."""
+    if primitive.tag == "polylist":
+        return len(word_starts(primitive.findtext("vcount", "").encode()))
+    return triangles if primitive.tag == "triangles" else sum(each.tag in ("p", "ph") for each in primitive)
 
 
 def _inputs(document: Document, primitive: Element) -> list[_Input]:

@@ -1,6 +1,7 @@
 """The visual scene of a DAE file."""
 
 from functools import partial
+from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 import numpy as np
@@ -11,17 +12,25 @@ from capsie_hub.mesh.assets import Assets
 from capsie_hub.mesh.formats.collada.document import Document, numbers
 from capsie_hub.mesh.formats.collada.geometry import primitives, read_primitive
 from capsie_hub.mesh.formats.collada.materials import read_material
-from capsie_hub.mesh.formats.common.assembly import placements
+from capsie_hub.mesh.formats.common.assembly import placements, rescaling
 from capsie_hub.mesh.limits import check_faces
 from capsie_hub.mesh.parts import Part
 
 INSTANCES = ("instance_geometry", "instance_controller")
+UP_AXES = {"X_UP": "x", "Z_UP": "z"}
+
+
+class Node(NamedTuple):
+    element: Element
+    unit: float | None  # one element may be used where different units hold
 
 
 def read_dae(content: bytes, assets: Assets) -> list[Part]:
     document = Document(content, assets)
-    assets.up_axis = {"X_UP": "x", "Z_UP": "z"}.get(document.root.findtext("asset/up_axis", "").strip())
-    assets.unit = _unit(document.root, 1.0)
+    assets.up_axis = UP_AXES.get(document.root.findtext("asset/up_axis", "").strip())
+    own_axes = [each for tag in ("node", "geometry") for each in document.root.iterfind(f".//{tag}/asset/up_axis")]
+    if any(UP_AXES.get((each.text or "").strip()) != assets.up_axis for each in own_axes):
+        assets.warn("some of its parts state an up axis of their own, and are not turned by it")
     chosen = document.root.find("scene/instance_visual_scene")
     scene = document.root.find(".//visual_scene") if chosen is None else document.get(chosen.get("url"), "visual_scene")
     if scene is None:  # a library of meshes
@@ -30,8 +39,11 @@ def read_dae(content: bytes, assets: Assets) -> list[Part]:
 
     parts = []
     count = 0
-    for instance, matrices in placements(scene, partial(_children, document), partial(_face_count, document)).items():
+    assets.unit = document.unit(scene, document.unit(document.root, 1.0))
+    places = placements(Node(scene, assets.unit), partial(_children, document), partial(_face_count, document))
+    for (instance, unit), matrices in places.items():
         geometry, bind_shape = _geometry(document, instance)
+        matrices = matrices @ bind_shape @ rescaling(document.unit(geometry, unit), unit)
         bindings = {each.get("symbol"): each for each in instance.iter("instance_material")}
         only = next(iter(bindings.values())) if len(bindings) == 1 else None  # it applies whatever its symbol
         for primitive in primitives(geometry):
@@ -41,31 +53,23 @@ def read_dae(content: bytes, assets: Assets) -> list[Part]:
             part = read_primitive(document, primitive, None if binding is None else read_material(document, binding))
             count += len(part.faces) * len(matrices)
             check_faces(count)
-            parts.append(part.placed(matrices @ bind_shape))
+            parts.append(part.placed(matrices))
     return parts
 
 
-def _unit(element: Element, inherited: float | None) -> float | None:
-    if (unit := element.find("asset/unit")) is None:
-        return inherited
-    try:
-        metres = float(unit.get("meter", "").replace(",", "."))
-    except ValueError:
-        return None
-    return metres if 0 < metres < np.inf else None
+def _children(document: Document, parent: Node) -> list[tuple[Node, np.ndarray]]:
+    element, outer = parent
+    children = [child for child in element if child.tag in ("node", *INSTANCES)]
+    children += [document.get(child.get("url"), "node") for child in element.iterfind("instance_node")]
+    nodes = [Node(child, document.unit(child, outer)) for child in children]
+    return [(node, rescaling(node.unit, outer) @ _matrix(node.element)) for node in nodes]
 
 
-def _children(document: Document, node: Element) -> list[tuple[Element, np.ndarray]]:
-    children = [child for child in node if child.tag in ("node", *INSTANCES)]
-    children += [document.get(child.get("url"), "node") for child in node.iterfind("instance_node")]
-    return [(child, _matrix(child)) for child in children]
-
-
-def _face_count(document: Document, node: Element) -> int:
+def _face_count(document: Document, node: Node) -> int:
     """As the file declares it. A polygon counts as one here, and its triangles are counted once it is read."""
-    if node.tag not in INSTANCES:
+    if node.element.tag not in INSTANCES:
         return 0
-    return sum(max(int(each.get("count", 1)), 0) for each in primitives(_geometry(document, node)[0]))
+    return sum(max(int(each.get("count", 1)), 1) for each in primitives(_geometry(document, node.element)[0]))
 
 
 def _geometry(document: Document, instance: Element) -> tuple[Element, np.ndarray]:

@@ -45,3 +45,8 @@ def placements(
         for child, matrix in links[node]:
             places[child].append(matrices @ matrix)
     return {node: np.concatenate(places[node]) for node in links if faces[node]}
+
+
+def rescaling(unit: float | None, outer_unit: float | None) -> np.ndarray:
+    """The matrix from a part's unit to that of the part which holds it."""
+    return np.diag([unit / outer_unit if unit and outer_unit else 1.0] * 3 + [1.0])

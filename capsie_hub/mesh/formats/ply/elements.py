@@ -11,11 +11,14 @@ import numpy as np
 from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh.formats.common.polygons import ranks
 from capsie_hub.mesh.formats.common.text import Rows, as_name, not_numbers, read_numbers
-from capsie_hub.mesh.parts import truncated
+from capsie_hub.mesh.parts import miscounted, truncated
 
 TYPES = {"char": "b", "uchar": "B", "short": "h", "ushort": "H", "int": "i", "uint": "I", "float": "f", "double": "d"}
 TYPES |= {np.dtype(code).name: code for code in "bBhHiIqQefd"}
 BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
+BINARY_ROW = re.compile(
+    rb"[\x01-\x08]"
+)  # the length of a face's list, which neither padding nor a closing remark holds
 
 
 class Property(NamedTuple):
@@ -85,6 +88,8 @@ def read_elements(content: bytes, header: Header) -> int:
             start = _read_element(body, start, element)
     except (struct.error, IndexError) as error:
         raise (not_numbers() if stray and stray[0] != b"\0" else truncated()) from error
+    if not header.is_text and BINARY_ROW.search(body, start):
+        raise miscounted()
     return (len(body) - start) // struct.calcsize("d") if header.is_text else 0
 
 

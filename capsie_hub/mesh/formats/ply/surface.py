@@ -10,7 +10,7 @@ from capsie_hub.mesh.formats.common.polygons import ranks, strip, triangulate
 from capsie_hub.mesh.formats.common.text import Rows
 from capsie_hub.mesh.formats.ply.elements import Element, read_elements, read_header
 from capsie_hub.mesh.limits import check_faces
-from capsie_hub.mesh.parts import Part, check_indices, eight_bit, from_corners, groups, unit_range
+from capsie_hub.mesh.parts import Part, check_indices, eight_bit, from_corners, groups, miscounted, unit_range
 from capsie_hub.mesh.pictures import Texture
 from capsie_hub.mesh.triangle_mesh import GREY
 
@@ -41,6 +41,9 @@ def read_ply(content: bytes, assets: Assets) -> list[Part]:
         raise CapsIEError("its vertices have no x, y and z. Export it again.")
     if polygons.count:
         corners = _corners(polygons)
+        # With too high a count, the first faces become vertices that no face uses, and the next are read out of step.
+        if (corners.lengths < 3).any() and len(vertices) - 1 not in corners.values:
+            raise miscounted()
         triangles, owners = triangulate(vertices, corners.values, corners.lengths)
         faces = corners.values[triangles]
     else:

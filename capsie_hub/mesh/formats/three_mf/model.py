@@ -1,5 +1,6 @@
 """One XML model part of a 3MF file. It has an element for every vertex and triangle, so it is read as a stream."""
 
+import re
 from array import array
 from dataclasses import dataclass, field
 from xml.parsers import expat
@@ -7,12 +8,15 @@ from xml.parsers import expat
 import numpy as np
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.mesh.formats.common.xml_errors import explain
+from capsie_hub.mesh.formats.common.markup import parse
 
 Attributes = dict[str, str]
 
 UNITS = {"micron": 1e-6, "millimeter": 1e-3, "centimeter": 0.01, "inch": 0.0254, "foot": 0.3048, "meter": 1.0}
-READ_EXTENSIONS = ("/core/", "/material/", "/production/", "/trianglesets/", "/slice/")
+READ_EXTENSIONS = re.compile(r"/3dmanufacturing/(core|material|production|trianglesets|slice)/\d{4}/")
+RESOLUTIONS = ("meshresolution", "modelresolution")  # say that an object's true shape is in slices or in an alternative
+UNPRINTED_TYPES = ("other", "support", "solidsupport")
+CURA_MARKERS = ("anti_overhang_mesh", "support_mesh", "infill_mesh", "cutting_mesh")
 # Elements and attributes that change how an object looks.
 LEFT_OUT = {
     "beamlattice": "its beam lattices are left out",
@@ -38,6 +42,15 @@ class Object:
     coordinates: array = field(default_factory=lambda: array("d"))
     triangles: array = field(default_factory=lambda: array("i"))  # three vertices, a group, three of its members
     components: list[Link] = field(default_factory=list)
+    unprinted: list[slice] = field(default_factory=list)  # ranges of its triangles
+
+    def printed_triangles(self) -> np.ndarray:
+        """(F, 7). The array is a view where all are printed."""
+        triangles = np.asarray(self.triangles).reshape(-1, 7)
+        is_printed = np.full(len(triangles), self.attributes.get("type") not in UNPRINTED_TYPES)
+        for each in self.unprinted:
+            is_printed[each] = False
+        return triangles if is_printed.all() else triangles[is_printed]
 
 
 @dataclass
@@ -59,13 +72,16 @@ class Model:
         self._object = Object({})
         self._resource = Resource("", {})
         self._namespaces: dict[str | None, str] = {}
-        parser = expat.ParserCreate(namespace_separator=" ")
-        parser.StartNamespaceDeclHandler = self._namespaces.__setitem__
-        parser.StartElementHandler = self._start
-        try:
-            parser.Parse(content, True)
-        except expat.ExpatError as error:
-            raise explain(error) from error
+        self._markers: list[tuple[Object, list[str]]] = []  # Cura's settings of that kind, each with its text
+        self._parser = expat.ParserCreate("utf-8", namespace_separator=" ")
+        self._parser.StartNamespaceDeclHandler = self._namespaces.__setitem__
+        self._parser.StartElementHandler = self._start
+        parse(self._parser, content)
+        del self._parser  # its handlers refer back to this model
+        for marked, text in self._markers:
+            if "".join(text).strip().lower() in ("true", "1"):
+                marked.unprinted.append(slice(None))
+                marked.components.clear()
 
     def _start(self, name: str, attributes: Attributes) -> None:
         match name.rpartition(" ")[2]:
@@ -74,11 +90,17 @@ class Model:
             case "vertex" if "/slice/" not in name:
                 self._object.coordinates.extend([float(attributes[axis]) for axis in "xyz"])
             case "object":
+                _check_resolution(attributes)
                 self._object = self.objects[int(attributes["id"])] = Object(attributes)
             case "component":
                 self._object.components.append(_link(attributes))
-            case "item":
+            case "build":
+                self._object = Object({})
+            case "item" if attributes.get("printable") not in ("0", "false"):
                 self.build.append(_link(attributes))
+            case "metadata" | "setting":
+                if attributes.get("name", attributes.get("key", "")).removeprefix("cura:") in CURA_MARKERS:
+                    self._note_marker()
             case "basematerials" | "colorgroup" | "texture2d" | "texture2dgroup" | "multiproperties" as kind:
                 self._resource = self.resources[int(attributes["id"])] = Resource(kind, attributes)
             case "base" | "color" | "multi" as kind:
@@ -102,10 +124,31 @@ class Model:
         if len(attributes) > 3 and any(name in attributes for name in SLICER_PAINT):
             self.problems.add("the colours that a slicer painted on it are left out")
 
+    def _note_marker(self) -> None:
+        """Text is listened to only within such an element, since there is some after every vertex."""
+        text: list[str] = []
+        self._markers.append((self._object, text))
+        self._parser.CharacterDataHandler = text.append
+        self._parser.EndElementHandler = self._stop_listening
+
+    def _stop_listening(self, name: str) -> None:
+        self._parser.CharacterDataHandler = self._parser.EndElementHandler = None
+
     def _check_extensions(self, prefixes: list[str]) -> None:
         for namespace in (self._namespaces.get(prefix, prefix) for prefix in prefixes):
-            if not any(extension in namespace for extension in READ_EXTENSIONS):
-                raise CapsIEError(f"it needs the extension {namespace}, which is not read. Export it as a plain mesh.")
+            if not READ_EXTENSIONS.search(namespace):
+                raise _needs_extension(namespace)
+
+
+def _check_resolution(attributes: Attributes) -> None:
+    for name, value in attributes.items():
+        namespace, _, key = name.rpartition(" ")
+        if key in RESOLUTIONS and value != "fullres":
+            raise _needs_extension(namespace, "its mesh is a placeholder, and its true shape")
+
+
+def _needs_extension(namespace: str, subject: str = "it") -> CapsIEError:
+    return CapsIEError(f"{subject} needs the extension {namespace}, which is not read. Export it as a plain mesh.")
 
 
 def _link(attributes: Attributes) -> Link:

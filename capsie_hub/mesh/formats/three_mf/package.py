@@ -1,7 +1,6 @@
 """The build of a 3MF file: its objects, placed and coloured."""
 
 import io
-import re
 import zipfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,16 +12,16 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh.assets import Assets
 from capsie_hub.mesh.drawing.texture import CLAMP, MIRROR, REPEAT
 from capsie_hub.mesh.formats.common.archive import ZIP_ERRORS, read_member
-from capsie_hub.mesh.formats.common.assembly import placements
+from capsie_hub.mesh.formats.common.assembly import placements, rescaling
+from capsie_hub.mesh.formats.common.markup import read_tree
 from capsie_hub.mesh.formats.three_mf.model import Model, Object, Resource
+from capsie_hub.mesh.formats.three_mf.slicers import keep_printed_volumes
 from capsie_hub.mesh.limits import check_bytes, check_faces, check_members
 from capsie_hub.mesh.parts import Part, check_indices, from_corners, groups, truncated
 from capsie_hub.mesh.pictures import Picture, Texture
 
 WRAPS = {"wrap": REPEAT, "mirror": MIRROR, "clamp": CLAMP, "none": CLAMP}
 BUILD = -1
-# PrusaSlicer stores these in the mesh of the object that they act on.
-SLICER_VOLUME = re.compile(rb'key="volume_type"\s+value="(?!ModelPart")')
 
 Key = tuple[str, int]  # a model part, and an object in it or BUILD
 
@@ -38,9 +37,10 @@ def read_3mf(content: bytes, assets: Assets) -> list[Part]:
     package = _Package(archive, assets)
     root = package.root()
     assets.unit = package.model(root).unit
+    keep_printed_volumes(package.model(root), package.read, assets)
     places = placements((root, BUILD), package.children, package.face_count)
-    if SLICER_VOLUME.search(package.read("metadata/slic3r_pe_model.config") or b""):
-        assets.warn("a slicer's modifiers, negative volumes and support markers are drawn as solids")
+    if not places and any(each.triangles or each.components for each in package.model(root).objects.values()):
+        raise CapsIEError("it holds no faces that are printed. Put the part on the build plate, and make it printable.")
     return [part.placed(matrices) for key, matrices in places.items() for part in package.parts(key)]
 
 
@@ -56,24 +56,28 @@ class _Package:
         self.faces_read = 0
 
     def root(self) -> str:
-        for relationship in re.findall(rb"<Relationship\s[^>]*>", self.read("_rels/.rels") or b""):
-            if re.search(rb"/3dmodel[\"']", relationship):
-                return _normal(re.findall(rb"Target\s*=\s*[\"'](.*?)[\"']", relationship)[0].decode())
+        for relationship in read_tree(self.read("_rels/.rels") or b"<Relationships/>").iter("Relationship"):
+            if relationship.get("Type", "").endswith("/3dmodel"):
+                return _normal(relationship.attrib["Target"])
         return "3d/3dmodel.model"
 
     def children(self, key: Key) -> list[tuple[Key, np.ndarray]]:
         links = self.model(key[0]).build if key[1] == BUILD else self._object(key).components
-        return [((_normal(link.path or key[0]), link.object), link.matrix) for link in links]
+        children = []
+        for link in links:
+            path = _normal(link.path) if link.path else key[0]
+            children.append(
+                ((path, link.object), link.matrix @ rescaling(self.model(path).unit, self.model(key[0]).unit))
+            )
+        return children
 
     def face_count(self, key: Key) -> int:
-        """Slicers give the type "other" to shapes that only mark a region."""
-        is_drawn = key[1] != BUILD and self._object(key).attributes.get("type") != "other"
-        return len(self._object(key).triangles) // 7 if is_drawn else 0
+        return 0 if key[1] == BUILD else len(self._object(key).printed_triangles())
 
     def parts(self, key: Key) -> Iterator[Part]:
         own = self._object(key)
         vertices = np.array(own.coordinates).reshape(-1, 3)
-        triangles = np.array(own.triangles).reshape(-1, 7)
+        triangles = own.printed_triangles()
         for group, members in groups(triangles[:, 3]):
             yield from self._painted(key[0], vertices, triangles[members, :3], group, triangles[members, 4:])
 

@@ -15,7 +15,7 @@ from capsie_hub.mesh.parts import eight_bit
 from capsie_hub.mesh.pictures import Texture
 from capsie_hub.mesh.triangle_mesh import GREY
 
-NUMBER = r"[-+]?(?:\d+[.,]?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+NUMBER = r"[-+]?(?:\d+(?:[.,]\d*)?|\.\d+)(?:[eE][-+]?\d+)?"
 # An option of a map, ahead of the file's name: some take one word, and the others up to three numbers.
 OPTION = re.compile(
     rf"-(blend[uv]|cc|clamp|imfchan|type|texres|colorspace)\s+(\S+)\s+|-(s|o|t|mm|bm|boost)\s+((?:{NUMBER}\s+){{1,3}})"
@@ -63,7 +63,7 @@ class Library:
         """A line names several files, or one with spaces in its name. A renamed pair is found by the mesh's name."""
         if found := self.assets.find(line, elsewhere=("materials", "../materials")):
             return [found]
-        names = re.findall(r'"[^"]*"|\S.*?\.mtl(?=\s|$)|\S+', line.partition(" #")[0], re.IGNORECASE)
+        names = re.findall(r'"[^"]*"|\S.{0,255}?\.mtl(?=\s|$)|\S+', line.partition(" #")[0], re.IGNORECASE)
         files = {name: self.assets.find(name) for name in names}
         if not any(files.values()) and (found := self.assets.find(posixpath.splitext(self.assets.name)[0] + ".mtl")):
             return [found]
@@ -134,7 +134,8 @@ def _placement(options: dict[str, str]) -> tuple[tuple[float, ...], tuple[float,
 def _map(statement: str) -> tuple[dict[str, str], str]:
     """The options and the file's name."""
     options = {}
-    while match := OPTION.match(statement):
+    start = 0
+    while match := OPTION.match(statement, start):
         options[match[1] or match[3]] = match[2] or match[4]
-        statement = statement[match.end() :]
-    return options, re.sub(r"(\.\w{3,4})\s+#.*", r"\1", statement)
+        start = match.end()
+    return options, re.sub(r"(\.\w{3,4})\s+#.*", r"\1", statement[start:])

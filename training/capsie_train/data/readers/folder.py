@@ -17,7 +17,7 @@ from capsie_train.data.stored import StoredViews, decode, missing, read_file
 from capsie_train.views.file_digests import digest_of_files
 from capsie_train.views.fingerprints import fingerprint_of
 from capsie_train.views.latents import rotations_from_latents
-from capsie_train.views.splits import MESH_READING, RENDER_RECORD
+from capsie_train.views.splits import RENDER_RECORD
 from capsie_train.views.view_set import Views
 
 LISTED_IN_FULL = (
@@ -78,7 +78,7 @@ class FolderViews(StoredViews):
 def _note_earlier_reading(root: Path) -> None:
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):  # reading the views needs no record
         objects = json.loads((root / RENDER_RECORD).read_bytes())["objects"]
-        earlier = [name for name, details in objects.items() if details.get("reading", 1) < MESH_READING]
+        earlier = [name for name, details in objects.items() if "reading" not in details]  # 0.1.0 misread any format
         if any("/builtin-" not in name for name in earlier):
             logger.warning(
                 "%s was rendered by an earlier version, which misread some meshes, so its pictures may now differ. "

@@ -13,9 +13,8 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh.mesh import Mesh
 from capsie_hub.store.files import atomic_path, cache_folder
 from capsie_train.render.meshes.entry import MeshEntry
-from capsie_train.views.splits import MESH_READING
+from capsie_train.views.splits import reading_of
 
-FOLDER = f"meshes-v{MESH_READING}"  # releases that read meshes differently never read each other's files
 MISSING = "missing"
 
 
@@ -80,4 +79,5 @@ def _texture_side(image_size: int) -> int:
 
 def _path(entry: MeshEntry, image_size: int) -> Path:
     key = hashlib.sha256(f"{entry.key!a} {_texture_side(image_size)}".encode()).hexdigest()[:32]
-    return cache_folder() / FOLDER / f"{key}.safetensors"
+    # Releases that read a mesh differently never read each other's files.
+    return cache_folder() / f"meshes-v{reading_of(entry.origin)}" / f"{key}.safetensors"

@@ -1,0 +1,59 @@
+"""XML as exporters write it: in any encoding, not always the declared one, and with padding at either end."""
+
+import re
+from contextlib import suppress
+from xml.etree.ElementTree import Element, TreeBuilder
+from xml.parsers import expat
+
+from capsie_hub.errors import CapsIEError
+from capsie_hub.mesh import limits
+from capsie_hub.mesh.formats.common.text import plain_text
+from capsie_hub.mesh.parts import truncated
+
+EARLY_ENDS = (
+    expat.errors.XML_ERROR_NO_ELEMENTS,
+    expat.errors.XML_ERROR_UNCLOSED_TOKEN,
+    expat.errors.XML_ERROR_PARTIAL_CHAR,
+    expat.errors.XML_ERROR_UNCLOSED_CDATA_SECTION,
+)
+DECLARED_ENCODING = re.compile(rb"<\?xml[^>]*?encoding\s*=\s*[\"'](?!utf)([\w.-]+)", re.IGNORECASE)
+
+
+def parse(parser: expat.XMLParserType, content: bytes) -> None:
+    """Feeds a whole file to a parser that was created for UTF-8."""
+    try:
+        parser.Parse(_as_utf8(plain_text(content).strip(b"\0\x1a \t\n")), True)
+    except expat.ExpatError as error:
+        if expat.errors.messages[error.code] in EARLY_ENDS:
+            raise truncated() from error
+        raise CapsIEError(f"it is not well-formed XML ({error}). Export it again.") from error
+
+
+def read_tree(content: bytes) -> Element:
+    """Tags are without their namespace, which differs between versions, and which slicers do not always declare."""
+    count = content.count(b"<") - content.count(b"</")
+    if count > limits.MAX_XML_ELEMENTS:
+        limit = limits.MAX_XML_ELEMENTS
+        raise CapsIEError(f"it has {count:,} XML elements, and the limit is {limit:,}. Export it as triangles.")
+    builder = TreeBuilder()
+    parser = expat.ParserCreate("utf-8")
+    parser.buffer_text = True
+    parser.StartElementHandler = builder.start
+    parser.EndElementHandler = builder.end
+    parser.CharacterDataHandler = builder.data
+    parse(parser, content)
+    root = builder.close()
+    for element in root.iter():
+        element.tag = element.tag.rpartition(":")[2]
+    return root
+
+
+def _as_utf8(text: bytes) -> bytes:
+    """Expat itself reads no other encoding with several bytes to a character, such as Shift JIS."""
+    if text.isascii():
+        return text
+    declared = DECLARED_ENCODING.match(text)
+    for encoding in [declared[1].decode(), "utf-8"] if declared else ["utf-8"]:
+        with suppress(UnicodeError, LookupError):
+            return text.decode(encoding).encode()
+    return text.decode("latin-1").encode()
