@@ -170,8 +170,9 @@ def test_3mf_from_slicers(tmp_path):
     assert area(load(path, package(root))) == 4
     np.testing.assert_array_equal(load(CAD / "bambu-modifier.3mf").bounds, [(0, 0, 0), (20, 20, 20)])
     np.testing.assert_array_equal(load(CAD / "plate-placement.3mf").bounds, [(128, 98, 0), (138, 128, 20)])
-    with pytest.warns(UserWarning, match="model_settings.config is damaged"):
-        assert area(load_mesh(write(path, package(root, {"Metadata/model_settings.config": "<config><"})))) == 4
+    for settings in ("<config><", ""):
+        with pytest.warns(UserWarning, match="model_settings.config is damaged"):
+            assert area(load_mesh(write(path, package(root, {"Metadata/model_settings.config": settings})))) == 4
 
 
 def slicer_project(slicer, role):

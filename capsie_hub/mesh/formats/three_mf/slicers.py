@@ -31,7 +31,7 @@ Volumes = dict[int, list[Volume]]  # by the id of their object
 def keep_printed_volumes(model: Model, read: ReadAsset, assets: Assets) -> None:
     volumes: Volumes = {}
     for path, parse in SETTINGS.items():
-        if content := read(path.lower()):
+        if (content := read(path.lower())) is not None:
             try:
                 volumes |= parse(content)
             except (CapsIEError, ValueError, KeyError, TypeError, AttributeError):
