@@ -66,6 +66,8 @@ def users_files(tmp_path_factory):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(folder / name)
     (folder / "labels.csv").write_text("\n".join(labels))
+    views = [f"{row},{20 * number},{number // 2}" for number, row in enumerate(labels[1:])]
+    (folder / "views.csv").write_text("\n".join(["file,kind,azimuth,object", *views]))
 
     (folder / "my-meshes").mkdir()
     for height, name in enumerate(["brick", "crate", "tower"], 1):

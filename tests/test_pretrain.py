@@ -19,6 +19,7 @@ from capsie_release.bundle import write_weights
 from capsie_train.cli import main
 from capsie_train.data.sources import open_views
 from capsie_train.distributed import World
+from capsie_train.evaluation.monitor import Monitor, Report
 from capsie_train.methods import create_method
 from capsie_train.methods.batches import Batch, StepBatches
 from capsie_train.recipes import RECIPES
@@ -113,6 +114,28 @@ def test_init_continues_from_a_model_and_frozen_parts_stay(data, tmp_path):
     assert 0 < (after.predictor.weight - before.predictor.weight).abs().max() < 0.01
 
 
+def test_adapting_scores_the_starting_model_once_and_as_it_scores_the_last(data, tmp_path, monkeypatch, capsys):
+    start = tiny_model(capsules=3)
+    start.save_pretrained(tmp_path / "start")
+    scored = []
+
+    def score(monitor, model, *, final):
+        scored.append((final, model.encoder.bn1.weight.equal(start.encoder.bn1.weight)))
+        return Report({"mrr": len(scored) / 4}, "", [])
+
+    monkeypatch.setattr(Monitor, "score", score)
+    monkeypatch.setattr(RunLog, "draw_curves", lambda log: None)
+    command = arguments(data, tmp_path / "run", 2, "--init", tmp_path / "start")
+    command[command.index("--evaluate-objects") + 1] = "2"
+    after_step(monkeypatch, 1, lambda trainer: os.kill(os.getpid(), signal.SIGUSR1))
+    with pytest.raises(SystemExit):
+        main(command)
+    main(command)
+    assert scored == [(True, True), (True, False)]
+    assert json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[0]) == {"step": 0, "val/mrr": 0.25}
+    assert "adapted one: MRR 0.250 to 0.500" in capsys.readouterr().out
+
+
 def test_a_run_resumes_after_an_upgrade_replaces_the_bundled_model_it_began_with(data, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("capsie_hub.store.registry.WEIGHTS_FOLDER", tmp_path)
     before, after = tiny_model(capsules=16), tiny_model(capsules=16)
@@ -185,7 +208,7 @@ def test_the_encoder_learns_at_its_own_rate_on_a_plateau():
     assert [recipe.rate_at(step, 100) for step in (0, 9, 70, 85)] == pytest.approx([0.001, 0.01, 0.01, 0.005])
     trainer = Trainer(create_method(replace(recipe, encoder_rate=0.25), 0), World(torch.device("cpu")), 10)
     model = trainer.method.models[0]
-    weights = model.encoder.conv1[0].weight, model.projector.routing.pose_weight
+    weights = model.encoder.bn1.weight, model.projector.routing.pose_weight
     before = [weight.clone() for weight in weights]
     images, rotations = torch.tensor(np.stack(random_images(6))), torch.nn.functional.normalize(torch.randn(6, 4))
     trainer.train_step(Batch(images.unflatten(0, (3, 2)), rotations.view(3, 2, 4), None, None, 0, 3, 0.0))

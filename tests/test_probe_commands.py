@@ -125,6 +125,63 @@ def test_lines_above_the_first_image_are_not_dropped_silently(capsys):
     assert "is read from line 3" in capsys.readouterr().err
 
 
+def write_columns():
+    rows = [
+        f"{file};{file.split('/')[1]};{350 if n < 10 else 20}°;{n // 10},5;O{n // 2}" for n, file in enumerate(FILES)
+    ]
+    Path("table.csv").write_text("\n".join(["file;Kind;Azimuth;Size;Object", *reversed(rows)]), encoding="utf-8")
+
+
+def test_columns_an_angle_and_groups_from_a_file_of_embed(capsys):
+    write_columns()
+    for stored in ("all.npz", "all.safetensors"):
+        main(f"embed photos --model model --out {stored}".split())
+    columns = "--label-column kind --label-column azimuth --label-column size --period Azimuth=360"
+    main(f"{FIT} {columns} table.csv --group-column object --encoding all.npz".split())
+    assert "kind/accuracy 1.0, kind/chance 0.5, azimuth/r2 0.9" in capsys.readouterr().out
+    rows = predictions()
+    assert [row["kind"] for row in rows] == ["'=dark", "clär"]
+    assert [float(row["azimuth"]) for row in rows] == pytest.approx([350, 20], abs=5)
+    assert [float(row["size"]) for row in rows] == pytest.approx([0.5, 1.5], abs=0.2)
+    capsys.readouterr()
+    main(["probe", "predict", "probe", stored])
+    name, kind, azimuth, _ = capsys.readouterr().out.splitlines()[0].split("  ")
+    assert (Path(name), kind, float(azimuth)) == (Path(FILES[0]), "=dark", pytest.approx(float(rows[0]["azimuth"])))
+
+
+def test_folders_as_groups_and_one_column_of_angles(capsys):
+    write_columns()
+    main(f"{FIT} table.csv --label-column azimuth --period 360".split())
+    assert [float(row["label"]) for row in predictions()] == pytest.approx([350, 20], abs=5)
+    for number, file in enumerate(map(Path, FILES)):
+        (file.parent / f"object{number // 5}").mkdir(exist_ok=True)
+        file.rename(file.parent / f"object{number // 5}" / file.name)
+    main(f"{FIT} photos --group-by-folder --overwrite".split())
+    assert "chance 0.5, examples 10" in capsys.readouterr().out
+
+
+def test_mistaken_columns_groups_and_encodings_are_named(capsys):
+    write_columns()
+    tiny_model(seed=1).save_pretrained("other")
+    main(["embed", "photos", "--model", "other", "--out", "other.npz"])
+    main(["embed", FILES[0], "--model", "model", "--out", "one.npz"])
+    Path("cut.npz").write_bytes(Path("one.npz").read_bytes()[:300])
+    for flags, message in {
+        "photos --encoding other.npz": "written with --model other",
+        "photos --encoding one.npz": "lacks 19 of the images",
+        "photos --encoding cut.npz": "is damaged",
+        "photos --group-by-folder": "No group can be held out",
+        "photos --group-column object": "Use --group-by-folder",
+        "table.csv --label-column kind --group-column thing": "Check --group-column",
+        "table.csv --label-column kind --period azimuth=360": "Name it in --label-column",
+        "table.csv --label-column kind --period 360": "is no number",
+        "table.csv --label-column azimuth --period 360 --period 180": "two periods",
+    }.items():
+        with pytest.raises(SystemExit):
+            main(f"{FIT} {flags}".split())
+        assert message in capsys.readouterr().err
+
+
 def test_splits_are_not_taken_for_classes():
     Path("data").mkdir()
     Path("photos").rename("data/train")

@@ -8,12 +8,13 @@ from typing import Any, Literal
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
-from capsie_hub.errors import CapsIEError
+from capsie_hub.errors import CapsIEError, refuse_newer_format
 from capsie_hub.store.files import atomic_path, refuse_existing
 
 FORMAT_VERSION = 1
+SUFFIXES = (".npz", ".safetensors")
 MAX_HEADER_BYTES = 99_000_000  # of a safetensors file, less room for the arrays' shapes
 
 
@@ -46,7 +47,7 @@ def embed(
     from capsie_hub.commands.bulk import encode_files
     from capsie_hub.model import CapsIE
 
-    if out.suffix not in (".npz", ".safetensors") or out.is_dir():
+    if out.suffix not in SUFFIXES or out.is_dir():
         raise CapsIEError(f"--out is {out}; it must be a file whose name ends in .npz or .safetensors.")
     if not overwrite:
         refuse_existing(out)
@@ -64,6 +65,29 @@ def embed(
         }
         _write(partial, arrays, {"format_version": FORMAT_VERSION, "model": model, "names": names})
     print(f"Wrote {out}: " + ", ".join(f"{name} {values.shape}" for name, values in arrays.items()))
+
+
+def read_embedded(path: Path) -> tuple[list[str], str, dict[str, np.ndarray]]:
+    """The images' names, the model's name and the arrays that `embed` wrote."""
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file {path}. Give one that `capsie embed` wrote.")
+    try:
+        if path.suffix == ".npz":
+            with np.load(path) as archive:
+                arrays = dict(archive)
+            fields = {name: arrays.pop(name).tolist() for name in ("format_version", "model", "names")}
+        else:
+            with safe_open(path, "np") as file:
+                fields = json.loads(file.metadata()["capsie"])
+            arrays = load_file(path)
+        version, model, names = int(fields["format_version"]), str(fields["model"]), [*map(str, fields["names"])]
+        is_whole = "embedding" in arrays and all(len(values) == len(names) for values in arrays.values())
+    except (ValueError, LookupError, TypeError, EOFError, zipfile.BadZipFile, SafetensorError):
+        version, is_whole = FORMAT_VERSION, False
+    refuse_newer_format(path, version, FORMAT_VERSION)
+    if not is_whole:
+        raise CapsIEError(f"{path} is damaged, or `capsie embed` did not write it. Run that command again.")
+    return names, model, arrays
 
 
 def _write(path: Path, arrays: Mapping[str, np.ndarray], fields: Mapping[str, Any]) -> None:

@@ -1,11 +1,11 @@
 """A model with a supervised head."""
 
 import math
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Mapping
 from itertools import compress
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, Literal, cast, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
@@ -13,22 +13,33 @@ from tqdm import tqdm
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images import Images
-from capsie_hub.inference import model_batches, run_batches
-from capsie_hub.model import CapsIE, checked_model
+from capsie_hub.model import CapsIE, Encoding, checked_model
 from capsie_hub.precision import resolve_device
-from capsie_hub.probe.features import CAPSULE_GRID, read_features
+from capsie_hub.probe.columns import (
+    Columns,
+    Period,
+    Targets,
+    class_columns,
+    encode_labels,
+    read_labels,
+    stored_targets,
+    targets_for,
+)
+from capsie_hub.probe.features import CAPSULE_GRID
 from capsie_hub.probe.fitting import seeded
 from capsie_hub.probe.heads import HeadKind, create_head
-from capsie_hub.probe.labels import Task, as_list, from_json, guess_task
+from capsie_hub.probe.inputs import BATCH, extract, read_sides
+from capsie_hub.probe.labels import Task, as_list
 from capsie_hub.probe.losses import CAPSULE_LOSSES, CapsuleLoss, Loss, standard_loss
 from capsie_hub.probe.targets import Classes, Numbers
-from capsie_hub.probe.training import finetune_copy, fit_head, hold_out
+from capsie_hub.probe.training import finetune_copy, fit_head
+from capsie_hub.probe.validation import held_examples
 from capsie_hub.store.checkpoint import first_non_finite, load_model
 from capsie_hub.store.storage import RESTORE, read_manifest, write_folder
 
 Features = Literal["embedding", "activations", "poses", "primary"]
 
-BATCH = 64
+CAPSULE_HEAD_USE = "The capsule head routes the primary capsules to classes. For other uses, pass head='mlp'."
 
 
 class Probe:
@@ -38,7 +49,7 @@ class Probe:
     """
 
     def __init__(
-        self, model: CapsIE, head: nn.Module, targets: Classes | Numbers, layout: dict[str, Any], validation: dict
+        self, model: CapsIE, head: nn.Module, targets: Targets, layout: dict[str, Any], validation: dict
     ) -> None:
         self.model = model
         self.validation = validation
@@ -51,12 +62,14 @@ class Probe:
     def fit(
         cls,
         model: CapsIE,
-        images: Images,
-        labels: Iterable[Any],
+        images: Images | Encoding,
+        labels: Iterable[Any] | Mapping[str, Iterable[Any]],
         *,
-        second: Images | None = None,
+        second: Images | Encoding | None = None,
         crop: bool = False,
         task: Task | None = None,
+        period: Period = None,
+        groups: Iterable[Hashable] | None = None,
         features: Features | None = None,
         head: HeadKind = "linear",
         loss: CapsuleLoss | None = None,
@@ -70,28 +83,33 @@ class Probe:
         """Learn one label for each image, or for each pair of `images` and `second`. `model` is left as it was.
 
         Floats and rows of numbers are regressed and any other labels are classes, unless `task` says otherwise.
+        `labels` may also map the names of several columns to their labels, and `images` may be `model`'s `Encoding`.
+        `period` makes the labels angles that wrap round, as in 360 for degrees. A mapping gives it for some columns.
+        `groups` has each example's object or session. Validation holds a group out whole, or not at all.
         `features` is the embedding by default, and the primary capsules for the capsule head.
         `loss` gives the capsule head the margin or the spread loss in place of the cross entropy.
         `finetune` goes on to train a copy of the model, and `epochs` and `learning_rate` then apply to that.
         """
         model = checked_model(model)
-        labels = as_list(labels)
-        task = task or guess_task(labels)
+        labels, count = read_labels(labels)
         features = features or ("primary" if head == "capsule" else "embedding")
+        _check_numbers(count, epochs, learning_rate, validation)
         _check_choices(task, features, head)
-        _check_numbers(len(labels), epochs, learning_rate, validation)
         feature = _feature_name(features, head)
         criterion = _named_loss(loss, head)
         with seeded(seed):
-            kind = Classes.of(labels) if task == "classification" else Numbers.of(labels)
-            targets = kind.encode(labels)
-            sides: list[Iterable[Tensor]] = [
-                _pixels(model, side, crop) for side in (images, second) if side is not None
-            ]
+            kind = targets_for(labels, task, period)
+            if head == "capsule" and not isinstance(kind, Classes):
+                raise CapsIEError(CAPSULE_HEAD_USE)
+            criterion = kind.loss if isinstance(kind, Columns) else criterion
+            targets = encode_labels(kind, labels)
+            held = held_examples(class_columns(kind, targets), count, validation, groups)
+            sides: list[Any] = read_sides(model, images, second, crop)
             if finetune:
+                if any(isinstance(side, Encoding) for side in sides):
+                    raise CapsIEError("Fine-tuning needs the images themselves, not their encoding. Give the images.")
                 sides = [list(side) for side in sides]
-            inputs = _extract(model, feature, sides, len(labels), progress)
-            held = hold_out(targets, validation)
+            inputs = extract(model, feature, sides, count, progress)
 
             shared: dict[str, Any] = {"loss": criterion, "progress": progress}
             options: dict[str, Any] = shared | {"epochs": epochs, "learning_rate": learning_rate}
@@ -103,7 +121,7 @@ class Probe:
                 del sides
                 model = finetune_copy(model, feature, network, pixels[~held], targets[~held], **options)
                 if held.any():
-                    checked = _extract(model, feature, [side.split(BATCH) for side in pixels[held].unbind(1)])
+                    checked = extract(model, feature, [side.split(BATCH) for side in pixels[held].unbind(1)])
 
             probe = cls(model, network, kind, {"features": features, "head": head, "shape": [*inputs.shape[1:]]}, {})
             if held.any():
@@ -130,27 +148,40 @@ class Probe:
             raise CapsIEError(f"This probe has {count} classes. Give as many different names.")
         self._targets = kind
 
-    def predict(self, images: Images, *, second: Images | None = None, crop: bool = False) -> list[Any] | Tensor:
-        """A list of the labels as they were given; or, for numbers, a float32 tensor of shape (N,) or (N, D)."""
+    def predict(self, images: Images | Encoding, *, second: Images | Encoding | None = None, crop: bool = False) -> Any:
+        """A list of the labels as they were given; or, for numbers, a float32 tensor of shape (N,) or (N, D).
+
+        After a fit to named columns, a dict with one of those for each.
+        """
         return self._targets.decode(self._run(images, second, crop))
 
-    def probabilities(self, images: Images, *, second: Images | None = None, crop: bool = False) -> Tensor:
+    def probabilities(
+        self, images: Images | Encoding, *, second: Images | Encoding | None = None, crop: bool = False
+    ) -> Tensor:
         """(N, classes)"""
         self._classifier()
         return self._run(images, second, crop).softmax(1)
 
     def score(
-        self, images: Images, labels: Iterable[Any], *, second: Images | None = None, crop: bool = False
+        self,
+        images: Images | Encoding,
+        labels: Iterable[Any] | Mapping[str, Iterable[Any]],
+        *,
+        second: Images | Encoding | None = None,
+        crop: bool = False,
     ) -> dict[str, float]:
         """Accuracy and chance, or R^2 and the mean absolute error, on examples of your choice."""
-        if not (labels := as_list(labels)):
+        labels, count = read_labels(labels)
+        if not count:
             raise CapsIEError("labels is empty. Give at least one image and its label.")
-        targets = self._targets.encode(labels)
-        return self._targets.score(self._run(images, second, crop, len(labels)), targets)
+        targets = encode_labels(self._targets, labels)
+        return self._targets.score(self._run(images, second, crop, count), targets)
 
     def save_pretrained(self, folder: str | Path, *, overwrite: bool = False) -> Path:
         """Write the head together with its model, so that it outlives any change of those weights elsewhere."""
         fields = {
+            # Classes and numbers stay at version 1, so that earlier releases go on reading them.
+            "format_version": 1 if isinstance(self._targets, Classes | Numbers) else 2,
             "model": self.model.config.to_dict(),
             "probe": self._layout | self._targets.describe(),
             "validation": {name: value for name, value in self.validation.items() if math.isfinite(value)},
@@ -172,7 +203,7 @@ class Probe:
         parts = _parts(head, kind)
         shapes = {name: tensor.shape for name, tensor in parts.state_dict(prefix="probe.").items()}
         model, tensors = load_model(CapsIE, manifest, shapes)
-        blank = _extract(model, _feature_name(stored["features"], stored["head"]), [[]])
+        blank = extract(model, _feature_name(stored["features"], stored["head"]), [[]])
         if first_non_finite(tensors) or list(blank.shape[2:]) != stored["shape"][1:]:
             raise CapsIEError(f"The head in {folder} holds NaN, or does not fit the model saved with it. {RESTORE}")
         parts.load_state_dict({name.removeprefix("probe."): v.float() for name, v in tensors.items()}, assign=True)
@@ -180,18 +211,22 @@ class Probe:
         return cls(model.to(target), head.to(target), kind, layout, manifest.field("validation", dict))
 
     def _classifier(self) -> Classes:
+        if isinstance(self._targets, Columns):
+            raise CapsIEError("This probe has named columns. For classes and probabilities, fit one on a single list.")
         if not isinstance(self._targets, Classes):
             raise CapsIEError("This probe predicts numbers and has no classes. Fit with task='classification'.")
         return self._targets
 
-    def _run(self, images: Images, second: Images | None, crop: bool, labels: int | None = None) -> Tensor:
+    def _run(
+        self, images: Images | Encoding, second: Images | Encoding | None, crop: bool, labels: int | None = None
+    ) -> Tensor:
         views = self._layout["shape"][0]
         if (second is not None) != (views == 2):
             advice = "pairs of views. Pass the other view as" if views == 2 else "single views. Leave out"
             raise CapsIEError(f"This probe was fitted on {advice} second.")
-        sides = [_pixels(self.model, side, crop) for side in (images, second) if side is not None]
+        sides = read_sides(self.model, images, second, crop)
         feature = _feature_name(self._layout["features"], self._layout["head"])
-        return self._outputs(_extract(self.model, feature, sides, labels))
+        return self._outputs(extract(self.model, feature, sides, labels))
 
     @torch.no_grad()
     def _outputs(self, inputs: Tensor) -> Tensor:
@@ -209,47 +244,19 @@ def _parts(head: nn.Module, targets: nn.Module) -> nn.Module:
     return nn.ModuleDict({"head": head, "targets": targets})
 
 
-def _rebuild(stored: dict[str, Any]) -> tuple[nn.Module, Classes | Numbers]:
+def _rebuild(stored: dict[str, Any]) -> tuple[nn.Module, Targets]:
     if stored["head"] not in get_args(HeadKind) or stored["features"] not in get_args(Features):
         raise ValueError("unknown head or features")
-    is_classifier = "classes" in stored
-    kind = Classes([*map(from_json, stored["classes"])]) if is_classifier else Numbers(tuple(stored["label_shape"]))
+    kind = stored_targets(stored)
     return create_head(stored["head"], stored["shape"], kind.outputs), kind
 
 
-def _pixels(model: CapsIE, images: Images, crop: bool) -> Iterator[Tensor]:
-    return (batch.pixels for batch in model_batches(model, images, crop=crop))
-
-
-def _extract(
-    model: CapsIE, feature: str, sides: Iterable[Iterable[Tensor]], labels: int | None = None, progress: bool = False
-) -> Tensor:
-    """(N, views, ...): the feature of each side's images."""
-
-    def read(model: CapsIE, batch: Tensor) -> list[Tensor]:
-        if not (found := read_features(model, batch, [feature])):
-            lacking = "primary capsules" if feature in ("primary", CAPSULE_GRID) else feature
-            raise CapsIEError(f"This model has no {lacking}. Use features='embedding' with a linear or MLP head.")
-        return [found[feature]]
-
-    views = []
-    for side in sides:
-        batches = math.ceil((labels or 0) / BATCH)
-        shown = tqdm(side, "Encoding", batches, leave=False, unit="batch", disable=None if progress else True)
-        views.append(cast(Tensor, run_batches(model, shown, read)[0]))
-        if len(views[-1]) != len(views[0]):
-            raise CapsIEError(f"images holds {len(views[0])} images and second {len(views[-1])}. Pass equally many.")
-        if labels not in (None, len(views[0])):
-            raise CapsIEError(f"There are {len(views[0])} images and {labels} labels. Give one label for each image.")
-    return torch.stack(views, dim=1)
-
-
-def _check_choices(task: str, features: str, head: str) -> None:
+def _check_choices(task: str | None, features: str, head: str) -> None:
     for name, value, kind in (("task", task, Task), ("features", features, Features), ("head", head, HeadKind)):
-        if value not in get_args(kind):
+        if value not in get_args(kind) and (name, value) != ("task", None):
             raise CapsIEError(f"{name} is {value!r}. Choose from: {', '.join(get_args(kind))}.")
-    if head == "capsule" and (task, features) != ("classification", "primary"):
-        raise CapsIEError("The capsule head routes the primary capsules to classes. For other uses, pass head='mlp'.")
+    if head == "capsule" and features != "primary":
+        raise CapsIEError(CAPSULE_HEAD_USE)
 
 
 def _named_loss(loss: CapsuleLoss | None, head: str) -> Loss:

@@ -1,4 +1,4 @@
-"""How a probe is trained: the held-out share, the head on frozen features, and fine-tuning."""
+"""How a probe is trained: the head on frozen features, and fine-tuning."""
 
 import copy
 import math
@@ -19,17 +19,6 @@ HEAD_EPOCHS = 10
 HEAD_STEPS = 300
 FINETUNE_RATE = 1e-4
 FINETUNE_EPOCHS = 10
-
-
-def hold_out(targets: Tensor, share: float) -> Tensor:
-    """A mask of about that share of each class, which always leaves the class an example to learn from."""
-    groups = torch.zeros(len(targets), dtype=torch.int64) if targets.is_floating_point() else targets
-    held = torch.zeros(len(targets), dtype=torch.bool)
-    for group in groups.unique():
-        members = (groups == group).nonzero()[:, 0]
-        count = min(round(share * len(members)), len(members) - 1)
-        held[members[torch.randperm(len(members))[:count]]] = True
-    return held
 
 
 def fit_head(

@@ -32,6 +32,7 @@ from capsie_hub.store.tensor_file import RESTORE, TensorFile, refuse_outside_lin
 from capsie_hub.store.zoo import Backbone
 
 FORMAT_VERSION = 1
+LATER_VERSIONS = {"probe": 2}  # a kind writes its later version into its own fields, where it needs to
 CONFIG_NAME = "config.json"
 MAX_MODEL_CONFIG_BYTES = 1 << 20
 MAX_CONFIG_BYTES = 1 << 30  # a gallery's config holds its keys, and a probe's its classes
@@ -157,7 +158,7 @@ def read_config(path: Path, kind: str) -> Manifest:
             f"{path} describes {held}, not a capsie-{kind}. Pass the folder that the {kind} was saved to."
         )
     manifest = Manifest(path, fields)
-    refuse_newer_format(path, manifest.field("format_version", int), FORMAT_VERSION)
+    refuse_newer_format(path, manifest.field("format_version", int), LATER_VERSIONS.get(kind, FORMAT_VERSION))
     for file in manifest.field("files", dict):
         if not re.fullmatch(r"\w[\w.-]*\.safetensors", file):
             raise CapsIEError(f"{path} lists {file!r}. Only .safetensors files in its own folder are allowed.")

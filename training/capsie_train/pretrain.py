@@ -242,6 +242,8 @@ def _train(
         if monitor is not None:
             validate(monitor, trainer.method.models[0], log, trainer.step, final=False)
 
+    if monitor is not None and options.init and trainer.step == 0:  # on the final score's objects, so the two compare
+        validate(monitor, trainer.method.models[0], log, 0, final=True)
     source = _with_feature_cache(batches, trainer, options) if trainer.recipe.freezes_encoder else batches
     return run_loop(
         trainer,

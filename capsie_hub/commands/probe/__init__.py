@@ -1,8 +1,11 @@
 """`capsie probe fit` and `capsie probe predict`"""
 
 from contextlib import suppress
+from itertools import compress
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+from tyro.conf import UseAppendAction
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.store.files import atomic_path, locked, refuse_existing
@@ -21,7 +24,11 @@ def fit(
     out: Path,
     model: str = "capsie-32",
     finetune: bool = False,
-    label_column: str | None = None,
+    label_column: UseAppendAction[tuple[str, ...]] = (),
+    period: UseAppendAction[tuple[str, ...]] = (),
+    group_column: str | None = None,
+    group_by_folder: bool = False,
+    encoding: Path | None = None,
     task: Literal["classification", "regression"] | None = None,
     features: Literal["embedding", "activations", "poses", "primary"] | None = None,
     head: Literal["linear", "mlp", "capsule"] = "linear",
@@ -42,6 +49,12 @@ def fit(
         model: A zoo name, a folder or a Hub id.
         finetune: Also train a copy of the model, which is slower and often more accurate.
         label_column: The heading of the table's labels. By default label or class, or else its only other column.
+            Repeat it to learn several columns.
+        period: The labels are angles that wrap round at this value, such as 360. For one of several columns, give
+            its name too, as in azimuth=360.
+        group_column: The heading of a column that names each image's object. Validation holds out whole objects.
+        group_by_folder: The same, where the images of each object have a folder of their own.
+        encoding: A file that `capsie embed` wrote with the same model, so that the images are not encoded again.
         task: By default, labels that are all numbers, some with a fraction, are regressed. Any others are classes.
         features: The model's output that the head learns from. By default the embedding, or primary for a capsule head.
         head: The network on top of the features.
@@ -55,15 +68,22 @@ def fit(
         overwrite: Replace a probe that is already there.
     """
     from capsie_hub.commands.bulk import printable, read_files, stream_files
+    from capsie_hub.commands.probe.columns import read_columns
     from capsie_hub.commands.probe.confusion import draw_confusion
-    from capsie_hub.commands.probe.examples import read_examples
+    from capsie_hub.commands.probe.encoded import stored_encoding
+    from capsie_hub.commands.probe.examples import read_groups
     from capsie_hub.model import CapsIE
     from capsie_hub.probe import Probe
     from capsie_hub.store.storage import CONFIG_NAME, check_destination
 
     out = out.expanduser()
     picture = out / CONFUSION_NAME
-    labels = read_examples(examples.expanduser(), label_column, task, without=picture)
+    if group_column and group_by_folder:
+        raise CapsIEError("--group-column and --group-by-folder both name the groups. Leave one out.")
+    listed, labels, periods = read_columns(examples.expanduser(), label_column, period, task, without=picture)
+    groups: list[Any] | None = [file.resolve().parent for file in listed] if group_by_folder else None
+    if group_column:
+        groups = read_groups(examples.expanduser(), group_column, listed)
     loaded = CapsIE.from_pretrained(model, device=device)
     # The lock keeps the probe and its picture together, and an unwritable place fails before the work.
     with locked(out / "fit", out):
@@ -71,14 +91,19 @@ def fit(
         replaces_probe = (out / CONFIG_NAME).exists()
         if not overwrite:
             refuse_existing(picture)
-        files = list(labels)
+        files = listed
         if skip_unreadable:  # a pass of its own, since the labels must be known before the fit
             files = [Path(name) for names, _ in read_files(loaded, files, skip_unreadable=True) for name in names]
+        is_kept = [*map(set(files).__contains__, listed)]
         probe = Probe.fit(
             loaded,
-            stream_files(loaded, files, skip_unreadable=False, crop=crop)[1],
-            [labels[file] for file in files],
+            stored_encoding(encoding.expanduser(), loaded, crop=crop, files=files)[1]
+            if encoding
+            else stream_files(loaded, files, skip_unreadable=False, crop=crop)[1],
+            _kept(labels, is_kept),
             task=task,
+            period=periods,
+            groups=_kept(groups, is_kept),
             features=features,
             head=head,
             finetune=finetune,
@@ -98,6 +123,12 @@ def fit(
     print(printable(f"Wrote {out}, fitted on {len(files)} images." + (f" See {picture}." if probe.held_out else "")))
 
 
+def _kept(values: Any, is_kept: list[bool]) -> Any:
+    if isinstance(values, dict):
+        return {name: _kept(column, is_kept) for name, column in values.items()}
+    return values and list(compress(values, is_kept))
+
+
 def predict(
     probe: Path,
     images: list[Path],
@@ -109,11 +140,11 @@ def predict(
     skip_unreadable: bool = False,
     overwrite: bool = False,
 ) -> None:
-    """Print each image's label, and for a class its probability.
+    """Print each image's label, and for a class its probability. Several columns come in the order of the fit.
 
     Args:
         probe: The folder of a saved probe.
-        images: Image files, or folders to read with their subfolders.
+        images: Image files, or folders to read with their subfolders; or one file that `capsie embed` wrote.
         csv: Also write the labels into this file.
         device: Such as cpu, cuda or auto.
         crop: Find the object in each picture and crop to it. The model must have masks, as capsie-dino does.
@@ -121,26 +152,31 @@ def predict(
         overwrite: Replace that file if it exists.
     """
     from capsie_hub.commands.bulk import cell_text, check_csv, printable, stream_files, write_csv
+    from capsie_hub.commands.embed import SUFFIXES
+    from capsie_hub.commands.probe.columns import predicted_columns
+    from capsie_hub.commands.probe.encoded import stored_encoding
     from capsie_hub.probe import Probe
 
     if csv:
         check_csv(csv, overwrite=overwrite)
     loaded = Probe.from_pretrained(probe, device=device)
     classes = None
-    with suppress(CapsIEError):  # a probe of numbers has none
+    with suppress(CapsIEError):  # a probe of numbers or of several columns has none
         classes = loaded.classes
-    names, pixels = stream_files(loaded.model, images, skip_unreadable=skip_unreadable, crop=crop)
-    rows: list[list[object]]
-    if classes:
-        best = loaded.probabilities(pixels).max(1)
-        headings = ["label", "probability"]
-        rows = [[classes[index], round(value, 4)] for value, index in zip(*(v.tolist() for v in best), strict=True)]
+    inputs: Any
+    if any(path.suffix in SUFFIXES for path in images):
+        if len(images) > 1:
+            raise CapsIEError("A file of `capsie embed` cannot be mixed with other inputs. Give it alone.")
+        names, inputs = stored_encoding(images[0].expanduser(), loaded.model, crop=crop)
     else:
-        numbers = [row.flatten().tolist() for row in loaded.predict(pixels)]
-        headings = ["label"] if len(numbers[0]) == 1 else [f"label_{place}" for place in range(len(numbers[0]))]
-        rows = [[float(f"{value:.7g}") for value in row] for row in numbers]
-    table = [[name, *row] for name, row in zip(names, rows, strict=True)]
+        names, inputs = stream_files(loaded.model, images, skip_unreadable=skip_unreadable, crop=crop)
+    if classes:
+        chances, numbers = (values.tolist() for values in loaded.probabilities(inputs).max(1))
+        columns = {"label": [classes[n] for n in numbers], "probability": [round(value, 4) for value in chances]}
+    else:
+        columns = predicted_columns("label", loaded.predict(inputs))
+    table = list(zip(names, *columns.values(), strict=True))
     if csv:
-        write_csv(csv, [["file", *headings], *([*map(cell_text, row)] for row in table)], overwrite=overwrite)
+        write_csv(csv, ([*map(cell_text, row)] for row in [("file", *columns), *table]), overwrite=overwrite)
     for row in table:
         print(printable("  ".join(map(str, row))))

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from capsie_hub.commands.bulk import named_images, note
@@ -28,6 +28,7 @@ def read_examples(source: Path, column: str | None, task: str | None, *, without
     texts = _from_folders(source, without) if source.is_dir() else _from_table(source, column)
     numbers = {file: number for file, text in texts.items() if (number := parse_number(text)) is not None}
     has_fractions = not source.is_dir() and not all(number.is_integer() for number in numbers.values())
+    subject = f"{len(texts)} images" + (f", in the column {column!r}" if column else "")
     if task == "regression" or (task is None and has_fractions):
         if others := [text for file, text in texts.items() if file not in numbers]:
             raise CapsIEError(
@@ -35,12 +36,23 @@ def read_examples(source: Path, column: str | None, task: str | None, *, without
                 "Correct it, or pass --task classification."
             )
         _refuse_thousands(source, texts.values())
-        note(f"Learning a number from {len(texts)} images.")
+        note(f"Learning a number from {subject}.")
         return {**numbers}
     advice = " To learn them as numbers, pass --task regression." if task is None and len(numbers) == len(texts) else ""
-    note(f"Learning {len(set(texts.values()))} classes from {len(texts)} images.{advice}")
+    note(f"Learning {len(set(texts.values()))} classes from {subject}.{advice}")
     _warn_of_doubtful_classes(Counter(texts.values()))
     return {**texts}
+
+
+def read_groups(source: Path, column: str, files: Sequence[Path]) -> list[str]:
+    """The group of each file."""
+    if source.is_dir():
+        raise CapsIEError(f"--group-column is for a table, and {source} is a folder. Use --group-by-folder.")
+    groups = _from_table(source, column, "group")
+    if list(groups) != list(files):
+        raise CapsIEError(f"The column {column!r} of {source} is not in the table of the labels. Join them.")
+    # Taking two objects for one costs little, whereas one object under two spellings would overstate the score.
+    return [group.casefold() for group in groups.values()]
 
 
 def _refuse_thousands(source: Path, labels: Collection[str]) -> None:
@@ -84,7 +96,8 @@ def _from_folders(folder: Path, without: Path) -> dict[Path, str]:
     return labels
 
 
-def _from_table(path: Path, column: str | None) -> dict[Path, str]:
+def _from_table(path: Path, column: str | None, role: str = "label") -> dict[Path, str]:
+    """Each image's cell in the column, which holds labels or groups as `role` says."""
     headings = LABEL_HEADINGS if column is None else (column.strip().casefold(),)
 
     def header_score(cells: list[str]) -> int:
@@ -102,7 +115,7 @@ def _from_table(path: Path, column: str | None) -> dict[Path, str]:
     header = [cell.casefold() for cell in rows.pop(0)[1]] if rows and header_score(rows[0][1]) == 2 else []
     if rows and not header and (first := rows[0][0]) > 2:
         note(f"Warning: {path} is read from line {first}, since the lines above it name no image.")
-    file_column, label_column = _columns(path, header, rows, headings, column)
+    file_column, label_column = _columns(path, header, rows, headings, column, role)
     labels: dict[Path, str] = {}
     for line, cells in rows:
         where = f"{path}, line {line}"
@@ -110,7 +123,7 @@ def _from_table(path: Path, column: str | None) -> dict[Path, str]:
             raise CapsIEError(f"{where} has more cells than headings. Put quotation marks around a cell with a comma.")
         name, label = (cells[place] if place < len(cells) else "" for place in (file_column, label_column))
         if not (name and label):
-            raise CapsIEError(f"{where} has no {'label' if name else 'file'}. Fill it in, or delete the row.")
+            raise CapsIEError(f"{where} has no {role if name else 'file'}. Fill it in, or delete the row.")
         file = locate(path.parent, name.replace("\\", "/"))
         if not file.is_file():
             raise CapsIEError(
@@ -123,7 +136,7 @@ def _from_table(path: Path, column: str | None) -> dict[Path, str]:
 
 
 def _columns(
-    path: Path, header: list[str], rows: list[Row], headings: tuple[str, ...], column: str | None
+    path: Path, header: list[str], rows: list[Row], headings: tuple[str, ...], column: str | None, role: str
 ) -> tuple[int, int]:
     """The places of the files and of the labels."""
     images = _first_places(rows, _is_image) or _first_places(rows, lambda cell: _is_file(path.parent, cell))
@@ -131,12 +144,12 @@ def _columns(
         raise CapsIEError(f"{path} needs exactly one column of image files, such as cups/1.jpg, and one of labels.")
     if heading := next((heading for heading in headings if heading in header), None):
         if header.index(heading) == images[0]:
-            raise CapsIEError(f"The column {heading!r} of {path} holds the files. Name another in --label-column.")
+            raise CapsIEError(f"The column {heading!r} of {path} holds the files. Name another in --{role}-column.")
         if header.count(heading) > 1:
             raise CapsIEError(f"{path} has several columns headed {heading!r}. Rename all but one.")
         return images[0], header.index(heading)
     if column is not None:
-        raise CapsIEError(f"{path} has no column headed {column!r}. Check --label-column.")
+        raise CapsIEError(f"{path} has no column headed {column!r}. Check --{role}-column.")
     others = {place for _, cells in rows for place, cell in enumerate(cells) if cell} - set(images)
     if len(others) != 1:
         raise CapsIEError(

@@ -21,8 +21,8 @@ class RunLog:
 
     def __init__(self, folder: Path, step: int, steps: int, *, tensorboard: bool = False) -> None:
         self.path = folder / LOG_NAME
-        # Steps after the saved state are about to be taken again.
-        self.records = [record for record in _read_records(self.path) if record["step"] <= step]
+        # Steps after the saved state are about to be taken again. A run that starts anew also scores its start anew.
+        self.records = [record for record in _read_records(self.path) if step and record["step"] <= step]
         write_text(self.path, "".join(json.dumps(record) + "\n" for record in self.records))
         self.board = _open_tensorboard(folder / "tensorboard", step) if tensorboard else None
         interval = 0.5 if sys.stderr.isatty() else 15  # a cluster's log file keeps every redraw

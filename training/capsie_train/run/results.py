@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 from capsie_hub import CapsIE
 from capsie_hub.store.files import write_text
-from capsie_train.evaluation.monitor import Monitor
+from capsie_train.evaluation.monitor import TITLES, Monitor
 from capsie_train.run.export import models_in
 from capsie_train.run.folder import SCORES_NAME
 from capsie_train.run.logs import RunLog
@@ -27,9 +27,18 @@ def finish(trainer: Trainer, monitor: Monitor | None, log: RunLog, out: Path) ->
         if monitor is not None:
             model.to(trainer.world.device)
             scores[folder.name] = validate(monitor, model, log if index == 0 else None, trainer.step, final=True)
+    if gains := _gains(log, scores.get("model", {})):
+        print(f"From the starting model to the adapted one: {', '.join(gains)}")
     if scores:
         write_text(out / SCORES_NAME, json.dumps(scores, indent=2) + "\n")
     log.draw_curves()
+
+
+def _gains(log: RunLog, final: dict[str, float]) -> list[str]:
+    """Only a run that adapts a model has scores at step 0."""
+    start = next((record for record in log.records if record["step"] == 0), {})
+    shared = [name for name in TITLES if name in final and f"val/{name}" in start]
+    return [f"{TITLES[name]} {start[f'val/{name}']:.3f} to {final[name]:.3f}" for name in shared]
 
 
 def _save_once(model: CapsIE, folder: Path) -> None:

@@ -1,0 +1,87 @@
+"""From images, or their encoding, to the features that a head reads."""
+
+import math
+from collections.abc import Iterable
+from typing import TypeAlias, cast
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from capsie_hub.errors import CapsIEError
+from capsie_hub.images import Images
+from capsie_hub.inference import model_batches, run_batches
+from capsie_hub.model import CapsIE, Encoding
+from capsie_hub.probe.features import CAPSULE_GRID, read_features
+from capsie_hub.provenance import is_from_another
+
+BATCH = 64
+PRIMARY_FEATURES = ("primary", CAPSULE_GRID)
+
+Side: TypeAlias = Iterable[Tensor] | Encoding  # one view of every example: batches of pixels, or all of them encoded
+
+
+def read_sides(model: CapsIE, images: Images | Encoding, second: Images | Encoding | None, crop: bool) -> list[Side]:
+    def read(side: Images | Encoding) -> Side:
+        if not isinstance(side, Encoding):
+            return (batch.pixels for batch in model_batches(model, side, crop=crop))
+        if crop:
+            raise CapsIEError("An encoding cannot be cropped. Pass crop=True to the model's encode instead.")
+        return side
+
+    return [read(side) for side in (images, second) if side is not None]
+
+
+def extract(
+    model: CapsIE, feature: str, sides: Iterable[Side], labels: int | None = None, progress: bool = False
+) -> Tensor:
+    """(N, views, ...): the feature of each side's images."""
+    views = []
+    for side in sides:
+        if isinstance(side, Encoding):
+            views.append(_from_encoding(model, feature, side))
+        else:
+            batches = math.ceil((labels or 0) / BATCH)
+            shown = tqdm(side, "Encoding", batches, leave=False, unit="batch", disable=None if progress else True)
+            views.append(_from_pixels(model, feature, shown))
+        if len(views[-1]) != len(views[0]):
+            raise CapsIEError(f"images holds {len(views[0])} images and second {len(views[-1])}. Pass equally many.")
+        if labels not in (None, len(views[0])):
+            raise CapsIEError(f"There are {len(views[0])} images and {labels} labels. Give one label for each image.")
+    return torch.stack(views, dim=1)
+
+
+def _from_pixels(model: CapsIE, feature: str, batches: Iterable[Tensor]) -> Tensor:
+    def read(model: CapsIE, batch: Tensor) -> list[Tensor]:
+        if not (found := read_features(model, batch, [feature])):
+            raise _lacks("primary capsules" if feature in PRIMARY_FEATURES else feature)
+        return [found[feature]]
+
+    return cast(Tensor, run_batches(model, batches, read)[0])
+
+
+def _from_encoding(model: CapsIE, feature: str, encoding: Encoding) -> Tensor:
+    if feature in PRIMARY_FEATURES:
+        raise CapsIEError("An encoding does not hold the primary capsules. Give the images, or use other features.")
+    if isinstance(encoding.embedding, Tensor) and is_from_another(encoding.embedding, model):
+        raise CapsIEError("The encoding comes from a model with other weights. Use the probe's own model to encode.")
+    if (values := getattr(encoding, feature)) is None:
+        raise _lacks(feature)
+    values = torch.as_tensor(values).detach().to("cpu", torch.float32)
+    shape = {
+        "embedding": (model.embedding_size,),
+        "activations": (model.config.capsules,),
+        "poses": model.projector.pose_shape,
+    }[feature]
+    if values.shape[1:] != shape:
+        raise CapsIEError(
+            f"The encoding's {feature} has shape {tuple(values.shape)}, but this model gives {shape} for each image. "
+            "Use the probe's own model to encode, and keep the batch axis."
+        )
+    if not values.isfinite().all():
+        raise CapsIEError(f"The encoding's {feature} holds NaN or infinity. Encode the images again.")
+    return values.flatten(1)
+
+
+def _lacks(feature: str) -> CapsIEError:
+    return CapsIEError(f"This model has no {feature}. Use features='embedding' with a linear or MLP head.")

@@ -1,0 +1,71 @@
+"""Choosing the examples that a probe is scored on."""
+
+from collections.abc import Hashable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from capsie_hub.errors import CapsIEError
+from capsie_hub.probe.labels import as_list, distinct_classes
+
+
+def held_examples(columns: Sequence[Tensor], examples: int, share: float, groups: Iterable[Hashable] | None) -> Tensor:
+    """A mask of the examples to score on. `columns` holds the class numbers of each target that has classes."""
+    columns = columns or [torch.zeros(examples, dtype=torch.int64)]
+    if groups is not None:
+        held = _hold_out_groups(columns, _group_members(groups, examples), share)
+        if share and not held.any():
+            raise CapsIEError(
+                "No group can be held out, since each is needed to learn from. A group is one object or one session, "
+                "and a class needs two or more. Give finer groups, or set validation to 0."
+            )
+        return held
+    if len(columns) > 1:
+        return _hold_out_groups(columns, torch.arange(examples).split(1), share)
+    return hold_out(columns[0], share)
+
+
+def hold_out(classes: Tensor, share: float) -> Tensor:
+    """A mask of about that share of each class, which always leaves the class an example to learn from."""
+    held = torch.zeros(len(classes), dtype=torch.bool)
+    for number in classes.unique():
+        members = (classes == number).nonzero()[:, 0]
+        count = min(round(share * len(members)), len(members) - 1)
+        held[members[torch.randperm(len(members))[:count]]] = True
+    return held
+
+
+def _hold_out_groups(columns: Sequence[Tensor], members: Sequence[Tensor], share: float) -> Tensor:
+    """As `hold_out`, for the classes of several columns at once, and taking each group's `members` all or none."""
+    starts = torch.tensor([0, *(int(column.max()) + 1 for column in columns)]).cumsum(0)
+    classes = torch.stack(list(columns), dim=1) + starts[:-1]  # (N, columns), with no number in two columns
+    totals = classes.flatten().bincount()
+    wanted = share * totals
+    counts = torch.zeros_like(totals)
+    held = torch.zeros(len(classes), dtype=torch.bool)
+
+    shuffled = [members[index] for index in torch.randperm(len(members))]
+    # First the groups that bring the counts nearer the share; then the smallest for any class that still has none.
+    for is_first_pass, candidates in ((True, shuffled), (False, sorted(shuffled, key=len))):
+        for group in candidates:
+            after = counts + classes[group].flatten().bincount(minlength=len(totals))
+            is_nearer = (after - wanted).square().sum() < (counts - wanted).square().sum()
+            helps = is_nearer if is_first_pass else (counts[classes[group]] == 0).any()
+            if share and helps and not held[group[0]] and (after < totals).all():
+                held[group] = True
+                counts = after
+    return held
+
+
+def _group_members(groups: Iterable[Hashable], examples: int) -> list[Tensor]:
+    """The indices of each group's examples."""
+    try:
+        names = as_list(groups)
+        members: dict[Hashable, list[int]] = {name: [] for name in distinct_classes(names)}
+    except CapsIEError:
+        raise CapsIEError("groups must be a list with a name or a number for each image, and none missing.") from None
+    if len(names) != examples:
+        raise CapsIEError(f"There are {examples} labels and {len(names)} groups. Give the group of each image.")
+    for index, name in enumerate(names):
+        members[name].append(index)
+    return [torch.tensor(indices) for indices in members.values()]
