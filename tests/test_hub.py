@@ -20,6 +20,7 @@ from capsie_hub import CapsIE, CapsIEError, Gallery
 from capsie_hub.samples import load_samples
 from capsie_hub.store.backbones import pretrained_encoder_weights
 from capsie_hub.store.registry import find_model
+from capsie_hub.store.transfer_errors import download_failure
 from capsie_hub.store.zoo import ZOO, Backbone
 from capsie_release.bundle import write_weights
 from tiny import skip_offline, tiny_model
@@ -37,7 +38,8 @@ class StandInHub(BaseHTTPRequestHandler):
         for name, value in {**headers, "Content_Length": len(body)}.items():
             self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
-        self.wfile.write(b"" if self.command == "HEAD" else body)
+        is_cut = self.server.cut and self.server.cut in self.path
+        self.wfile.write(b"" if self.command == "HEAD" or is_cut else body)
 
     def do_POST(self):
         body, commits = self.rfile.read(int(self.headers["Content-Length"])), self.server.commits
@@ -91,6 +93,7 @@ def hub(tmp_path, monkeypatch):
     server.commits, server.requested = {}, set()
     server.creations = []
     server.is_private = False
+    server.cut = None  # answers to paths that hold this break off
     endpoint = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
     template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
@@ -229,6 +232,27 @@ def test_offline_a_backbone_needs_a_true_local_copy_and_a_saved_folder_none(on_a
         CapsIE.from_pretrained("capsie-test")
     for loaded in (CapsIE.from_pretrained(tmp_path / "saved"), Gallery.load(tmp_path / "gallery").model):
         assert_close(loaded.state_dict(), on_a_backbone.state_dict())
+
+
+def test_a_cut_transfer_is_named(on_a_backbone, hub, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # between the client's own attempts
+    hub.commits["2" * 40] = hub.commits[tiny_model().push_to_hub("org/name")]  # the highest id is the latest
+    hub.cut = "safetensors"
+    for name in ("org/name", "capsie-test"):
+        with pytest.raises(CapsIEError, match=r"could not be downloaded\. The transfer failed \(\w+: "):
+            CapsIE.from_pretrained(name)
+    hub.cut = "/commit/"
+    with pytest.raises(CapsIEError, match=r"may not have been uploaded\. The transfer failed"):
+        tiny_model(seed=1).push_to_hub("org/name")
+
+
+def test_a_cache_that_cannot_be_written_is_named(on_a_backbone, hub, tmp_path, monkeypatch):
+    hub.commits["1" * 40]["config.json"] = b"{}"
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "model.safetensors/cache"))
+    for name in ("org/name", "capsie-test"):
+        with pytest.raises(CapsIEError, match=r"cache cannot be written \(.*Not a directory.*HF_HOME"):
+            CapsIE.from_pretrained(name)
+    assert "HF_HOME" in download_failure(RuntimeError("I/O error: No space left on device (os error 28)"))
 
 
 def test_the_real_dinov2_loads_strictly_and_tells_objects_apart():

@@ -14,6 +14,7 @@ from torch import Tensor
 from capsie_hub.errors import CapsIEError
 from capsie_hub.layers.encoders.backbones import size_arguments
 from capsie_hub.store.files import sha256
+from capsie_hub.store.transfer_errors import download_failure
 from capsie_hub.store.zoo import BACKBONES, Backbone
 
 LOCAL_COPY_VARIABLE = "CAPSIE_BACKBONE"
@@ -54,8 +55,8 @@ def pretrained_encoder_weights(architecture: str, tag: str, image_size: int) -> 
     try:
         with torch.random.fork_rng(devices=[]):
             return timm.create_model(name, pretrained=True, num_classes=0, **size).state_dict()
-    except (RuntimeError, OSError) as error:
-        raise CapsIEError(f"Could not fetch timm's {name} ({error}). Check the connection. {RANDOM_START}") from None
+    except Exception as error:
+        raise CapsIEError(f"Could not fetch timm's {name}. {download_failure(error)} {RANDOM_START}") from error
 
 
 def backbone_weights(backbone: Backbone, image_size: int) -> dict[str, Tensor]:
@@ -94,10 +95,10 @@ def _download(backbone: Backbone) -> Path:
         return Path(cached)
     try:
         return Path(hf_hub_download(backbone.repo_id, backbone.file, revision=backbone.revision))  # shows its progress
-    except Exception as error:  # the client raises its HTTP library's errors, and that library differs by version
+    except Exception as error:
         raise CapsIEError(
-            f"{backbone.repo_id} ({backbone.size / 1e6:.0f} MB) is not cached and could not be downloaded "
-            f"({type(error).__name__}). Run this once with a connection and without HF_HUB_OFFLINE. Or download "
+            f"{backbone.repo_id} ({backbone.size / 1e6:.0f} MB) is not cached and could not be downloaded. "
+            f"{download_failure(error)} Or download "
             f"{_address(backbone)} elsewhere, and set {LOCAL_COPY_VARIABLE} to that file or its folder."
         ) from error
 

@@ -1,6 +1,6 @@
 """Models on the Hugging Face Hub."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -8,11 +8,12 @@ from huggingface_hub import CommitOperationAdd, HfApi, errors, hf_hub_download
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.store.storage import CONFIG_NAME, Manifest, read_config, read_manifest
+from capsie_hub.store.transfer_errors import download_failure, transfer_failure
 
 
 def download_model(repo_id: str, revision: str | None) -> Manifest:
     """Fetch the config, then the files that it lists from the same commit, or find them in the cache."""
-    with _explained(repo_id, revision):
+    with _explained(repo_id, revision, lambda error: f"could not be downloaded. {download_failure(error)}"):
         snapshot = Path(hf_hub_download(repo_id, CONFIG_NAME, revision=revision)).parent
         for file in read_config(snapshot / CONFIG_NAME, "model").checksums:
             hf_hub_download(repo_id, file, revision=snapshot.name)
@@ -21,7 +22,7 @@ def download_model(repo_id: str, revision: str | None) -> Manifest:
 
 def upload_model(folder: Path, repo_id: str, *, private: bool | None) -> str:
     """Upload a model folder in one commit, and return the commit's id."""
-    with _explained(repo_id, None):
+    with _explained(repo_id, None, lambda error: f"may not have been uploaded. {transfer_failure(error)}"):
         api = HfApi()
         repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
         if private and not api.repo_info(repo_id).private:  # create_repo leaves an existing repository as it is
@@ -34,7 +35,7 @@ def upload_model(folder: Path, repo_id: str, *, private: bool | None) -> str:
 
 
 @contextmanager
-def _explained(repo_id: str, revision: str | None) -> Iterator[None]:
+def _explained(repo_id: str, revision: str | None, other_failure: Callable[[Exception], str]) -> Iterator[None]:
     log_in = "log in with `hf auth login`"
     try:
         yield
@@ -59,3 +60,7 @@ def _explained(repo_id: str, revision: str | None) -> Iterator[None]:
         raise CapsIEError(f"{repo_id} lacks {CONFIG_NAME} or the weights it lists. Choose a CapsIE model.") from None
     except (errors.HFValidationError, errors.HfHubHTTPError) as error:
         raise CapsIEError(f"The Hub refused {repo_id} ({error}). Check the name, and {log_in}.") from None
+    except CapsIEError:
+        raise
+    except Exception as error:
+        raise CapsIEError(f"{repo_id} {other_failure(error)}") from error
