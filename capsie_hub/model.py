@@ -2,13 +2,15 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Literal, NamedTuple, cast, overload
+from typing import Any, Literal, NamedTuple, cast, overload
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from capsie_hub import __version__
 from capsie_hub.config import MAX_PARAMETERS, ModelConfig
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images import Images
@@ -22,7 +24,7 @@ from capsie_hub.provenance import note_origin
 from capsie_hub.rotation_search import search_rotations
 from capsie_hub.rotations import RotationLike, as_quaternions
 from capsie_hub.store.card import default_card
-from capsie_hub.store.checkpoint import first_non_finite, load_model
+from capsie_hub.store.checkpoint import complete_unpickled, first_non_finite, load_model
 from capsie_hub.store.registry import find_model
 from capsie_hub.store.storage import reduce_precision, write_folder
 from capsie_hub.uncertainty import RelativeRotations, Seen, error_bounds, look_at
@@ -49,6 +51,7 @@ class CapsIE(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
+        self._release = __version__
         with torch.device("meta"):  # learn the sizes before any memory is taken
             encoder = create_encoder(config.encoder, config.image_size)
             trial = trial_features(encoder, config.encoder, config.image_size, config.blocks)
@@ -71,6 +74,13 @@ class CapsIE(nn.Module):
         # Buffers, so that normalising needs no copy to the device.
         self.pixel_mean = nn.Buffer(255 * torch.tensor(self.config.mean).view(3, 1, 1), persistent=False)
         self.pixel_std = nn.Buffer(255 * torch.tensor(self.config.std).view(3, 1, 1), persistent=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if state.get("_release") != __version__:
+            with suppress(CapsIEError):  # such as for a router of the user's that is not registered here
+                complete_unpickled(self, lambda: CapsIE(self.config))
+            self._release = __version__
 
     @classmethod
     def from_pretrained(
