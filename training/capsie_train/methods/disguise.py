@@ -22,7 +22,8 @@ def disguised(maps: Tensor, masks: Tensor, usual: Tensor) -> Tensor:
     weights = (cover < 0.01) * (-(rows[:, None].square() + columns.square()) / 2).exp().flatten() + 1e-6
     shares = (weights / weights.sum(1, keepdim=True)).to(maps.dtype)
     backgrounds = (shares.unsqueeze(1) @ tokens.detach()).squeeze(1) - usual
-    chosen = torch.multinomial(backgrounds.float().square().sum(1) + 1e-12, objects)  # plain ones would teach nothing
+    strengths = backgrounds.float().square().sum(1).nan_to_num(0, 0)  # a step that is not finite is skipped later
+    chosen = torch.multinomial(strengths + 1e-12, objects)  # plain ones would teach nothing
     offsets = DISGUISE * torch.rand(objects, 1, device=maps.device) * backgrounds[chosen]
     tokens = torch.addcmul(tokens, (3 * cover).clamp_max(1).unsqueeze(2), offsets.repeat_interleave(views, 0)[:, None])
     return tokens.mT.unflatten(2, (height, width))
