@@ -9,7 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 _, *PARTS = re.split(r"(?m)^\[\w+\]$", (ROOT / "tests/fixtures/released-api.txt").read_text(encoding="utf-8"))
-CALLS, TABLES, COMMANDS = (part.strip().splitlines() for part in PARTS)
+CALLS, TABLES, COMMANDS = (re.findall(r"(?m)^\w.*", part) for part in PARTS)
 PROGRAMS = {"capsie": "capsie_hub.cli:main", "capsie-train": "capsie_train.cli:main"}
 
 

@@ -14,6 +14,7 @@ from capsie_train.evaluation.cache import model_key
 from capsie_train.pretrain import RunOptions, pretrain
 from capsie_train.recipe import Objective, Recipe
 from capsie_train.render.live import MeshViews, Settings
+from capsie_train.run.logs import RunLog
 from capsie_train.run.state import read_state
 
 
@@ -41,6 +42,29 @@ def test_a_version_1_run_exports_and_resumes(name, tmp_path):
     pretrain(Recipe(**stored | nested), options)
     steps = [CapsIE.from_pretrained(tmp_path / folder).encoder.bn1.num_batches_tracked for folder in ("early", "run")]
     assert steps == [1, 2]
+
+
+def test_a_feature_cached_run_of_0_2_0_resumes_with_the_full_fingerprint(tmp_path, monkeypatch):
+    """It has meshes before photographs, and stored views in each format whose fingerprint was of a sample."""
+    unpack("cached-run-v1", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CAPSIE_CACHE", "cache")
+    monkeypatch.setattr(RunLog, "draw_curves", lambda log: None)
+    command = """pretrain dino --data meshes folder photographs bop --backgrounds backgrounds --no-hold-out --out run
+        --model.encoder test_vit --model.blocks 1 --model.image-size 32 --model.projector-width 32 --model.capsules 2
+        --model.neck-layers 0 --encoder-weights None --objects-per-step 4 --views-per-object 2 --renders-per-object 1
+        --steps 2 --precision full --device cpu --evaluate-objects 0""".split()  # noqa: SIM905
+    before = read_state(Path("run"))
+    main(command)
+    after = read_state(Path("run"))
+    assert (before["step"], after["step"], after["skipped_steps"]) == (1, 2, 0)
+    changed = {
+        name.removeprefix("heads.0.").split(".")[0]
+        for name, value in before["method"].items()
+        if not value.equal(after["method"][name])
+    }
+    assert "projector" in changed and "encoder" not in changed
+    assert after["inputs"]["data_fingerprint"] != before["inputs"]["data_fingerprint"]
 
 
 @pytest.mark.parametrize("settings", [Settings(size=32, scene="mixed", views=2, seed=0), ModelConfig()])
