@@ -24,6 +24,7 @@ SIZE_LIMITS = {
     "primary_kernel": (1, 7),
     "projector_width": (1, 16384),
     "neck_layers": (0, 24),
+    "pair_layers": (0, 24),
 }
 PROJECTOR_PREDICTORS = {
     "capsule": ("hypernetwork", "wigner", "matrix", "mlp", "none"),
@@ -49,6 +50,9 @@ class ModelConfig:
     """The transformer blocks whose tokens the capsules read, counted from 1. By default they read the last."""
     image_size: int = 64
     """Side of the square input. Routing has weights for each position, so a trained model has one size."""
+    full_positions: bool = False
+    """Keep a vision transformer's whole grid of position embeddings, and resample it for each picture as DINOv2's
+    publisher does. Otherwise timm shrinks the grid to image_size when the weights are fetched."""
     resize: Literal["pad", "stretch"] = "pad"
     """Whether a picture that is not square is padded or stretched."""
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
@@ -62,6 +66,11 @@ class ModelConfig:
     """Width of the baselines' MLPs, and of the geometric projector's transformer layers."""
     neck_layers: int = 2
     """Transformer layers between the encoder and the geometric projector's primary capsules."""
+    routed_activations: bool = False
+    """Make the geometric projector's activations the weight that routing gives each capsule, as in the paper.
+    Otherwise they are a separate linear map of the object's features."""
+    pair_layers: int = 0
+    """Transformer layers of the stage that corrects the geometric projector's relative rotations. 0 leaves it out."""
     capsules: int = 32
     """The number of output capsules."""
     pose_size: int = 4
@@ -104,6 +113,8 @@ class ModelConfig:
             raise CapsIEError(f"blocks is set, but the projector {self.projector!r} reads the embedding. Leave it out.")
         if self.projector == "geometric" and self.projector_width % NECK_HEAD_WIDTH:
             raise CapsIEError(f"projector_width is {self.projector_width}; choose a multiple of {NECK_HEAD_WIDTH}.")
+        if self.projector != "geometric" and (self.routed_activations or self.pair_layers):
+            raise CapsIEError("routed_activations and pair_layers need the geometric projector. Leave them out.")
         if self.transformation == "hue" and self.predictor != "hypernetwork":
             raise CapsIEError(f"predictor is {self.predictor!r}; the transformation 'hue' needs 'hypernetwork'.")
         if self.predictor == "matrix" and (self.pose_size not in (3, 4) or self.frame != "object"):
@@ -114,6 +125,11 @@ class ModelConfig:
     @property
     def has_capsules(self) -> bool:
         return self.projector in ("capsule", "geometric")
+
+    @property
+    def encoder_size(self) -> int | None:
+        """The picture size that the encoder's weights are laid out for. None is the size it was pretrained at."""
+        return None if self.full_positions else self.image_size
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

@@ -53,7 +53,7 @@ class CapsIE(nn.Module):
         self.config = config
         self._release = __version__
         with torch.device("meta"):  # learn the sizes before any memory is taken
-            encoder = create_encoder(config.encoder, config.image_size)
+            encoder = create_encoder(config.encoder, config.encoder_size)
             trial = trial_features(encoder, config.encoder, config.image_size, config.blocks)
             self.map_shape = trial.maps.shape[1:]
             self.embedding_size = trial.embedding.shape[1]
@@ -64,7 +64,7 @@ class CapsIE(nn.Module):
                 "Lower capsules or image_size, or choose a smaller encoder."
             )
         if torch.get_default_device().type != "meta":
-            self._build(create_encoder(config.encoder, config.image_size))
+            self._build(create_encoder(config.encoder, config.encoder_size))
 
     def _build(self, encoder: nn.Module) -> None:
         self.encoder = encoder

@@ -98,6 +98,12 @@ def rotation_cues(a: Seen, b: Seen, best: RotationModes) -> Tensor:
     return torch.cat([torch.stack(cues, dim=1), _spreads(first, second, rotations), *symmetries.aminmax(dim=0)], dim=1)
 
 
+def pair_cues(scores: Tensor, activations_a: Tensor, activations_b: Tensor) -> Tensor:
+    """(N, 2): what the pair stage is told of the capsules."""
+    even = 1 / activations_a.shape[1]
+    return torch.stack([scores, torch.cosine_similarity(activations_a - even, activations_b - even)], dim=1)
+
+
 def _spreads(first: Tensor, second: Tensor, centres: Tensor) -> Tensor:
     """(N, temperatures): the log of the mean angle from each centre to all rotations, weighted by their fit."""
     grid, matrices = _grid()

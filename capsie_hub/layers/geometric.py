@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from capsie_hub.config import NECK_HEAD_WIDTH, ModelConfig
+from capsie_hub.layers.pairs import PairStage
 from capsie_hub.layers.predictors import harmonics
 from capsie_hub.precision import at_least_float32, no_autocast
 
@@ -22,6 +23,7 @@ DEGREE_SIZES = [1, 3, 5, 7]  # how many of a pose's 16 values each degree has
 INVARIANT_GAIN = 0.1  # of degree 0, which says nothing about the view. Left to learn, it swamps the others
 EVEN_SHARE = 0.3  # a capsule with less than this part of an even share of the votes has a short pose
 ACTIVATION_CONTRAST = 0.5  # the root mean square of an image's activation logits
+PLAIN_ATTENTION_TOKENS = 100  # with fewer, plain attention trains faster than the fused kernel on a CPU
 TINY = 1e-6
 
 
@@ -36,8 +38,15 @@ class Parts(NamedTuple):
     learned_votes: Tensor  # (N, cells, 16): for what geometry does not say, such as which way is the front
     appearance: Tensor  # (N, D): the features of the whole object
 
+    def packed(self) -> Tensor:
+        """(N, cells, 56): what the pair stage reads."""
+        weights = torch.stack([self.foreground.sigmoid(), self.confidence], dim=2)
+        return torch.cat([weights, self.positions, self.normals, self.descriptors], dim=2)
+
 
 class GeometricProjector(nn.Module):
+    routed_activations = False  # for models that were pickled without it
+
     def __init__(self, config: ModelConfig, map_shape: torch.Size, embedding_size: int) -> None:
         super().__init__()
         channels, height, width = map_shape
@@ -48,7 +57,7 @@ class GeometricProjector(nn.Module):
         self.reduce = nn.Linear(channels, hidden)
         self.position_embedding = nn.Parameter(0.1 * torch.randn(height * width, hidden))
         layers = [Block(hidden, hidden // NECK_HEAD_WIDTH, 2.0, qkv_bias=True) for _ in range(config.neck_layers)]
-        for layer in layers:  # with so few tokens, plain attention trains faster than the fused kernel on a CPU
+        for layer in layers if height * width < PLAIN_ATTENTION_TOKENS else ():
             cast(Any, layer.attn).fused_attn = False
         self.neck = nn.Sequential(*layers, nn.LayerNorm(hidden))
         self.cells = nn.Linear(hidden, CELLS_A_SIDE**2 * (8 + 16 + DESCRIPTOR_SIZE))
@@ -67,6 +76,11 @@ class GeometricProjector(nn.Module):
         self.places = nn.Buffer(places.view(-1, 3), persistent=False)
         degrees = [degree for degree, size in enumerate(DEGREE_SIZES) for _ in range(size)]
         self.degrees = nn.Buffer(torch.tensor(degrees), persistent=False)
+        self.routed_activations = config.routed_activations
+        if config.routed_activations:
+            self.prior_gain = nn.Parameter(torch.tensor(1.5))
+        if config.pair_layers:
+            self.pairs = PairStage(config.pair_layers, self.places)
 
     def forward(self, maps: Tensor, embedding: Tensor | None = None) -> tuple[Tensor, Tensor]:
         return self.route(self.parts(maps))
@@ -94,11 +108,8 @@ class GeometricProjector(nn.Module):
     def route(self, parts: Parts) -> tuple[Tensor, Tensor]:
         """Activations (N, C) and poses (N, C, 4, 4)."""
         dtype = self.route_weight.dtype
-        logits = self.identity_norm(self.identity(parts.appearance))
+        logits = self._identity_logits(parts)
         with no_autocast(logits.device):
-            logits = nn.functional.layer_norm(at_least_float32(logits), logits.shape[1:])
-            activations = (ACTIVATION_CONTRAST * logits).softmax(1)
-
             seen = parts.foreground.sigmoid()
             positions = parts.positions * self.axis_gains
             positions = positions / _radius(positions, _shares(seen).unsqueeze(2))
@@ -106,12 +117,29 @@ class GeometricProjector(nn.Module):
             votes = torch.cat(
                 [_vote(positions), _vote(parts.normals), parts.learned_votes, torch.ones_like(shares)], dim=2
             )
-            couplings = (parts.descriptors @ at_least_float32(self.route_weight).T).softmax(2)  # (N, cells, C)
-            sums, routed = (couplings.mT @ (shares * votes)).split([3 * 16, 1], dim=2)
+            sums, routed = (self._couplings(parts, logits).mT @ (shares * votes)).split([3 * 16, 1], dim=2)
+            activations = routed[..., 0] if self.routed_activations else logits.softmax(1)
             poses = (sums.unflatten(2, (-1, 16)) * self.vote_gains[..., self.degrees]).sum(2)
             poses = poses * (routed + EVEN_SHARE / len(self.route_weight)).rsqrt()
             poses = self._mixed(self.pose_norm(poses.flatten(1).to(dtype)).view_as(poses))
         return activations.to(dtype), poses.unflatten(2, (4, 4))
+
+    def routed_weights(self, parts: Parts) -> Tensor:
+        """(N, cells, C): the weight that each cell routes to each capsule. Those of one picture sum to 1."""
+        logits = self._identity_logits(parts)
+        with no_autocast(logits.device):
+            return _shares(parts.foreground.sigmoid() * parts.confidence).unsqueeze(2) * self._couplings(parts, logits)
+
+    def _identity_logits(self, parts: Parts) -> Tensor:
+        logits = at_least_float32(self.identity_norm(self.identity(parts.appearance)))
+        return ACTIVATION_CONTRAST * nn.functional.layer_norm(logits, logits.shape[1:])
+
+    def _couplings(self, parts: Parts, identity_logits: Tensor) -> Tensor:
+        """(N, cells, C). With routed activations, what the whole object looks like is a prior for all its parts."""
+        logits = parts.descriptors @ at_least_float32(self.route_weight).T
+        if self.routed_activations:
+            logits = logits + self.prior_gain * identity_logits.unsqueeze(1)
+        return logits.softmax(2)
 
     def _mixed(self, poses: Tensor) -> Tensor:
         """A weighted sum of capsules within one degree still turns as that degree does."""

@@ -45,13 +45,13 @@ def pretrained_settings(architecture: str, tag: str) -> PretrainedCfg:
     return timm.models.get_pretrained_cfg(f"{architecture}.{tag}" if tag else architecture)  # type: ignore[return-value]
 
 
-def pretrained_encoder_weights(architecture: str, tag: str, image_size: int) -> dict[str, Tensor]:
-    """The state dict of timm's `architecture.tag` without its classifier, with any positions fitted to `image_size`."""
+def pretrained_encoder_weights(architecture: str, tag: str, image_size: int | None) -> dict[str, Tensor]:
+    """The state dict of timm's `architecture.tag` without its classifier. Positions are fitted to any `image_size`."""
     settings = pretrained_settings(architecture, tag)
     if backbone := BACKBONES.get((architecture, str(settings.tag))):
         return backbone_weights(backbone, image_size)
     name = f"{architecture}.{settings.tag}"
-    size = size_arguments(architecture, image_size)
+    size = size_arguments(architecture, image_size) if image_size else {}
     try:
         with torch.random.fork_rng(devices=[]):
             return timm.create_model(name, pretrained=True, num_classes=0, **size).state_dict()
@@ -59,8 +59,8 @@ def pretrained_encoder_weights(architecture: str, tag: str, image_size: int) -> 
         raise CapsIEError(f"Could not fetch timm's {name}. {download_failure(error)} {RANDOM_START}") from error
 
 
-def backbone_weights(backbone: Backbone, image_size: int) -> dict[str, Tensor]:
-    """The pinned file's tensors, as the state dict of timm's VisionTransformer for `image_size`."""
+def backbone_weights(backbone: Backbone, image_size: int | None) -> dict[str, Tensor]:
+    """The pinned file's tensors, as the state dict of timm's VisionTransformer for `image_size`, or its own."""
     tensors = {}
     for name, tensor in load_file(_checked_file(backbone)).items():
         for theirs, timms in RENAMED.items():
@@ -70,8 +70,9 @@ def backbone_weights(backbone: Backbone, image_size: int) -> dict[str, Tensor]:
     for name in [name for name in tensors if ".query." in name]:
         parts = [tensors.pop(name.replace("query", part)) for part in ("query", "key", "value")]
         tensors[name.replace("query", "qkv")] = torch.cat(parts)
-    grid = image_size // tensors["patch_embed.proj.weight"].shape[-1]
-    tensors["pos_embed"] = resample_abs_pos_embed(tensors["pos_embed"], [grid, grid])
+    if image_size is not None:
+        grid = image_size // tensors["patch_embed.proj.weight"].shape[-1]
+        tensors["pos_embed"] = resample_abs_pos_embed(tensors["pos_embed"], [grid, grid])
     return tensors
 
 

@@ -35,7 +35,7 @@ def load_model(
     downloaded = {name: shapes.pop(name) for name in list(shapes) if manifest.backbone and name.startswith(ENCODER)}
     tensors = read_tensors(manifest, {**shapes, **others})
     if backbone := manifest.backbone:
-        encoder = {ENCODER + name: tensor for name, tensor in backbone_weights(backbone, config.image_size).items()}
+        encoder = {ENCODER + name: tensor for name, tensor in backbone_weights(backbone, config.encoder_size).items()}
         if problems := describe_mismatch({name: tensor.shape for name, tensor in encoder.items()}, downloaded):
             raise CapsIEError(f"{backbone.repo_id} does not fit {manifest.path}: {problems}. Install capsie again.")
         tensors |= encoder

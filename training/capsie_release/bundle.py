@@ -34,7 +34,7 @@ def write_weights(weights: Weights, model: CapsIE, folder: Path) -> None:
     state = model.state_dict()
     encoder = {name: state.pop(name) for name in list(state) if name.startswith(ENCODER)}
     if weights.backbone:
-        for name, tensor in backbone_weights(weights.backbone, model.config.image_size).items():
+        for name, tensor in backbone_weights(weights.backbone, model.config.encoder_size).items():
             if not torch.allclose(encoder[ENCODER + name], tensor, atol=1e-5):
                 raise CapsIEError(f"{name} is not {weights.backbone.repo_id}'s. Train with the whole encoder frozen.")
     checksums = {}

@@ -16,7 +16,7 @@ from capsie_train.methods import METHODS, Method
 from capsie_train.options import RunOptions
 from capsie_train.recipe import Recipe
 from capsie_train.run.int8 import runs_int8
-from capsie_train.views.view_set import ViewSet
+from capsie_train.views.view_set import CLUTTERED_SCENES, ViewSet
 
 Unused = Iterator[tuple[str, str]]  # a setting such as model.pose_size, and why it has no effect
 
@@ -68,7 +68,7 @@ def review_flags(recipe: Recipe, options: RunOptions, views: ViewSet, device: to
     """Warn of each typed flag that has no effect on this run, and of a missing --backgrounds."""
     drawn = [views.draws_afresh(index) for index in range(len(views))]
     has_meshes = any(drawn)
-    if recipe.scene == "cluttered" and has_meshes and options.backgrounds is None:
+    if recipe.scene in CLUTTERED_SCENES and has_meshes and options.backgrounds is None:
         logger.warning(
             "The cluttered scene has no --backgrounds, so drawn patterns stand in for photographs. "
             "For a model that is to work on photographs, give a folder of varied ones."
@@ -104,7 +104,7 @@ def unused_in_model(recipe: Recipe) -> Unused:
 
 def _replaced_by_start(recipe: Recipe, options: RunOptions) -> Unused:
     if options.init:
-        names = [*(f"model.{name}" for name in asdict(ModelConfig())), "encoder_weights", "follows"]
+        names = [*(f"model.{name}" for name in asdict(ModelConfig())), "encoder_weights", "follows", "grows_from"]
         for name in names if recipe.extra_capsules else [*names, "routing_noise"]:
             yield name, "--init gives the model and its weights"
     elif recipe.follows:
@@ -142,8 +142,10 @@ def _has_linear_layers(config: ModelConfig) -> bool:
 
 
 def _unused_in_data(recipe: Recipe, drawn: Sequence[bool]) -> Unused:
-    if all(drawn) and recipe.freezes_encoder and recipe.renders_per_object is None:
-        yield "cache_gigabytes", "without --renders-per-object no view of a mesh is seen twice"
+    if all(drawn) and recipe.freezes_encoder and not (recipe.renders_per_object or recipe.pool):
+        yield "cache_gigabytes", "without --renders-per-object or --pool no view of a mesh is seen twice"
+    if recipe.pool is None:
+        yield "pool_uses", "the run has no --pool"
     if not any(drawn):
         for name in ("scene", "backgrounds", "renders_per_object"):
             yield name, "the data is stored images, and no meshes are drawn"
@@ -162,7 +164,7 @@ def _unused_in_objective(recipe: Recipe, *, has_meshes: bool) -> Unused:
             yield f"objective.{name}", f"the method {recipe.method!r} has no such setting"
         elif name in ("rotation", "rotation_temperature") and recipe.model.predictor != "wigner":
             yield f"objective.{name}", "the rotation term needs the wigner predictor"
-        elif name in GEOMETRY_SETTINGS and not (has_meshes and recipe.scene == "cluttered"):
+        elif name in GEOMETRY_SETTINGS and not (has_meshes and recipe.scene in CLUTTERED_SCENES):
             yield f"objective.{name}", "the terms on geometry need meshes in the cluttered scene"
         elif name == "variance" and recipe.method == "capsie-contrastive" and recipe.model.standardize_poses:
             yield f"objective.{name}", "the model's standardize_poses already gives the poses unit variance"

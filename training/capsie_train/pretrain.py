@@ -29,6 +29,7 @@ from capsie_train.recipes import first_stage
 from capsie_train.recipes.corrections import TIMM_RESNET, as_begun, with_timm_resnet
 from capsie_train.run.feature_cache import CachedBatches
 from capsie_train.run.folder import RECIPE_NAME, check_resumable, claim
+from capsie_train.run.growing import grow_head
 from capsie_train.run.logs import RunLog
 from capsie_train.run.loop import run_loop
 from capsie_train.run.results import finish, validate
@@ -110,7 +111,9 @@ def _settle(
     """The recipe that fits the run's starting weights or, if the run has begun, what the command meant then."""
     readings = [recipe] if options.flags is None else [recipe, options.flags.literal]
     if initial is not None:
-        readings = [replace(one, model=initial.config, encoder_weights=None, follows=None) for one in readings]
+        readings = [
+            replace(one, model=initial.config, encoder_weights=None, follows=None, grows_from=None) for one in readings
+        ]
     recipe = readings[0]
     if state is not None:
         settled = as_begun(readings, state["recipe"]) or recipe
@@ -199,8 +202,10 @@ def _load_starting_weights(model: CapsIE, recipe: Recipe, initial: CapsIE | None
     elif recipe.follows:
         model.encoder.load_state_dict(CapsIE.from_pretrained(out / recipe.follows / "model").encoder.state_dict())
     elif recipe.encoder_weights:
-        weights = pretrained_encoder_weights(model.config.encoder, recipe.encoder_weights, model.config.image_size)
+        weights = pretrained_encoder_weights(model.config.encoder, recipe.encoder_weights, model.config.encoder_size)
         model.encoder.load_state_dict(weights)
+    if recipe.grows_from:
+        grow_head(model, CapsIE.from_pretrained(recipe.grows_from))
 
 
 def _create_monitor(recipe: Recipe, options: RunOptions, views: ViewSet) -> Monitor:

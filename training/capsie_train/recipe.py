@@ -102,6 +102,8 @@ class Recipe:
     """Start the encoder from these timm weights, such as a1_in1k. None starts it at random."""
     follows: str | None = None
     """Train the recipe of this name first, in a subfolder of the run, and start from its encoder."""
+    grows_from: str | None = None
+    """Start the geometric head from this model's, which may have another image size, other blocks or fewer layers."""
     routing_noise: float = 0.0
     """Standard deviation of self-routing's initial routing weights. At 0 all activations start uniform."""
     frozen: tuple[str, ...] = ()
@@ -121,6 +123,10 @@ class Recipe:
     """The number of views of each object in a batch."""
     renders_per_object: int | None = None
     """Draw each mesh's views only this many times, and then repeat them. By default every step draws new ones."""
+    pool: int | None = None
+    """Draw the steps' objects from a pool of this many renders, in which fresh ones keep replacing the oldest."""
+    pool_uses: int = 4
+    """The mean number of steps that use each render of the pool."""
     same_rotation: bool = False
     """Give all of an object's views the same rotation, and vary the rest. This needs meshes."""
     mirror: bool = False
@@ -149,6 +155,7 @@ class Recipe:
     def __post_init__(self) -> None:
         views = 1 if self.method == "supervised-class" else 2
         least = {"objects_per_step": 2, "views_per_object": views, "epochs": 1, "steps": 1, "renders_per_object": 1}
+        least |= {"pool": self.objects_per_step, "pool_uses": 1}
         for name, value in _leaves(self.to_dict() | {"model": {}}):
             if isinstance(value, int | float) and not least.get(name, 0) <= value < math.inf:
                 raise CapsIEError(f"{name} is {value}; it must be at least {least.get(name, 0)}.")
@@ -162,6 +169,8 @@ class Recipe:
             raise CapsIEError("mirror is set, but a mirrored object has no frame of its own. Use the camera frame.")
         if self.int8_encoder and not self.freezes_encoder:
             raise CapsIEError("int8_encoder is set, but the encoder trains. Pass --frozen all, or --no-int8-encoder.")
+        if self.pool and self.renders_per_object:
+            raise CapsIEError("pool and renders_per_object are two ways to repeat views. Set one of them to None.")
         if self.seed >= 2**63:
             raise CapsIEError(f"seed is {self.seed}; choose one below 2**63.")
         if len(set(self.extra_capsules)) < len(self.extra_capsules):

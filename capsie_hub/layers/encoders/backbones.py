@@ -11,6 +11,7 @@ from timm.models import ResNet
 from torch import Tensor, nn
 
 from capsie_hub.errors import CapsIEError
+from capsie_hub.layers.encoders.positions import create_with_full_positions
 from capsie_hub.layers.encoders.sie_resnet import SIE_RESNET, create_sie_resnet
 
 CACHED_PIXELS = 1 << 16  # of the images whose largest maps fit a CPU's cache together
@@ -22,20 +23,27 @@ class Features(NamedTuple):
     embedding: Tensor  # (N, D): the mean of a convolutional map, or what a transformer gives its classifier
 
 
-def create_encoder(name: str, image_size: int) -> nn.Module:
-    """An untrained timm backbone without its classifier."""
+def create_encoder(name: str, image_size: int | None) -> nn.Module:
+    """An untrained timm backbone without its classifier. Without a size, a vision transformer that takes any."""
+    if image_size is None:
+        _check_name(name)
+        return create_with_full_positions(name).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     if name == SIE_RESNET:
         return create_sie_resnet().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     encoder = timm.create_model(name, pretrained=False, num_classes=0, **size_arguments(name, image_size))
     return encoder.to(memory_format=torch.channels_last)
 
 
-@functools.cache
-def size_arguments(name: str, image_size: int) -> dict[str, Any]:
-    """What timm must be told for this size: nothing, unless the network has weights for each position."""
+def _check_name(name: str) -> None:
     # timm also takes "hf-hub:" and "local-dir:" names, which would let a config start a download or read files.
     if not name.replace("_", "").isalnum() or not timm.is_model(name):
         raise CapsIEError(f"encoder is {name!r}; it must be an architecture of timm.list_models(), such as 'resnet18'.")
+
+
+@functools.cache
+def size_arguments(name: str, image_size: int) -> dict[str, Any]:
+    """What timm must be told for this size: nothing, unless the network has weights for each position."""
+    _check_name(name)
     errors = []
     choices: list[dict[str, Any]] = [{}, {"img_size": image_size}]
     for arguments in choices:

@@ -133,7 +133,7 @@ def _bare_step_work(images: int, size: int, device: torch.device) -> Work:
 
 def _bare_backbone(config: ModelConfig) -> nn.Module:
     """timm's own network, without the blocks after the last that the head reads."""
-    backbone: Any = create_encoder(config.encoder, config.image_size)
+    backbone: Any = create_encoder(config.encoder, config.encoder_size)
     backbone.to(memory_format=torch.contiguous_format)
     if config.blocks:
         backbone.blocks = backbone.blocks[: max(config.blocks)]

@@ -13,7 +13,7 @@ from capsie_train.data.pack.archive import is_archive
 from capsie_train.data.readers import READERS, find_reader
 from capsie_train.data.readers.table import TABLE_NAME
 from capsie_train.views.combine import Joined, subset
-from capsie_train.views.view_set import PROCEDURAL, Scene, Split, Up, ViewSet
+from capsie_train.views.view_set import CLUTTERED_SCENES, PROCEDURAL, Scene, Split, Up, ViewSet
 
 __all__ = ["EmptySplit", "open_views", "subset"]
 
@@ -48,7 +48,7 @@ def open_views(
             raise CapsIEError(f"{name} is {value!r}. Choose from: {', '.join(get_args(kind))}.")
     if image_size < 1:
         raise CapsIEError(f"image_size is {image_size}. Give 1 or more.")
-    if backgrounds is not None and scene != "cluttered":
+    if backgrounds is not None and scene not in CLUTTERED_SCENES:
         raise CapsIEError("Only the cluttered scene uses --backgrounds. Pass --scene cluttered, or leave it out.")
     parts = [_open(source, split, image_size, resize, scene, rotation_range, backgrounds, up) for source in sources]
     if up != "y" and split != "val":  # a run opens both splits, and is told once

@@ -48,7 +48,7 @@ class Slot(NamedTuple):
     """One object's place in a step."""
 
     index: int  # type: ignore[assignment]  # the object's, in the data
-    render: int | None  # which of its `renders_per_object` this is; None for views that are not seen again
+    render: int | None  # which of its renders this is; None for views that are not seen again
     rng: np.random.Generator
 
 
@@ -73,15 +73,35 @@ class StepBatches:
         return (batch.to(device) for batch in loader)
 
     def plan(self, step: int) -> Iterator[Slot]:
-        recipe = self.recipe
         for slot in self.slots:
-            epoch, place = divmod(step * recipe.objects_per_step + slot, len(self.views))
-            index = int(_shuffle(recipe.seed, epoch, len(self.views))[place])
-            if recipe.renders_per_object and self.views.draws_afresh(index):
-                render = epoch % recipe.renders_per_object
-                yield Slot(index, render, np.random.default_rng([recipe.seed, 2, index, render]))
-            else:
-                yield Slot(index, None, np.random.default_rng([recipe.seed, 1, step, slot]))
+            yield self._slot(step, slot, self._turn_in_pool(step, slot) if self.recipe.pool else step)
+
+    def leaving(self, step: int) -> Iterator[Slot]:
+        """The renders that drop out of the pool at this step, and that no later step uses."""
+        for slot in self.slots if self.recipe.pool else ():
+            turns, is_fresh = self._pool(step, slot)
+            if is_fresh and turns.start > 0:
+                yield self._slot(step, slot, turns.start - 1)
+
+    def _slot(self, step: int, slot: int, turn: int) -> Slot:
+        """The object that the walk gives a slot on its turn of this number."""
+        recipe = self.recipe
+        epoch, place = divmod(turn * recipe.objects_per_step + slot, len(self.views))
+        index = int(_shuffle(recipe.seed, epoch, len(self.views))[place])
+        if (recipe.renders_per_object or recipe.pool) and self.views.draws_afresh(index):
+            render = epoch % recipe.renders_per_object if recipe.renders_per_object else epoch
+            return Slot(index, render, np.random.default_rng([recipe.seed, 2, index, render]))
+        return Slot(index, None, np.random.default_rng([recipe.seed, 1, step, slot]))
+
+    def _pool(self, step: int, slot: int) -> tuple[range, bool]:
+        """The turns in a slot's own part of the pool, so that ranks share no render; and whether the last is new."""
+        newest, wait = divmod(step + slot % self.recipe.pool_uses, self.recipe.pool_uses)
+        size = (self.recipe.pool or 0) // self.recipe.objects_per_step
+        return range(max(0, newest + 1 - size), newest + 1), wait == 0
+
+    def _turn_in_pool(self, step: int, slot: int) -> int:
+        turns, is_fresh = self._pool(step, slot)
+        return turns[-1 if is_fresh else np.random.default_rng([self.recipe.seed, 3, step, slot]).integers(len(turns))]
 
     def sample(self, slot: Slot) -> Sample:
         recipe = self.recipe
@@ -139,6 +159,6 @@ def mirrored(views: Views) -> Views:
     return Views(views.images[:, :, ::-1], views.rotations * np.array([1, -1, -1, 1], dtype=np.float32), None, geometry)
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=16)
 def _shuffle(seed: int, epoch: int, count: int) -> np.ndarray:
     return np.random.default_rng([seed, 0, epoch]).permutation(count)

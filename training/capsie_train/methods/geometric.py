@@ -14,7 +14,11 @@ from capsie_train.methods.base import Terms
 from capsie_train.methods.batches import Batch
 from capsie_train.methods.capsie_contrastive import AllPairsMethod
 from capsie_train.methods.disguise import disguised
-from capsie_train.views.view_set import GEOMETRY_CHANNELS, MASK, NORMAL, POINT, POSITION
+from capsie_train.methods.pair_losses import pair_errors
+from capsie_train.views.view_set import CLUTTERED_SCENES, GEOMETRY_CHANNELS, MASK, NORMAL, POINT, POSITION
+
+PAIR_TERMS = ("pair_rotation", "pair_bound")
+PAIR_WEIGHT = 2.0  # the stage's own weights learn from nothing else, so this only sets its pull on the parts
 
 
 class GeometricMethod(AllPairsMethod):
@@ -47,9 +51,16 @@ class GeometricMethod(AllPairsMethod):
             with no_autocast(model.device):
                 maps = disguised(maps, masks, model.projector.input_norm.running_mean)
         parts = model.projector.parts(maps)
+        outputs = model.projector.route(parts)
         with no_autocast(model.device):
-            terms = self._part_terms(parts, batch) if self.recipe.scene == "cluttered" else {}
-        return model.projector.route(parts), terms
+            terms = self._part_terms(parts, batch) if self.recipe.scene in CLUTTERED_SCENES else {}
+            if model.config.pair_layers:
+                errors = pair_errors(model, parts.packed(), *outputs, batch)
+                terms |= {
+                    name: (PAIR_WEIGHT, batch.gather(error).mean())
+                    for name, error in zip(PAIR_TERMS, errors, strict=True)
+                }
+        return outputs, terms
 
     def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
         weights = self.objective

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 CENTRE_WEIGHT = 0.3  # an object's centre is partly hidden, so an error that all its cells share counts less
-MATCHED_CELLS = 32  # of each view
+MATCHED_CELLS = 32  # of each view, or an eighth of them on a finer grid
 MATCH_RADIUS = 1.0  # in cell widths: cells whose surface points are further apart do not show the same part
 
 
@@ -29,7 +29,7 @@ def position_error(errors: Tensor, mask: Tensor) -> Tensor:
 
 def correspondence_error(descriptors: Tensor, points: Tensor, mask: Tensor, temperature: float) -> Tensor:
     """InfoNCE: cells of each view pick those of the next view that show the same point of the surface."""
-    count = min(MATCHED_CELLS, mask.shape[2])
+    count = min(max(MATCHED_CELLS, mask.shape[2] // 8), mask.shape[2])
     chosen = (mask + 0.5 * torch.rand_like(mask)).topk(count).indices.unsqueeze(3)
     queries, query_points = (values.take_along_dim(chosen, 2) for values in (descriptors, points))
     next_descriptors, next_points, next_mask = (values.roll(1, 1) for values in (descriptors, points, mask))

@@ -100,6 +100,28 @@ DINO = Recipe(
     precision="fast",
 )
 
+DINO_224 = replace(
+    DINO,
+    model=replace(
+        DINO.model,
+        blocks=(3, 6, 9, 12),
+        image_size=224,
+        full_positions=True,
+        neck_layers=3,
+        routed_activations=True,
+        pair_layers=3,
+    ),
+    objective=replace(DINO.objective, identity=0.3),
+    grows_from="capsie-dino",
+    scene="handheld",
+    objects_per_step=12,
+    renders_per_object=None,
+    pool=3072,
+    steps=960,
+    learning_rate=2e-3,
+    warmup=0.02,
+)
+
 RECIPES = {
     "quick": replace(
         FAST,
@@ -115,6 +137,7 @@ RECIPES = {
     "zoo": ZOO,
     "zoo-long": ZOO_LONG,
     "dino": DINO,
+    "dino-224": DINO_224,
     "finetune-dino": replace(
         DINO, encoder_weights=None, steps=300, learning_rate=1e-3, renders_per_object=None, int8_encoder=False
     ),

@@ -14,11 +14,22 @@ from capsie_hub.mesh.mesh import Mesh
 from capsie_train.render import random_scene, studio_scene
 from capsie_train.render.cluttered import scene as cluttered
 from capsie_train.render.cluttered.photographs import PhotographPool
+from capsie_train.render.cluttered.styles import STYLES, Style
 from capsie_train.render.meshes.cache import read_mesh
 from capsie_train.render.meshes.entry import MeshEntry
 from capsie_train.render.meshes.sources import Collection, collect, is_mesh_source
 from capsie_train.views.fingerprints import identifying_fields
-from capsie_train.views.view_set import EULER_ANGLES, SHAPES, UNLABELLED, Scene, Split, Up, Views, ViewSet
+from capsie_train.views.view_set import (
+    CLUTTERED_SCENES,
+    EULER_ANGLES,
+    SHAPES,
+    UNLABELLED,
+    Scene,
+    Split,
+    Up,
+    Views,
+    ViewSet,
+)
 
 __all__ = ["MeshViews", "is_mesh_source", "open_meshes"]
 
@@ -26,8 +37,7 @@ __all__ = ["MeshViews", "is_mesh_source", "open_meshes"]
 LOOK_VERSION = 1  # goes up whenever the same settings would give other pictures
 STUDIO_SHARE = 1 / 2  # of the samples of the mixed scene
 ALL_ROUND_SHARE = 1 / 4  # of the samples of the random scene; the views of the others lie near each other
-CLUTTERED_STUDIO_SHARE = 1 / 5  # of the samples of the cluttered scene, which are drawn in the 3DIEBench scene
-PRINT_SHARE, SHAPES_PRINT_SHARE = 0.25, 0.75  # of the meshes in the cluttered scene, and of the plain shapes there
+SHAPES_PRINT_SHARE = 0.75  # of the plain shapes in a cluttered scene
 SIZES = range(8, 2049)
 
 logger = logging.getLogger(__name__)
@@ -53,7 +63,7 @@ class Settings:
             raise CapsIEError(f"views is {self.views}. Ask for at least one.")
         if self.seed < 0:
             raise CapsIEError(f"seed is {self.seed}. Choose 0 or more.")
-        if self.translation and self.scene in ("random", "cluttered"):
+        if self.translation and self.scene in ("random", *CLUTTERED_SCENES):
             raise CapsIEError("Only the 3diebench scene has a translation. Choose that scene, or leave it out.")
 
     def identity(self) -> dict[str, Any]:
@@ -70,12 +80,13 @@ class Clutter:
 
     neighbours: Sequence[MeshEntry]
     photographs: PhotographPool
+    style: Style
 
     def subject(self, entry: MeshEntry, mesh: Mesh, size: int, rng: np.random.Generator) -> cluttered.Subject:
         picks = (self.neighbours[index] for index in rng.integers(len(self.neighbours), size=cluttered.NEIGHBOURS))
         others = [read_mesh(other, size) for other in picks if other.name != entry.name]
-        print_share = SHAPES_PRINT_SHARE if _is_plain_shape(entry) else PRINT_SHARE
-        return cluttered.random_subject(mesh, others, self.photographs, print_share, rng)
+        style = self.style._replace(printed=SHAPES_PRINT_SHARE) if _is_plain_shape(entry) else self.style
+        return cluttered.random_subject(mesh, others, self.photographs, style, rng)
 
 
 def _is_plain_shape(entry: MeshEntry) -> bool:
@@ -138,8 +149,8 @@ class MeshViews(ViewSet):
         content = (LOOK_VERSION, settings, self.names, [collection.digests[index] for index in chosen])
         narrowed = () if rotation_range == 90 else (float(rotation_range),)  # saved runs predate the range
         self.clutter = None
-        if settings.scene == "cluttered":
-            self.clutter = Clutter(self.entries, PhotographPool(backgrounds, split))
+        if settings.scene in CLUTTERED_SCENES:
+            self.clutter = Clutter(self.entries, PhotographPool(backgrounds, split), STYLES[settings.scene])
         pools = [] if self.clutter is None else [self.clutter.photographs]
         self.fingerprint = _hashed(*content, *narrowed, *(pool.fingerprint for pool in pools))
         self.sampled_fingerprint = _hashed(*content, *narrowed, *(pool.sampled_fingerprint for pool in pools))
@@ -157,7 +168,7 @@ class MeshViews(ViewSet):
         size, scene = self.settings.size, self.settings.scene
         mesh = read_mesh(self.entries[index], size)
         if self.clutter is not None and (
-            rng.random() >= CLUTTERED_STUDIO_SHARE or _is_plain_shape(self.entries[index])
+            rng.random() >= self.clutter.style.studio or _is_plain_shape(self.entries[index])
         ):
             among = self.clutter.subject(self.entries[index], mesh, size, rng)
             drawn = cluttered.random_rotations(among, count, rng)

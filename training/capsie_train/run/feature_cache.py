@@ -1,19 +1,20 @@
 """Batches for a frozen encoder, whose features of each view are computed once and kept on disk.
 
-A file holds one render of a mesh, or all the stored views of an object. Files appear whole, and any rank makes those
-that it does not find, so a run can stop at any moment and ranks need not share a disk. Features are rounded to int8
-whether they are stored or not, so what the cache holds never changes what a run learns.
+A file holds one render of a mesh, or all the stored views of an object. Files end in a checksum, and any rank makes
+those that it does not find whole, so a run can stop at any moment and ranks need not share a disk. Features are rounded
+to int8 whether they are stored or not, so what the cache holds never changes what a run learns.
 """
 
+import logging
 import shutil
+import zlib
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, save
 
 from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.precision import autocast, compute_dtype
@@ -26,8 +27,11 @@ from capsie_train.run.int8 import runs_int8, with_int8_encoder
 from capsie_train.views.fingerprints import fingerprint_of
 from capsie_train.views.view_set import GEOMETRY_CHANNELS
 
-CACHE_VERSION = 1  # part of the key, so other versions' files are never read
+CACHE_VERSION = 2  # part of the key, so other versions' files are never read
 IMAGES_AT_ONCE = 64
+CHECKSUM_BYTES = 4
+
+logger = logging.getLogger(__name__)
 
 
 class Fetched(NamedTuple):
@@ -49,7 +53,7 @@ class CacheReader:
 
     def fetch(self, slot: Slot) -> Fetched:
         batches = self.batches
-        render = slot.render or 0
+        render = 0 if batches.recipe.pool else slot.render or 0  # a pool keeps all of an object's renders, or none
         if (slot.index, render) not in self.files or (batches.recipe.same_rotation and slot.render is None):
             return Fetched(batches.sample(slot), None, slice(None))
         rows: list[int] | slice = slice(None)
@@ -57,12 +61,15 @@ class CacheReader:
         if slot.render is None:
             rows = batches.views.pick_views(slot.index, batches.recipe.views_per_object, slot.rng)
             mirror = batches.is_mirrored(slot)
-        path = self.folder / str(slot.index) / f"{render}{'-mirrored' if mirror else ''}.safetensors"
+        path = self.path(slot, mirror=mirror)
         if cached := _read(path):
             return Fetched(cached, None, rows)
         if slot.render is None:
             return Fetched(batches.as_sample(batches.views.read(slot.index), mirror=mirror), path, rows)
         return Fetched(batches.sample(slot), path, rows)
+
+    def path(self, slot: Slot, *, mirror: bool = False) -> Path:
+        return self.folder / str(slot.index) / f"{slot.render or 0}{'-mirrored' if mirror else ''}.features"
 
 
 class CachedBatches:
@@ -71,6 +78,7 @@ class CachedBatches:
         self.method = method
         self.steps = batches.steps
         self.in_int8 = method.recipe.int8_encoder and runs_int8(self.model.device)
+        self.can_write = True
         files, self.bytes = self._within(gigabytes * 1e9)
         self.reader = CacheReader(batches, cache_folder() / "training-features" / self._key(), files)
 
@@ -96,6 +104,9 @@ class CachedBatches:
         steps = range(first_step, self.steps)
         for step, fetched in zip(steps, read_ahead(self.reader, steps, workers=workers), strict=True):
             samples = [self.with_features(one) for one in fetched]
+            for slot in self.batches.leaving(step):
+                if slot.render is not None:
+                    self.reader.path(slot).unlink(missing_ok=True)
             batch = self.batches.join(samples, step).to(device)
             assert batch.maps is not None
             scales = torch.stack([sample["scales"] for sample in samples]).to(device)
@@ -107,9 +118,12 @@ class CachedBatches:
             return self.with_features(Fetched(cached, None, rows))
         if "maps" not in sample:
             sample = sample | self._encode(sample["images"]) | {"images": sample["images"][:, :0, :0]}
-        if path is not None:
-            with atomic_path(path) as partial:
-                save_file({name: values.contiguous() for name, values in sample.items()}, partial)
+        if path is not None and self.can_write:
+            try:
+                _write(path, sample)
+            except OSError as error:
+                self.can_write = False
+                logger.warning("%s The run goes on more slowly, computing the features that are not stored.", error)
         return {name: values[rows] for name, values in sample.items()}
 
     @torch.no_grad()
@@ -135,13 +149,14 @@ class CachedBatches:
         view_bytes += 2 * GEOMETRY_CHANNELS * grid[0] * grid[1] if grid else 0
         files = set()
         total = 0
+        pooled = (recipe.pool or 0) / len(views)  # the renders of each object that the pool holds, on average
         for render in range(recipe.renders_per_object or 1):
             for index in range(len(views)):
                 if views.draws_afresh(index):
-                    count = recipe.views_per_object if recipe.renders_per_object else 0
+                    count = recipe.views_per_object * (1 if recipe.renders_per_object else pooled)
                 else:
                     count = 0 if render else int(views.view_counts[index]) * (1 + recipe.mirror)
-                if count and total + (size := count * view_bytes + 1024) <= bound:
+                if count and total + (size := int(count * view_bytes) + 1024) <= bound:
                     files.add((index, render))
                     total += size
         return files, total
@@ -154,13 +169,26 @@ class CachedBatches:
             weights_key(self.model.encoder),
             [config.encoder, config.blocks, config.mean, config.std, self.method.reads_embedding],
             [self.batches.views.fingerprint, self.batches.grid],
-            [recipe.seed, recipe.views_per_object, recipe.same_rotation, recipe.mirror],
+            [recipe.seed, recipe.views_per_object, recipe.same_rotation, recipe.mirror, recipe.pool is None],
             [str(compute_dtype(self.model.device, recipe.precision)), self.in_int8],
         )
 
 
+def _write(path: Path, sample: Sample) -> None:
+    content = save({name: values.contiguous() for name, values in sample.items()})
+    with atomic_path(path) as partial:
+        partial.write_bytes(content + _checksum(content))
+
+
 def _read(path: Path) -> Sample | None:
+    """None if the file is missing or damaged."""
     try:
-        return load_file(path)
-    except (OSError, SafetensorError):
+        stored = path.read_bytes()
+    except OSError:
         return None
+    content = stored[:-CHECKSUM_BYTES]
+    return load(content) if content and stored[-CHECKSUM_BYTES:] == _checksum(content) else None
+
+
+def _checksum(content: bytes) -> bytes:
+    return zlib.crc32(content).to_bytes(CHECKSUM_BYTES, "big")

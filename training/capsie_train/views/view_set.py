@@ -11,7 +11,8 @@ import numpy as np
 from capsie_hub.errors import CapsIEError
 
 Split = Literal["train", "val", "all"]
-Scene = Literal["3diebench", "random", "mixed", "cluttered"]  # where meshes are drawn
+Scene = Literal["3diebench", "random", "mixed", "cluttered", "handheld"]  # where meshes are drawn
+CLUTTERED_SCENES = ("cluttered", "handheld")  # among photographs and other objects; their samples have geometry
 Up = Literal["x", "y", "z", "-x", "-y", "-z"]  # the axis that points up in mesh files
 
 PROCEDURAL = BUILTIN, SHAPES = ("builtin", "builtin-shapes")  # the words that name sources of generated meshes

@@ -11,10 +11,9 @@ from scipy.spatial.transform import Rotation
 from capsie_hub.images import fit_image
 from capsie_hub.mesh.mesh import Mesh
 from capsie_train.render.builtin.solids import frame_along, unit
+from capsie_train.render.cluttered.styles import Style
 from capsie_train.render.random_scene import OUTLINE_POINTS, world_to_camera
 
-# For each way to frame: its share of the views, and the least and most of the picture's width that the object spans.
-FRAMINGS = np.array([(0.63, 0.74, 1.0), (0.19, 0.55, 0.8), (0.08, 0.34, 0.6), (0.03, 0.16, 0.34), (0.07, 1.0, 1.4)])
 SHORTEST_FOCAL = 1.8  # in half widths: a field of view of 58 degrees
 
 
@@ -25,20 +24,23 @@ class Framing(NamedTuple):
     span: float  # the object's share of the picture's width
 
 
-def walk_round(count: int, rng: np.random.Generator) -> Rotation:
-    """World to camera for the views of one object: mostly near each other, and upright in under half of the cases."""
+def walk_round(count: int, style: Style, rng: np.random.Generator) -> Rotation:
+    """World to camera for the views of one object: mostly near each other, and often rolled."""
     base = np.array([rng.uniform(0, 360), math.degrees(math.asin(rng.uniform(-0.25, 1))), 0])
     reach = (rng.uniform(28, 60), 28, 7) if rng.random() < 0.8 else (130, 50, 15)
-    angles = base + rng.uniform(-1, 1, (count, 3)) * reach
+    steps = rng.uniform(-1, 1, (count, 3)) * reach
+    if style.hardly_turned and rng.random() < style.hardly_turned:
+        steps *= rng.uniform(0.1, 0.4)
+    angles = base + steps
     kind = rng.random()
-    if kind < 0.5:  # one roll for all the views, or one for each
-        angles[:, 2] += rng.uniform(0, 360, count if kind < 0.28 else 1)
+    if kind < style.rolled:  # one roll for each view, or one for all
+        angles[:, 2] += rng.uniform(0, 360, count if kind < 0.56 * style.rolled else 1)
     return world_to_camera(angles)
 
 
-def frame(mesh: Mesh, matrix: np.ndarray, distance: float, rng: np.random.Generator) -> Framing:
+def frame(mesh: Mesh, matrix: np.ndarray, distance: float, style: Style, rng: np.random.Generator) -> Framing:
     """`matrix` takes the mesh to the axes of a camera that looks straight at it, from `distance` or further."""
-    _, least, most = FRAMINGS[rng.choice(len(FRAMINGS), p=FRAMINGS[:, 0])]
+    _, least, most = rng.choice(style.framings, p=[share for share, _, _ in style.framings])
     span = rng.uniform(least, most)
     distance = max(distance, SHORTEST_FOCAL / span)
     points = matrix.astype(np.float32) @ mesh.vertices[:: 1 + len(mesh.vertices) // OUTLINE_POINTS].T

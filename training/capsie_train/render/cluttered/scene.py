@@ -20,13 +20,15 @@ from capsie_train.render.backgrounds import random_background
 from capsie_train.render.cluttered.camera import Framing, frame, photographed, walk_round
 from capsie_train.render.cluttered.photographs import PhotographPool
 from capsie_train.render.cluttered.printing import printed, weathered
+from capsie_train.render.cluttered.styles import Style
 from capsie_train.render.geometry import surface_geometry
 from capsie_train.render.random_scene import random_finish, random_lights
-from capsie_train.views.view_set import MASK, Views
+from capsie_train.views.view_set import MASK, POINT, Views
 
 NEIGHBOURS = 3
 NO_FLOOR = Floor((0.0, 0.0, 1.0), 1.0, is_lit=False, shadow=0.0)
 MOST_HIDDEN = 0.45  # of the object, by one in front of it
+MOST_THICKENING = 8
 
 
 @dataclass(frozen=True)
@@ -34,31 +36,36 @@ class Subject:
     """What stays the same between the views of one object."""
 
     mesh: Mesh
-    stretch: np.ndarray  # (3,) along the object's axes, at most 1
+    stretch: np.ndarray  # (3,) along the object's axes
     finish: Finish
     rest: Rotation  # object to world: how it lies
     distance: float  # of the camera, in radii of the object
     neighbours: Sequence[Mesh]
     photographs: PhotographPool
+    style: Style
 
 
 def random_subject(
-    mesh: Mesh, neighbours: Sequence[Mesh], photographs: PhotographPool, print_share: float, rng: np.random.Generator
+    mesh: Mesh, neighbours: Sequence[Mesh], photographs: PhotographPool, style: Style, rng: np.random.Generator
 ) -> Subject:
     finish = random_finish(rng)
-    if rng.random() < print_share:
+    if rng.random() < style.printed:
         mesh = printed(mesh, photographs, rng)
         finish = Finish(gloss=finish.gloss)
-    elif rng.random() < 0.4:
+    elif rng.random() < style.weathered:
         mesh = weathered(mesh, photographs, rng)
     stretch = np.exp(rng.uniform(-0.2, 0.2, 3))
+    stretch /= stretch.max()
+    if style.thickened and rng.random() < style.thickened:
+        extents = np.ptp(mesh.vertices, axis=0) + 1e-6
+        stretch *= (rng.uniform(0.3, 0.7) * extents.max() / extents).clip(1, MOST_THICKENING)
     rest = Rotation.from_quat(rng.standard_normal(4)) if rng.random() < 0.15 else Rotation.identity()
     distance = math.exp(rng.uniform(math.log(2.6), math.log(12)))
-    return Subject(mesh, stretch / stretch.max(), finish, rest, distance, neighbours, photographs)
+    return Subject(mesh, stretch, finish, rest, distance, neighbours, photographs, style)
 
 
 def random_rotations(subject: Subject, count: int, rng: np.random.Generator) -> list[Rotation]:
-    return list(walk_round(count, rng) * subject.rest)
+    return list(walk_round(count, subject.style, rng) * subject.rest)
 
 
 def views(subject: Subject, rotations: Sequence[Rotation], size: int, rngs: Sequence[np.random.Generator]) -> Views:
@@ -70,7 +77,7 @@ def views(subject: Subject, rotations: Sequence[Rotation], size: int, rngs: Sequ
 def _picture(subject: Subject, rotation: Rotation, size: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
     mesh = subject.mesh
     matrix = rotation.as_matrix()
-    framing = frame(mesh, matrix * subject.stretch, subject.distance * rng.uniform(1, 1.2), rng)
+    framing = frame(mesh, matrix * subject.stretch, subject.distance * rng.uniform(1, 1.2), subject.style, rng)
     position = framing.distance * framing.aim[:, 2]
     to_camera = framing.aim @ matrix @ subject.rest.as_matrix().T
     up = to_camera[:, 2]
@@ -94,6 +101,7 @@ def _picture(subject: Subject, rotation: Rotation, size: int, rng: np.random.Gen
     drawn = draw(mesh, shot)
     image = drawn.image
     geometry = surface_geometry(mesh, shot, drawn, framing.aim)
+    geometry[..., POINT] *= subject.stretch.max()  # thickening hardly changes the object's radius
     if is_crowded and rng.random() < 0.65:
         in_front = replace(_beside(shot, framing, to_camera, rng, nearer=True), background=image)
         covered = draw(subject.neighbours[-1], in_front)

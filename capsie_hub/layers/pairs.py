@@ -1,0 +1,142 @@
+"""The pair stage, which corrects the capsules' rotation between two views by matching their parts.
+
+Depth that is guessed from one picture comes out too flat, and with it every turn in depth. How the parts move between
+two pictures shows what one picture cannot. Both views are first rolled until the capsules' answer is a turn about the
+y axis, so the stage has nothing to learn about roll.
+"""
+
+from typing import NamedTuple
+
+import torch
+from timm.models.vision_transformer import Block
+from torch import Tensor, nn
+from torch.nn.functional import normalize, pad
+
+from capsie_hub.config import NECK_HEAD_WIDTH
+from capsie_hub.rotations import canonical, inverse, multiply, to_matrix
+
+WIDTH = 96
+QUERIES = 128  # the cells of the first view that are looked for in the second
+FEATURES = 60
+MATCH_TEMPERATURE = 0.05
+GUIDANCE = 2.0  # a guided match loses this much logit for each square radius from where the capsules expect it
+FURTHEST = 9.0  # in square radii; beyond it the softmax would give subnormal numbers, which are slow
+GOLDEN_RATIO = (5**0.5 - 1) / 2
+
+
+class Cells(NamedTuple):
+    """The parts of some views. Lengths are in radii of the outline, and count from its centre."""
+
+    seen: Tensor  # (N, cells, 1)
+    confidence: Tensor  # (N, cells, 1)
+    vectors: Tensor  # (N, cells, 3, 3): its place in the picture, its position and its normal
+    descriptors: Tensor  # (N, cells, 48)
+
+
+class PairStage(nn.Module):
+    places: Tensor
+    order: Tensor
+
+    def __init__(self, layers: int, places: Tensor) -> None:
+        super().__init__()
+        self.places = nn.Buffer(places, persistent=False)
+        # The cells that rank highest in this order lie evenly over any region.
+        self.order = nn.Buffer(torch.arange(len(places)) * GOLDEN_RATIO % 1, persistent=False)
+        self.trust = nn.Linear(2, 1)
+        self.input_norm = nn.BatchNorm1d(FEATURES, affine=False)
+        self.embed = nn.Sequential(nn.Linear(FEATURES, WIDTH), nn.GELU(), nn.Linear(WIDTH, WIDTH))
+        blocks = [Block(WIDTH, WIDTH // NECK_HEAD_WIDTH, 2.0, qkv_bias=True) for _ in range(layers)]
+        self.blocks = nn.Sequential(*blocks, nn.LayerNorm(WIDTH))
+        self.hidden = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU())
+        self.answer = nn.Parameter(torch.zeros(WIDTH + 1, 4))  # with its bias; at first it corrects nothing
+
+    def forward(self, a: Tensor, b: Tensor, rotations: Tensor, cues: Tensor) -> tuple[Tensor, Tensor]:
+        """The corrected (N, 4) rotations, and (N,) degrees that their errors stay below in two cases of three.
+
+        `a` and `b` are `Parts.packed`. `cues` is (N, 2): how well the poses agree, and how well the activations do.
+        """
+        roll_a, half_turn, roll_b = _rolls_and_half_turn(rotations)
+        first, summary_a = self._cells(a, roll_a)
+        second, summary_b = self._cells(b, inverse(roll_b))
+        chosen = (first.seen[..., 0] + self.order / 2).topk(min(QUERIES, len(self.order))).indices
+        first = Cells._make(values[torch.arange(len(a), device=a.device).unsqueeze(1), chosen] for values in first)
+        turn = to_matrix(multiply(half_turn, half_turn))
+
+        expected = first.vectors[:, :, 1:] @ turn.mT.unsqueeze(1)
+        positions = second.vectors[:, :, 1]
+        logits = torch.baddbmm(
+            (second.seen + 1e-6).log().mT, first.descriptors / MATCH_TEMPERATURE, second.descriptors.mT
+        )
+        nearness = torch.baddbmm(-positions.square().sum(2).unsqueeze(1), 2 * expected[:, :, 0], positions.mT)
+        guided_logits = logits.add(nearness.clamp_min_(-FURTHEST), alpha=GUIDANCE)
+        free, guided = (_matches(one, first, second, expected) for one in (logits, guided_logits))
+        weights = first.seen * self.trust(guided[..., -2:]).sigmoid()
+        fit, residuals = _affine_fit(first.vectors, guided[..., :2], weights)
+
+        whole = torch.cat([turn[:, 0, ::2], cues, summary_a, summary_b, fit], dim=1)
+        own = [first.seen, first.confidence, first.vectors[:, :, 0, :2], first.vectors[:, :, 1:].flatten(2)]
+        tokens = torch.cat([*own, free, guided, residuals, whole.unsqueeze(1).expand(-1, chosen.shape[1], -1)], dim=2)
+        tokens = self.blocks(self.embed(self.input_norm(tokens.flatten(0, 1)).view_as(tokens)))
+        pooled = (tokens * _shares(first.seen)).sum(1)
+        step, logit = (pad(self.hidden(pooled), (0, 1), value=1) @ self.answer).split([3, 1], dim=1)
+        correction = normalize(pad(step / 4, (0, 1), value=1))
+        corrected = multiply(multiply(roll_b, half_turn), multiply(correction, multiply(half_turn, roll_a)))
+        return corrected, 180 * (logit[:, 0] - 1).sigmoid()
+
+    def both_ways(self, a: Tensor, b: Tensor, rotations: Tensor, cues: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean of the answers from a to b and from b to a, so that swapping the views inverts the rotation."""
+        there, bound = self(a, b, rotations, cues)
+        back, other_bound = self(b, a, inverse(rotations), cues)
+        return canonical(normalize(there + inverse(back))), (bound * other_bound).sqrt()
+
+    def _cells(self, packed: Tensor, roll: Tensor) -> tuple[Cells, Tensor]:
+        """Also (N, 2): the size of the outline, and how clearly there is an object."""
+        seen, confidence, vectors, descriptors = packed.split([1, 1, 6, packed.shape[2] - 8], dim=2)
+        seen = seen.detach()  # the mask has a loss of its own
+        shares = _shares(seen)
+        places = self.places - (shares * self.places).sum(1, keepdim=True)
+        radius = ((shares * places.square()).sum((1, 2), keepdim=True) + 1e-3).sqrt()
+        vectors = torch.stack([places / radius, vectors[..., :3] / radius, vectors[..., 3:]], dim=2)
+        rolled = (vectors.flatten(1, 2) @ to_matrix(roll).mT).view_as(vectors)
+        summary = torch.cat([radius[:, 0].log(), (shares * seen).sum(1)], dim=1)
+        return Cells(seen, confidence, rolled, descriptors), summary
+
+
+def _rolls_and_half_turn(rotations: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Euler's ZYZ angles, as quaternions in the order in which they apply. The turn about y is halved."""
+    x, y, z, w = rotations.unbind(1)
+    total = torch.atan2(z, w)
+    difference = torch.atan2(-x, y)
+    turn = 2 * torch.atan2(x.hypot(y), z.hypot(w))
+
+    def about(axis: int, angles: Tensor) -> Tensor:
+        quaternions = torch.zeros_like(rotations)
+        quaternions[:, axis] = (angles / 2).sin()
+        quaternions[:, 3] = (angles / 2).cos()
+        return quaternions
+
+    return about(2, total - difference), about(1, turn / 2), about(2, total + difference)
+
+
+def _matches(logits: Tensor, first: Cells, second: Cells, expected: Tensor) -> Tensor:
+    """(N, queries, 16): each soft match's shift, position and normal, their misfits, its blur and its likeness."""
+    places = second.vectors[:, :, 0]
+    values = torch.cat([second.vectors.flatten(2), places.square().sum(2, keepdim=True)], dim=2)
+    place, surface, square = (logits.softmax(2) @ values).split([3, 6, 1], dim=2)
+    blur = (square - place.square().sum(2, keepdim=True)).clamp_min(0).add(0.003).log()
+    likeness = (logits.detach().amax(2, keepdim=True) - 1 / MATCH_TEMPERATURE) / 4
+    shift = (place - first.vectors[:, :, 0])[..., :2]
+    return torch.cat([shift, surface, surface - expected.flatten(2), blur, likeness], dim=2)
+
+
+def _affine_fit(vectors: Tensor, shifts: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Ridge regression of the shifts on place and depth: its (N, 8) coefficients, and its residuals."""
+    inputs = torch.cat([vectors[:, :, 0, :2], vectors[:, :, 1, 2:], torch.ones_like(weights)], dim=2)
+    weighted = (inputs * _shares(weights)).mT
+    ridge = 0.01 * torch.eye(4, dtype=inputs.dtype, device=inputs.device)
+    coefficients = torch.linalg.solve_ex(weighted @ inputs + ridge, weighted @ shifts).result
+    return coefficients.flatten(1), shifts - inputs @ coefficients
+
+
+def _shares(weights: Tensor) -> Tensor:
+    return normalize(weights + 1e-6, p=1)

@@ -1,0 +1,36 @@
+"""How the two cluttered scenes differ."""
+
+from typing import NamedTuple
+
+
+class Style(NamedTuple):
+    # For each way to frame: its share of the views, and the least and most of the width that the object spans.
+    framings: tuple[tuple[float, float, float], ...]
+    studio: float  # the share of the samples that are drawn in the 3DIEBench scene
+    printed: float  # the share of the meshes that get print; plain shapes have their own
+    weathered: float  # the share of the others that get stains
+    rolled: float  # the share of the objects whose views are not upright
+    hardly_turned: float  # the share of the objects whose views are only a few degrees apart
+    thickened: float  # the share of the objects whose thin axes are stretched, since panels and rods show little depth
+
+
+STYLES = {
+    "cluttered": Style(
+        framings=((0.63, 0.74, 1.0), (0.19, 0.55, 0.8), (0.08, 0.34, 0.6), (0.03, 0.16, 0.34), (0.07, 1.0, 1.4)),
+        studio=0.2,
+        printed=0.25,
+        weathered=0.4,
+        rolled=0.5,
+        hardly_turned=0.0,
+        thickened=0.0,
+    ),
+    "handheld": Style(
+        framings=((0.6, 0.76, 1.0), (0.14, 0.55, 0.8), (0.06, 0.34, 0.6), (0.03, 0.16, 0.34), (0.17, 1.0, 1.8)),
+        studio=0.08,
+        printed=0.33,
+        weathered=0.6,
+        rolled=0.4,
+        hardly_turned=0.1,
+        thickened=0.7,
+    ),
+}
