@@ -17,17 +17,17 @@ from capsie_hub.images import Images
 from capsie_hub.images.transform import Transform
 from capsie_hub.inference import in_eval_mode, model_batches, require_masks, run_batches
 from capsie_hub.layers.encoders.backbones import Features, create_encoder, encoder_features, trial_features
-from capsie_hub.layers.predictors import comparable, create_hue_predictor, create_predictor
+from capsie_hub.layers.predictors import create_hue_predictor, create_predictor
 from capsie_hub.layers.projectors import PROJECTORS
 from capsie_hub.precision import Precision, resolve_device
 from capsie_hub.provenance import note_origin
-from capsie_hub.rotation_search import search_rotations
+from capsie_hub.relative import look_at, rotations_between
 from capsie_hub.rotations import RotationLike, as_quaternions
 from capsie_hub.store.card import default_card
 from capsie_hub.store.checkpoint import complete_unpickled, first_non_finite, load_model
 from capsie_hub.store.registry import find_model
 from capsie_hub.store.storage import reduce_precision, write_folder
-from capsie_hub.uncertainty import RelativeRotations, Seen, error_bounds, look_at
+from capsie_hub.uncertainty import RelativeRotations
 
 PREDICT_BATCH = 4096
 
@@ -246,19 +246,16 @@ class CapsIE(nn.Module):
         A symmetric object has several answers: `modes=k` returns the best k as (N, k, 4), with their (N, k) scores
         and `uncertainty`: the angle in degrees that the best one's error stays below in about two cases of three.
         """
-        predictor = self._rotation_predictor()
+        self._rotation_predictor()
         first, second = (look_at(self, self._pixels(images, 64, crop)) for images in (a, b))
         counts = (len(first.poses), len(second.poses))
         if counts[0] != counts[1] and 1 not in counts:
             raise CapsIEError(f"a holds {counts[0]} images and b {counts[1]}. Pass equally many, or one of either.")
-        first, second = (Seen._make(side) for side in zip(*map(torch.broadcast_tensors, first, second), strict=True))
-        poses = (comparable(predictor, seen.poses).to(self.device) for seen in (first, second))
-        found = search_rotations(predictor, *poses, modes=1 if modes is None else modes)
+        count = counts[1] if counts[0] == 1 else counts[0]
+        first, second = (seen.repeated(count) for seen in (first, second))
         if modes is None:
-            return found.rotations[:, 0].cpu()
-        result = RelativeRotations(*(values.cpu() for values in found))
-        result.uncertainty = error_bounds(self.config, first, second, result)
-        return result
+            return rotations_between(self, first, second, bounded=False).rotations[:, 0]
+        return rotations_between(self, first, second, modes)
 
     def _pixels(self, images: Images, batch_size: int, crop: bool) -> Iterator[Tensor]:
         return (batch.pixels for batch in model_batches(self, images, batch_size=batch_size, crop=crop))

@@ -3,11 +3,11 @@
 A pair of views gives a few cues, such as how well the best rotation fits and how many others fit nearly as well. A
 small network, fitted on renders of objects that the zoo's models never trained on, turns them into an angle that the
 error stays below in 68% of the cases, as it would below one standard deviation. Rare half turns would rule a mean.
+A model with a pair stage gives that angle itself.
 """
 
 import functools
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from safetensors.torch import load_file
@@ -15,14 +15,10 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from capsie_hub.config import ModelConfig
-from capsie_hub.inference import run_batches
 from capsie_hub.layers.predictors import WignerPredictor
 from capsie_hub.rotation_search import RotationModes, even_rotations
 from capsie_hub.rotations import to_matrix
 from capsie_hub.store.zoo import WEIGHTS_FOLDER
-
-if TYPE_CHECKING:
-    from capsie_hub.model import CapsIE
 
 CALIBRATION_FILE = WEIGHTS_FOLDER / "uncertainty.safetensors"
 COVERAGE = 0.68
@@ -38,11 +34,16 @@ class RelativeRotations(RotationModes):
 
 
 class Seen(NamedTuple):
-    """What the cues need of each picture."""
+    """What a relative rotation and its uncertainty need of each picture."""
 
     poses: Tensor
     activations: Tensor
     contrast: Tensor  # (N,)
+    cells: Tensor | None = None  # for a pair stage
+
+    def repeated(self, count: int) -> "Seen":
+        """One picture's values for `count` pairs, without a copy."""
+        return Seen._make(None if values is None else values.expand(count, *values.shape[1:]) for values in self)
 
 
 class Calibration(nn.Sequential):
@@ -53,14 +54,6 @@ class Calibration(nn.Sequential):
 
     def forward(self, cues: Tensor) -> Tensor:
         return 180 * super().forward(cues).squeeze(1).sigmoid()
-
-
-def look_at(model: "CapsIE", batches: Iterable[Tensor]) -> Seen:
-    def look(model: "CapsIE", batch: Tensor) -> Seen:
-        invariant, poses = model.head(model.features(batch, embed=False))
-        return Seen(poses, poses if invariant is None else invariant, picture_contrast(batch))
-
-    return Seen._make(run_batches(model, batches, look))
 
 
 def picture_contrast(batch: Tensor) -> Tensor:
@@ -86,22 +79,21 @@ def rotation_cues(a: Seen, b: Seen, best: RotationModes) -> Tensor:
     # A symmetric object's poses also match themselves after a turn.
     symmetries = torch.stack([_spreads(poses, poses, unturned) for poses in (first, second)])
     strengths = torch.stack([seen.poses.flatten(1).square().mean(1).add(1e-6).log() for seen in (a, b)])
-    identities = [seen.activations - 1 / seen.activations.shape[1] for seen in (a, b)]
     cues = [
         best.scores[:, 0],
         2 * rotations[:, 3].clamp(0, 1).acos(),
         to_matrix(rotations)[:, 2, 2],  # a roll about the camera's axis hides nothing, however large it is
         *strengths.aminmax(dim=0),
-        torch.cosine_similarity(identities[0], identities[1]),
+        likeness(a.activations, b.activations),
         (torch.minimum(a.contrast, b.contrast) + 0.02).log(),
     ]
     return torch.cat([torch.stack(cues, dim=1), _spreads(first, second, rotations), *symmetries.aminmax(dim=0)], dim=1)
 
 
-def pair_cues(scores: Tensor, activations_a: Tensor, activations_b: Tensor) -> Tensor:
-    """(N, 2): what the pair stage is told of the capsules."""
+def likeness(activations_a: Tensor, activations_b: Tensor) -> Tensor:
+    """(N,): near 1 for two views of one object."""
     even = 1 / activations_a.shape[1]
-    return torch.stack([scores, torch.cosine_similarity(activations_a - even, activations_b - even)], dim=1)
+    return torch.cosine_similarity(activations_a - even, activations_b - even)
 
 
 def _spreads(first: Tensor, second: Tensor, centres: Tensor) -> Tensor:

@@ -2,21 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 import torch
 from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import Tensor
 from tqdm import tqdm
 
 from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.probe.fitting import fit, seeded
-from capsie_hub.rotation_search import search_rotations
+from capsie_hub.relative import capsule_rotations, look_at
 from capsie_hub.rotations import angle_between, relative
 from capsie_hub.store.files import atomic_path
 from capsie_hub.store.storage import write_tensors
-from capsie_hub.uncertainty import CALIBRATION_FILE, COVERAGE, Calibration, Seen, look_at, rotation_cues
+from capsie_hub.uncertainty import CALIBRATION_FILE, Calibration, Seen, rotation_cues
+from capsie_train.methods.pair_losses import GUESS_DEGREES, bound_error
 from capsie_train.render import studio_scene
 from capsie_train.render.backgrounds import random_background
 from capsie_train.render.builtin.shapes import build_shape
@@ -27,7 +27,6 @@ from capsie_train.render.turntable import turntable_views
 from capsie_train.views.view_set import EULER_ANGLES, Scene, Views
 
 VIEWS = 5
-GUESS_DEGREES = 150  # the error of an unrelated pair: a random rotation is nearer in 68% of the cases
 FIRST_SEED = 10_000  # of plain shapes, beyond those that training and the evaluation use
 
 
@@ -44,13 +43,10 @@ def calibrate(models: list[str], /, *, data: list[str], backgrounds: Path, objec
     config = loaded[0].config
     if any((model.config.projector, model.config.predictor) != (config.projector, "wigner") for model in loaded):
         raise CapsIEError("The models must have one kind of projector, and the Wigner predictor. Name fewer.")
+    if any(model.config.pair_layers for model in loaded):
+        raise CapsIEError("A model with a pair stage learns its uncertainty in training. Leave it out.")
     groups = list(tqdm(_groups(data, backgrounds, config.image_size, objects), "Drawing", objects, disable=None))
     cues, errors = map(torch.cat, zip(*(_examples(model, groups) for model in loaded), strict=True))
-
-    def pinball(degrees: Tensor, errors: Tensor, progress: float) -> Tensor:
-        """Least where `degrees` is that quantile of the errors. The logarithm makes small errors count too."""
-        excess = (errors + 10).log() - (degrees + 10).log()
-        return 50 * torch.maximum(COVERAGE * excess, (COVERAGE - 1) * excess).mean()
 
     with seeded(0):
         network = Calibration()
@@ -61,7 +57,7 @@ def calibrate(models: list[str], /, *, data: list[str], backgrounds: Path, objec
             epochs=100,
             batch_size=len(cues) // 16 + 1,
             learning_rate=0.02,
-            loss=pinball,
+            loss=lambda degrees, errors, _: 50 * bound_error(degrees, errors).mean(),
             weight_decay=0.003,
             anneal=True,
         )
@@ -117,8 +113,8 @@ def _examples(model: CapsIE, groups: Sequence[Views]) -> tuple[Tensor, Tensor]:
     starts = VIEWS * torch.arange(len(groups))
     within = (torch.triu_indices(VIEWS, VIEWS, 1).unsqueeze(1) + starts.unsqueeze(1)).flatten(1)
     first, second = torch.cat([within, torch.stack([starts, starts.roll(1)])], dim=1)
-    a, b = (Seen._make(values[rows] for values in seen) for rows in (first, second))
-    best = search_rotations(cast(nn.Module, model.predictor), a.poses, b.poses)
+    a, b = (Seen(seen.poses[rows], seen.activations[rows], seen.contrast[rows]) for rows in (first, second))
+    best = capsule_rotations(model, a.poses, b.poses)
     errors = angle_between(best.rotations[:, 0], relative(rotations[first], rotations[second], "camera"))
     errors[-len(groups) :] = GUESS_DEGREES
     return rotation_cues(a, b, best), errors

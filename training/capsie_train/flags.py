@@ -28,6 +28,8 @@ PROJECTOR_SETTINGS = {
     "primary_kernel": ("capsule",),
     "standardize_poses": ("capsule",),
     "neck_layers": ("geometric",),
+    "routed_activations": ("geometric",),
+    "pair_layers": ("geometric",),
     "projector_width": ("geometric", "mlp", "split", "dual"),
 }
 # The settings of the objective that only shape other terms, and the weights of those terms.

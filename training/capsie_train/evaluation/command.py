@@ -30,6 +30,7 @@ def evaluate(
     photographs: Path | None = None,
     photograph_split: Split = "all",
     gallery_view: str | None = None,
+    crop: bool = False,
     rivals: bool = False,
     print_photographs: Path | None = None,
     image_size: int | None = None,
@@ -54,6 +55,7 @@ def evaluate(
         photographs: A folder with views.csv, or ETH-80, for the tasks on photographs. By default the first in --data.
         photograph_split: Which photographed objects to score. Choose val if the model trained on the others.
         gallery_view: The file name of each object's reference view in the identity task. By default its first.
+        crop: Crop each photograph to the object that the model finds in it, as crop=True does.
         rivals: Also score frozen DINOv2, which is downloaded, and raw pixels on the photographs.
         print_photographs: A folder of pictures to print on rendered cans and boxes, for the task printed.
         image_size: The input size of a timm encoder. By default the size it was trained at.
@@ -72,7 +74,7 @@ def evaluate(
 
         others = {"data": data, "preset": preset != "quick", "tasks": tasks, "skip": skip, "photographs": photographs}
         others |= {"photograph-split": photograph_split != "all", "gallery-view": gallery_view, "up": up != "y"}
-        others |= {"image-size": image_size, "rivals": rivals, "print-photographs": print_photographs}
+        others |= {"image-size": image_size, "rivals": rivals, "print-photographs": print_photographs, "crop": crop}
         return evaluate_bop(
             model,
             bop,
@@ -96,6 +98,7 @@ def evaluate(
             photographs=photographs,
             photograph_split=photograph_split,
             gallery_view=gallery_view,
+            crop=crop,
             rivals=rivals,
             print_photographs=print_photographs,
             image_size=image_size,

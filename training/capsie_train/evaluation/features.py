@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.inference import in_eval_mode
-from capsie_hub.probe.features import CAPSULE_GRID, read_features
+from capsie_hub.probe.features import CAPSULE_GRID, CELLS, read_features
 from capsie_train.data.loading import read_ahead
 from capsie_train.views.view_set import LIGHT_HUE, ViewSet
 
@@ -70,7 +70,7 @@ def array_shapes(model: CapsIE, names: Collection[str]) -> dict[str, tuple[int, 
 
 
 def stored_dtype(name: str) -> np.dtype:
-    return np.dtype(np.float16 if name == CAPSULE_GRID else np.float32)  # the grid is most of the cache
+    return np.dtype(np.float16 if name in (CAPSULE_GRID, CELLS) else np.float32)  # the grids are most of the cache
 
 
 def encode_objects(

@@ -7,10 +7,11 @@ from pathlib import Path, PurePosixPath
 import torch
 from torch import Tensor
 
-from capsie_hub import CapsIEError, ModelConfig
+from capsie_hub import CapsIE, CapsIEError
+from capsie_hub.images.cropping import DETAIL
 from capsie_train.data.readers import find_reader
 from capsie_train.data.sources import open_views
-from capsie_train.evaluation.made_sets import PrintedContainers, UpsideDown
+from capsie_train.evaluation.made_sets import Cropped, PrintedContainers, UpsideDown
 from capsie_train.evaluation.presets import Preset, choose
 from capsie_train.views.view_set import Split, Up, ViewSet
 
@@ -39,7 +40,7 @@ def first_table(data: Sequence[str | Path]) -> str | Path | None:
 
 
 def open_inputs(
-    config: ModelConfig,
+    model: CapsIE,
     preset: Preset,
     data: Sequence[str | Path],
     up: Up,
@@ -47,9 +48,12 @@ def open_inputs(
     photograph_split: Split,
     gallery_view: str | None,
     print_photographs: str | Path | None,
+    crop: bool,
 ) -> Inputs:
-    def opened(sources: Sequence[str | Path], split: Split, up: Up = "y") -> ViewSet:
-        return open_views(sources, split, image_size=config.image_size, resize=config.resize, up=up)
+    config = model.config
+
+    def opened(sources: Sequence[str | Path], split: Split, up: Up = "y", detail: int = 1) -> ViewSet:
+        return open_views(sources, split, image_size=detail * config.image_size, resize=config.resize, up=up)
 
     inputs = Inputs()
     if data:
@@ -65,7 +69,8 @@ def open_inputs(
     else:
         inputs.lacking |= dict.fromkeys(("train", "val"), "no --data was given")
     if photographs is not None:
-        inputs.add("photographs", opened([photographs], photograph_split))
+        pictures = opened([photographs], photograph_split, detail=DETAIL if crop else 1)
+        inputs.add("photographs", Cropped(pictures, model) if crop else pictures)
         inputs.add("upside-down", UpsideDown(inputs.sets["photographs"]))
         inputs.gallery_views = _gallery_views(Path(photographs).expanduser(), inputs.sets["photographs"], gallery_view)
     elif gallery_view is not None:

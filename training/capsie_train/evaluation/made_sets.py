@@ -4,11 +4,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import torch
 from scipy.spatial.transform import Rotation
 
+from capsie_hub import CapsIE
+from capsie_hub.images.cropping import crop_to_objects
 from capsie_train.views.fingerprints import fingerprint_of
 from capsie_train.views.view_set import Views, ViewSet
 
+CROPS_AT_ONCE = 32
 PRINTED_OBJECTS = 200
 PRINTED_TURN = 30
 FIRST_SEED = 5000  # beyond those of the shapes that training sees
@@ -29,6 +33,32 @@ class UpsideDown(ViewSet):
         seen = self.upright.read(index, views)
         rotations = Rotation.from_quat([0, 0, 1, 0]) * Rotation.from_quat(seen.rotations)
         return Views(seen.images[:, ::-1, ::-1].copy(), rotations.as_quat().astype(np.float32))
+
+
+class Cropped(ViewSet):
+    """Large pictures, each cut to the object that a model finds, as with `crop=True`."""
+
+    def __init__(self, large: ViewSet, model: CapsIE) -> None:
+        self.large = large
+        self.model = model
+        self.names = large.names
+        self.labels = large.labels
+        self.classes = large.classes
+        self.view_counts = large.view_counts
+        self.fingerprint = fingerprint_of("cropped", large.fingerprint)
+        self._crops: dict[int, Views] = {}  # several tasks read them, and each costs passes of the encoder
+
+    def read(self, index: int, views: Sequence[int] | None = None) -> Views:
+        if index not in self._crops:
+            numbers = torch.arange(int(self.view_counts[index])).split(CROPS_AT_ONCE)
+            blocks = [self._cut(self.large.read(index, block.tolist())) for block in numbers]
+            self._crops[index] = Views(*map(np.concatenate, zip(*blocks, strict=True)))
+        rows = slice(None) if views is None else list(views)
+        return Views(self._crops[index].images[rows], self._crops[index].rotations[rows])
+
+    def _cut(self, large: Views) -> tuple[np.ndarray, np.ndarray]:
+        crops = crop_to_objects(torch.from_numpy(large.images), self.model.config.image_size, self.model.masks)
+        return crops.numpy(), large.rotations
 
 
 class PrintedContainers(ViewSet):

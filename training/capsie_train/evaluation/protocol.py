@@ -12,7 +12,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from capsie_hub import CapsIE, CapsIEError
-from capsie_hub.probe.features import CAPSULE_GRID
+from capsie_hub.inference import require_masks
+from capsie_hub.probe.features import CAPSULE_GRID, CELLS
 from capsie_train.data.sources import open_views
 from capsie_train.distributed import World, join_world
 from capsie_train.evaluation.cache import cached_features, model_key
@@ -45,6 +46,7 @@ def evaluate_model(
     photographs: str | Path | None = None,
     photograph_split: Split = "all",
     gallery_view: str | None = None,
+    crop: bool = False,
     rivals: bool = False,
     print_photographs: str | Path | None = None,
     image_size: int | None = None,
@@ -69,15 +71,21 @@ def evaluate_model(
     photographs = photographs or first_table(data)
     if rivals and photographs is None:
         raise CapsIEError("--rivals are scored on photographs. Name a folder of them in --photographs.")
+    if crop and (photographs is None or rivals):
+        raise CapsIEError(
+            "--crop applies to --photographs, and not to --rivals, which find no object. Change the flags."
+        )
     if photograph_split != "all" and photographs is None:
         logger.warning("--photograph-split has no effect: no photographs were given.")
 
     with join_world(device) as world:
         with world.first_rank_first():
             subject = load_subject(model, image_size, world.device)
+            if crop:
+                require_masks(subject, "cannot crop. Leave --crop out, or use")
             chosen = select_tasks(subject, tasks, skip)
             inputs = open_inputs(
-                subject.config, settings, data, up, photographs, photograph_split, gallery_view, print_photographs
+                subject, settings, data, up, photographs, photograph_split, gallery_view, print_photographs, crop
             )
         if rivals:
             check_rivals_fit(inputs.sets["photographs"])
@@ -86,7 +94,7 @@ def evaluate_model(
         lacking = lacking_in(subject) | inputs.lacking
         reasons = {name: [lacking[need] for need in task.needs if need in lacking] for name, task in chosen.items()}
         possible = {name: task for name, task in chosen.items() if not reasons[name]}
-        sets = _extract(subject, inputs, possible, world, workers)
+        sets = _extract(subject, inputs, possible, world, 0 if crop else workers)  # cropping runs the model
     if not world.is_first:
         return {}
 
@@ -109,7 +117,8 @@ def evaluate_model(
         "model": {"source": None if model is subject else str(model), "key": model_key(subject)},
         "data": [str(source) for source in data],
         "up": up,
-        "photographs": photographs and {"source": str(photographs), "split": photograph_split, "gallery": gallery_view},
+        "photographs": photographs
+        and {"source": str(photographs), "split": photograph_split, "gallery": gallery_view, "crop": crop},
         "preset": {"name": preset if isinstance(preset, str) else "custom", **asdict(settings)},
         "sets": {name: inputs.sizes[name] | {"fingerprint": sets[name].views.fingerprint} for name in sets},
         "scores": scores,
@@ -124,14 +133,14 @@ def evaluate_model(
 def _extract(
     model: CapsIE, inputs: Inputs, tasks: dict[str, Task], world: World, workers: int | None
 ) -> dict[str, Features]:
-    """All the vectors, so that a later evaluation finds them cached; the large grid only if a task reads it."""
+    """All the vectors, so that a later evaluation finds them cached; the large grids only if a task reads them."""
     if workers is None:
         workers = 0 if model.device.type == "cpu" else min(GPU_WORKERS, os.cpu_count() or 1)
     sets = {}
     for name, views in inputs.sets.items():
         needs = {need for task in tasks.values() if name in task.needs for need in task.needs}
         if needs:
-            features = (*VECTORS, CAPSULE_GRID) if CAPSULE_GRID in needs else VECTORS
+            features = [*VECTORS, *(grid for grid in (CAPSULE_GRID, CELLS) if grid in needs)]
             sets[name] = cached_features(model, views, features, world, workers=workers)
     return sets
 

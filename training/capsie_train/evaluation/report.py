@@ -11,6 +11,9 @@ METRICS = {  # title, decimals
     "r2_paper": ("R^2, the paper's formula", 3),
     "r2": ("R^2, per component", 3),
     "median_degrees": ("median error, degrees", 1),
+    "depth_ratio": ("turn in depth, share of the truth", 2),
+    "capsules_median_degrees": ("capsules alone: median error, degrees", 1),
+    "capsules_depth_ratio": ("capsules alone: turn in depth", 2),
     "mrr": ("MRR", 3),
     "h@1": ("H@1", 3),
     "h@5": ("H@5", 3),
@@ -66,6 +69,8 @@ def _conditions(results: dict[str, Any]) -> list[str]:
         lines.append(f"{SETS[name]}: {', '.join(counts)}")
         if name == "photographs":
             lines[-1] += f"; {photographs['source']}, gallery view {photographs['gallery'] or 0}"
+            if photographs.get("crop"):
+                lines[-1] += ", each cropped to the object that the model finds"
             if results["data"] and photographs["source"] in results["data"] and photographs["split"] != "val":
                 lines[-1] += ". If the model trained on some of them, pass --photograph-split val"
     if results.get("rivals"):

@@ -6,7 +6,7 @@ from torch import Tensor
 from capsie_hub import CapsIE
 from capsie_hub.rotation_search import search_rotations
 from capsie_hub.rotations import angle_between, relative
-from capsie_hub.uncertainty import COVERAGE, pair_cues
+from capsie_hub.uncertainty import COVERAGE, likeness
 from capsie_train.methods.batches import Batch
 
 GUESS_DEGREES = 150  # the error of an unrelated pair: a random rotation is nearer in 68% of the cases
@@ -33,7 +33,7 @@ def pair_errors(
     first = torch.cat([first, first, first[:, :1]], dim=1).flatten()
     poses = poses.detach().nan_to_num()  # a step that is not finite must reach the trainer, which skips it
     found = search_rotations(model.predictor, poses[first], poses[second])
-    cues = pair_cues(found.scores[:, 0], activations.detach()[first], activations.detach()[second])
+    cues = torch.stack([found.scores[:, 0], likeness(activations[first], activations[second]).detach()], dim=1)
     a, b = (cells.index_select(0, rows) for rows in (first, second))
     corrected, bounds = model.projector.pairs(a, b, found.rotations[:, 0].to(cells.dtype), cues.to(cells.dtype))
 

@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import normalize
 
 from capsie_hub import CapsIE
-from capsie_hub.inference import in_eval_mode
 from capsie_hub.layers.predictors import comparable
-from capsie_hub.rotation_search import search_rotations
-from capsie_hub.rotations import angle_between, relative
+from capsie_hub.probe.features import CELLS
+from capsie_hub.relative import capsule_rotations, rotations_between
+from capsie_hub.rotation_search import RotationModes
+from capsie_hub.rotations import angle_between, relative, to_matrix
+from capsie_hub.uncertainty import Seen
 from capsie_train.evaluation.features import Features
 from capsie_train.evaluation.metrics import mean_rotation_distance, nearest_payoff, rank_scores, rotation_distances
 from capsie_train.evaluation.tasks.scores import Score, Scores, Unsupported
@@ -21,6 +22,8 @@ PHOTOGRAPH_DEGREES = (20, 60)
 GALLERY_BLOCK = 1024
 CPU_QUERY_BLOCK = 2048  # each block of queries reads the whole gallery
 GPU_QUERY_BLOCK = 65536
+PAIR_BLOCK = 512
+DEPTH_DEGREES = 10  # a smaller turn in depth would give a ratio of noise
 
 
 def from_first_view(features: Features) -> Tensor:
@@ -91,15 +94,50 @@ def prediction_retrieval_error(model: CapsIE, source: Features, galleries: Seque
     return {"pre": Score(torch.cat(errors).mean().item(), mean_rotation_distance(targets, torch.cat(entries)))}
 
 
-def rotation_errors(model: CapsIE, features: Features, pairs: Tensor) -> tuple[Tensor, Tensor]:
-    """In degrees: how far apart each pair's views are, and how far off `relative_rotation` is."""
+def seen_pairs(
+    model: CapsIE, features: Features, pairs: Tensor, contrast: Tensor | None = None
+) -> Iterator[list[Seen]]:
+    """Both sides of the pairs, a block at a time. `contrast` has a value for each row; only the uncertainty reads it."""
+    contrast = torch.zeros(len(features.owners)) if contrast is None else contrast
+    identity = "activations" if model.config.has_capsules else "poses"
+
+    def seen(rows: Tensor) -> Seen:
+        cells = features.take(CELLS, rows) if model.config.pair_layers else None
+        return Seen(observed_poses(model, features, rows), features.take(identity, rows), contrast[rows], cells)
+
+    return ([seen(rows) for rows in block.unbind(1)] for block in pairs.split(PAIR_BLOCK))
+
+
+def relative_rotations(model: CapsIE, features: Features, pairs: Tensor) -> tuple[Scores, tuple[Tensor, Tensor]]:
+    """The scores of `relative_rotation` and, in degrees, how far apart each pair's views are and how far off it is.
+
+    Chance is answering "no rotation".
+    """
     pairs = pairs[pairs[:, 0] != pairs[:, 1]]
     if not len(pairs):
         raise Unsupported("no object has two views")
-    predictor = in_eval_mode(cast(nn.Module, model.predictor))
-    found = []
     first, second = features.take("rotations", pairs).unbind(1)
-    for part in pairs.split(CPU_QUERY_BLOCK):
-        poses = (observed_poses(model, features, rows).to(model.device) for rows in part.unbind(1))
-        found.append(search_rotations(predictor, *poses).rotations[:, 0].cpu())
-    return angle_between(first, second), angle_between(torch.cat(found), relative(first, second, model.config.frame))
+    truth = relative(first, second, model.config.frame)
+    angles = angle_between(first, second)
+    answers: dict[str, Sequence[RotationModes]] = {
+        "": [rotations_between(model, a, b, bounded=False) for a, b in seen_pairs(model, features, pairs)]
+    }
+    if model.config.pair_layers:
+        answers["capsules_"] = [
+            capsule_rotations(model, a.poses, b.poses) for a, b in seen_pairs(model, features, pairs)
+        ]
+    found = {prefix: torch.cat([block.rotations[:, 0] for block in blocks]) for prefix, blocks in answers.items()}
+    scores = {}
+    is_deep = _depth_degrees(truth) >= DEPTH_DEGREES
+    for prefix, rotations in found.items():
+        median = angle_between(rotations, truth).quantile(0.5).item()
+        scores[f"{prefix}median_degrees"] = Score(median, angles.quantile(0.5).item())
+        if model.config.frame == "camera" and is_deep.any():
+            ratios = _depth_degrees(rotations[is_deep]) / _depth_degrees(truth[is_deep])
+            scores[f"{prefix}depth_ratio"] = Score(ratios.quantile(0.5).item(), 0.0)
+    return scores, (angles, angle_between(found[""], truth))
+
+
+def _depth_degrees(rotations: Tensor) -> Tensor:
+    """How far each rotation turns the camera's axis."""
+    return to_matrix(rotations)[:, 2, 2].clamp(-1, 1).acos().rad2deg()

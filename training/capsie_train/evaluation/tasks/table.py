@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from capsie_hub import CapsIE, CapsIEError
-from capsie_hub.probe.features import CAPSULE_GRID
+from capsie_hub.probe.features import CAPSULE_GRID, CELLS
 from capsie_train.evaluation.features import HALVES, VECTORS, Features, array_shapes
 from capsie_train.evaluation.presets import Preset
 from capsie_train.evaluation.tasks.invariance import capsules_in_use, identity, one_shot_identity
@@ -17,10 +17,10 @@ from capsie_train.evaluation.tasks.retrieval import (
     from_first_view,
     moderate_turns,
     prediction_retrieval_error,
-    rotation_errors,
+    relative_rotations,
     view_retrieval,
 )
-from capsie_train.evaluation.tasks.scores import Score, Scores
+from capsie_train.evaluation.tasks.scores import Scores
 from capsie_train.evaluation.tasks.uncertainty import error_detection
 
 PRINTED_TASK = "printed/relative-rotation"
@@ -46,9 +46,8 @@ class Evaluation:
         return prediction_retrieval_error(self.model, self.sets[source], [self.sets[name] for name in galleries])
 
     def relative_rotation(self, *, source: str) -> Scores:
-        """Chance is answering "no rotation"."""
-        self.errors[source] = angles, errors = rotation_errors(self.model, self.sets[source], self._pairs(source))
-        return {"median_degrees": Score(errors.quantile(0.5).item(), angles.quantile(0.5).item())}
+        scores, self.errors[source] = relative_rotations(self.model, self.sets[source], self._pairs(source))
+        return scores
 
     def identity(self, *, source: str, feature: str) -> Scores:
         if source == "photographs":
@@ -66,7 +65,7 @@ class Evaluation:
 
 
 class Task(NamedTuple):
-    needs: tuple[str, ...]  # sets, features, "predictor" and "labels"
+    needs: tuple[str, ...]  # sets, features, "predictor" and "labels". Only a model with a pair stage has cells
     run: Callable[[Evaluation], Scores]
 
 
@@ -99,7 +98,8 @@ def _table() -> dict[str, Task]:
         )
     tasks["photographs/uncertainty"] = Task(("photographs", "predictor", "activations"), Evaluation.uncertainty)
     tasks[PRINTED_TASK] = Task(("printed", "predictor"), partial(Evaluation.relative_rotation, source="printed"))
-    return tasks
+    with_stage = [name for name in tasks if name.endswith(("relative-rotation", "uncertainty"))]
+    return tasks | {name: tasks[name]._replace(needs=(*tasks[name].needs, CELLS)) for name in with_stage}
 
 
 TASKS = _table()
