@@ -12,6 +12,7 @@ from capsie_train.render.builtin.shapes import SHAPES, build_shape
 from capsie_train.render.cluttered import scene
 from capsie_train.render.cluttered.photographs import PhotographPool
 from capsie_train.render.cluttered.printing import printed
+from capsie_train.render.cluttered.styles import STYLES
 from capsie_train.views.view_set import MASK, NORMAL, POINT, POSITION
 
 SIZE = 48
@@ -25,15 +26,17 @@ def photographs(tmp_path_factory):
     return folder
 
 
-def drawn(mesh, seed, count=12, neighbours=()):
+def drawn(mesh, seed, count=12, neighbours=(), style="cluttered"):
     rng = np.random.default_rng(seed)
-    subject = scene.random_subject(mesh, neighbours, PhotographPool(None, "all"), 0.5, rng)
+    subject = scene.random_subject(
+        mesh, neighbours, PhotographPool(None, "all"), STYLES[style]._replace(printed=0.5), rng
+    )
     return scene.views(subject, scene.random_rotations(subject, count, rng), SIZE, [rng] * count)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_positions_are_the_objects_points_under_the_views_rotation(seed):
-    views = drawn(build_shape("box", seed), seed, neighbours=[build_shape("can", 0)])
+@pytest.mark.parametrize(("seed", "style"), [(0, "cluttered"), (1, "cluttered"), (2, "cluttered"), (1, "handheld")])
+def test_positions_are_the_objects_points_under_the_views_rotation(seed, style):
+    views = drawn(build_shape("box", seed, style=style), seed, neighbours=[build_shape("can", 0)])
     for geometry, rotation in zip(views.geometry, Rotation.from_quat(views.rotations), strict=True):
         rows, columns = np.nonzero(geometry[..., MASK])
         seen = geometry[rows, columns]

@@ -1,8 +1,11 @@
 """Training on a frozen encoder: its features are computed once, and the cache never changes the result."""
 
+import errno
 import os
 import socket
+from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ import torch
 from capsie_hub import CapsIE, CapsIEError
 from capsie_train.data.sources import open_views
 from capsie_train.methods import create_method
+from capsie_train.methods.batches import StepBatches
 from capsie_train.pretrain import RunOptions, pretrain
 from capsie_train.recipes import RECIPES
 from capsie_train.run import feature_cache
@@ -30,6 +34,14 @@ TINY = replace(
     steps=6,
 )
 THREE_EXACT_STEPS = replace(TINY, steps=3, precision="full")  # bf16 rounds differently for each size of batch
+POOLED = replace(
+    TINY,
+    model=replace(TINY.model, full_positions=True, routed_activations=True, pair_layers=1),
+    scene="handheld",
+    renders_per_object=None,
+    pool=8,
+    pool_uses=2,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -45,11 +57,16 @@ def data(request, tmp_path):
     if request.param == "images":
         folder = write_views(tmp_path / "data")
         return folder, 4 * len(open_views([folder], "train", image_size=32))
-    (folder := tmp_path / "data").mkdir()
+    folder = write_meshes(tmp_path / "data")
+    return folder, 2 * 3 * len(open_views([folder], "train", image_size=32))
+
+
+def write_meshes(folder):
+    folder.mkdir()
     for height, name in enumerate(["ant", "bee", "cat", "dog", "eel"], 1):
         corners = f"v 0 0 0\nv 3 0 0\nv 0 {height} 0\nv 0 0 2\n"
         (folder / f"{name}.obj").write_text(corners + "f 1 3 2\nf 1 2 4\nf 1 4 3\nf 2 3 4\n")
-    return folder, 2 * 3 * len(open_views([folder], "train", image_size=32))
+    return folder
 
 
 def train(data, out, recipe=TINY, **options):
@@ -65,9 +82,9 @@ def test_each_view_is_encoded_once_and_the_cache_changes_nothing(data, tmp_path,
     first = train(folder, tmp_path / "first")
     assert sum(encoded) == views
 
-    damaged, *others = sorted(cache.rglob("*.safetensors"))
+    damaged, *others = sorted(cache.rglob("*.features"))
     whole = damaged.read_bytes()
-    damaged.write_bytes(whole[:100])
+    damaged.write_bytes(whole[:-100] + bytes(100))
     encoded.clear()
     again = train(folder, tmp_path / "again")
     assert len(encoded) == 1 and damaged.read_bytes() == whole
@@ -76,7 +93,7 @@ def test_each_view_is_encoded_once_and_the_cache_changes_nothing(data, tmp_path,
     for file in (damaged, *others):
         file.unlink()
     bounded = train(folder, tmp_path / "bounded", cache_gigabytes=2.5e-9 * len(whole))
-    assert 0 < sum(file.stat().st_size for file in cache.rglob("*.safetensors")) <= 2.5 * len(whole)
+    assert 0 < sum(file.stat().st_size for file in cache.rglob("*.features")) <= 2.5 * len(whole)
     torch.testing.assert_close(bounded, first, rtol=0, atol=1e-4)
 
     untrained = create_method(TINY, 0).models[0].state_dict()
@@ -84,8 +101,38 @@ def test_each_view_is_encoded_once_and_the_cache_changes_nothing(data, tmp_path,
     assert changed == {"projector"}
 
 
-def test_a_stopped_run_resumes_to_the_same_weights(tmp_path, monkeypatch):
+def test_a_full_cache_disk_slows_the_run_and_changes_nothing(tmp_path, cache, monkeypatch, caplog):
+    def full(path, content):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
     folder = write_views(tmp_path / "data")
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_bytes", full)
+        uncached = train(folder, tmp_path / "full", THREE_EXACT_STEPS)
+    assert caplog.text.count("goes on more slowly") == 1 and not list(cache.rglob("*.features"))
+    torch.testing.assert_close(uncached, train(folder, tmp_path / "roomy", THREE_EXACT_STEPS), rtol=0, atol=0)
+
+
+def test_a_pool_is_bounded_and_fresh_renders_keep_replacing_it(tmp_path):
+    views = open_views([write_meshes(tmp_path / "data")], "all", image_size=32)
+    recipe = replace(POOLED, pool=20, pool_uses=3)
+    ranks = [StepBatches(views, recipe, slots) for slots in (range(1), range(1, 4))]
+    uses = [Counter(), Counter()]
+    left = set()
+    for step in range(300):
+        for batches, counts in zip(ranks, uses, strict=True):
+            left |= {slot[:2] for slot in batches.leaving(step)}
+            planned = [slot[:2] for slot in batches.plan(step)]
+            assert not left.intersection(planned)
+            counts.update(planned)
+        assert len({*uses[0], *uses[1]} - left) <= 20
+    assert not uses[0].keys() & uses[1].keys()
+    assert len(uses[0]) + len(uses[1]) == pytest.approx(300 * 4 / 3, abs=4)
+
+
+@pytest.mark.parametrize("recipe", [TINY, POOLED], ids=["stored", "pooled"])
+def test_a_stopped_run_resumes_to_the_same_weights(recipe, tmp_path, cache, monkeypatch):
+    folder = (write_meshes if recipe.pool else write_views)(tmp_path / "data")
     step = Trainer.train_step
 
     def fail_at_the_fourth(trainer, batch):
@@ -95,29 +142,40 @@ def test_a_stopped_run_resumes_to_the_same_weights(tmp_path, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Trainer, "train_step", fail_at_the_fourth)
-        train(folder, tmp_path / "cut", save_minutes=0)
-    torch.testing.assert_close(train(folder, tmp_path / "cut"), train(folder, tmp_path / "whole"), rtol=0, atol=0)
+        train(folder, tmp_path / "cut", recipe, save_minutes=0)
+    resumed, whole = (train(folder, tmp_path / name, recipe) for name in ("cut", "whole"))
+    torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+    if recipe.pool:
+        assert len(list(cache.rglob("*.features"))) == recipe.pool and whole["projector.pairs.answer"].all()
 
 
-def as_rank(environment, folder, out):
+def as_rank(environment, recipe, folder, out):
     os.environ.update(environment)
     RunLog.draw_curves = lambda log: None
-    pretrain(THREE_EXACT_STEPS, RunOptions(out=out, data=(str(folder),), device="cpu", evaluate_objects=0))
+    pretrain(recipe, RunOptions(out=out, data=(str(folder),), device="cpu", evaluate_objects=0))
 
 
-def test_two_ranks_fill_one_cache_and_learn_what_one_does(tmp_path, cache):
-    folder = write_views(tmp_path / "data")
+def train_on_two_ranks(recipe, folder, out, cache):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}
     shared["CAPSIE_CACHE"] = str(cache.parent)
-    ranks = [start(as_rank, shared | {"RANK": str(rank)}, folder, tmp_path / "two") for rank in range(2)]
+    ranks = [start(as_rank, shared | {"RANK": str(rank)}, recipe, folder, out) for rank in range(2)]
     for rank in ranks:
         rank.join(200)
     assert [rank.exitcode for rank in ranks] == [0, 0]
-    files = {file: file.stat().st_mtime_ns for file in cache.rglob("*.safetensors")}
+    return {file: file.stat().st_mtime_ns for file in cache.rglob("*.features")}
+
+
+def test_two_ranks_keep_one_pool(tmp_path, cache):
+    assert len(train_on_two_ranks(POOLED, write_meshes(tmp_path / "data"), tmp_path / "two", cache)) == POOLED.pool
+
+
+def test_two_ranks_fill_one_cache_and_learn_what_one_does(tmp_path, cache):
+    folder = write_views(tmp_path / "data")
+    files = train_on_two_ranks(THREE_EXACT_STEPS, folder, tmp_path / "two", cache)
     one = train(folder, tmp_path / "one", THREE_EXACT_STEPS)
-    assert files and files == {file: file.stat().st_mtime_ns for file in cache.rglob("*.safetensors")}
+    assert files and files == {file: file.stat().st_mtime_ns for file in cache.rglob("*.features")}
     name = "projector.reduce.weight"
     torch.testing.assert_close(
         CapsIE.from_pretrained(tmp_path / "two").state_dict()[name], one[name], atol=1e-4, rtol=0

@@ -18,7 +18,7 @@ from capsie_train.evaluation.tasks.retrieval import (
     from_first_view,
     moderate_turns,
     prediction_retrieval_error,
-    rotation_errors,
+    relative_rotations,
     view_retrieval,
 )
 from capsie_train.evaluation.tasks.scores import Unsupported
@@ -133,10 +133,11 @@ def test_moderate_turns_and_their_errors(model):
     pairs = moderate_turns(features)
     expected = [[0, 2], [0, 3], [1, 3], [2, 0], [2, 3], [3, 0], [3, 1], [3, 2]]
     assert pairs.tolist() == expected + (np.array(expected) + 5).tolist()
-    angles, errors = rotation_errors(model, features, pairs)
+    scores, (angles, errors) = relative_rotations(model, features, pairs)
+    assert scores["depth_ratio"].value == pytest.approx(1, abs=0.02)
     assert angles[:3].tolist() == pytest.approx([20, 60, 50], abs=0.01)
     assert errors.max() < 1
-    assert rotation_errors(model, random(features), pairs)[1].median() > 60
+    assert relative_rotations(model, random(features), pairs)[0]["median_degrees"].value > 60
 
 
 def test_both_r2_formulas_on_the_papers_targets(model):

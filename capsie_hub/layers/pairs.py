@@ -21,6 +21,7 @@ FEATURES = 60
 MATCH_TEMPERATURE = 0.05
 GUIDANCE = 2.0  # a guided match loses this much logit for each square radius from where the capsules expect it
 FURTHEST = 9.0  # in square radii; beyond it the softmax would give subnormal numbers, which are slow
+SMALL_TURN = 0.02  # the sine of a quarter of the angle: about 5 degrees
 GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
@@ -79,7 +80,8 @@ class PairStage(nn.Module):
         tokens = self.blocks(self.embed(self.input_norm(tokens.flatten(0, 1)).view_as(tokens)))
         pooled = (tokens * _shares(first.seen)).sum(1)
         step, logit = (pad(self.hidden(pooled), (0, 1), value=1) @ self.answer).split([3, 1], dim=1)
-        correction = normalize(pad(step / 4, (0, 1), value=1))
+        fade = (half_turn[:, 1:2] / SMALL_TURN).clamp_max(1)  # without a turn there is no axis to roll the views to
+        correction = normalize(pad(fade * step / 4, (0, 1), value=1))
         corrected = multiply(multiply(roll_b, half_turn), multiply(correction, multiply(half_turn, roll_a)))
         return corrected, 180 * (logit[:, 0] - 1).sigmoid()
 

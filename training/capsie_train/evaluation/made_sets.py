@@ -12,6 +12,7 @@ from capsie_hub.images.cropping import crop_to_objects
 from capsie_train.views.fingerprints import fingerprint_of
 from capsie_train.views.view_set import Views, ViewSet
 
+CROP_VERSION = 1  # goes up whenever the same masks would give other crops
 CROPS_AT_ONCE = 32
 PRINTED_OBJECTS = 200
 PRINTED_TURN = 30
@@ -45,7 +46,7 @@ class Cropped(ViewSet):
         self.labels = large.labels
         self.classes = large.classes
         self.view_counts = large.view_counts
-        self.fingerprint = fingerprint_of("cropped", large.fingerprint)
+        self.fingerprint = fingerprint_of("cropped", CROP_VERSION, large.fingerprint)
         self._crops: dict[int, Views] = {}  # several tasks read them, and each costs passes of the encoder
 
     def read(self, index: int, views: Sequence[int] | None = None) -> Views:

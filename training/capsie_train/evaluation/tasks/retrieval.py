@@ -97,7 +97,7 @@ def prediction_retrieval_error(model: CapsIE, source: Features, galleries: Seque
 def seen_pairs(
     model: CapsIE, features: Features, pairs: Tensor, contrast: Tensor | None = None
 ) -> Iterator[list[Seen]]:
-    """Both sides of the pairs, a block at a time. `contrast` has a value for each row; only the uncertainty reads it."""
+    """Both sides of the pairs, a block at a time. Only the uncertainty reads `contrast`, one value a row."""
     contrast = torch.zeros(len(features.owners)) if contrast is None else contrast
     identity = "activations" if model.config.has_capsules else "poses"
 

@@ -23,7 +23,7 @@ from capsie_train.render.cluttered.printing import printed, weathered
 from capsie_train.render.cluttered.styles import Style
 from capsie_train.render.geometry import surface_geometry
 from capsie_train.render.random_scene import random_finish, random_lights
-from capsie_train.views.view_set import MASK, POINT, Views
+from capsie_train.views.view_set import MASK, Views
 
 NEIGHBOURS = 3
 NO_FLOOR = Floor((0.0, 0.0, 1.0), 1.0, is_lit=False, shadow=0.0)
@@ -36,7 +36,7 @@ class Subject:
     """What stays the same between the views of one object."""
 
     mesh: Mesh
-    stretch: np.ndarray  # (3,) along the object's axes
+    stretch: np.ndarray  # (3,) along the object's axes, at most 1
     finish: Finish
     rest: Rotation  # object to world: how it lies
     distance: float  # of the camera, in radii of the object
@@ -49,19 +49,27 @@ def random_subject(
     mesh: Mesh, neighbours: Sequence[Mesh], photographs: PhotographPool, style: Style, rng: np.random.Generator
 ) -> Subject:
     finish = random_finish(rng)
+    if style.thickened and rng.random() < style.thickened:
+        mesh = _thickened(mesh, rng.uniform(0.3, 0.7))
     if rng.random() < style.printed:
         mesh = printed(mesh, photographs, rng)
         finish = Finish(gloss=finish.gloss)
     elif rng.random() < style.weathered:
         mesh = weathered(mesh, photographs, rng)
     stretch = np.exp(rng.uniform(-0.2, 0.2, 3))
-    stretch /= stretch.max()
-    if style.thickened and rng.random() < style.thickened:
-        extents = np.ptp(mesh.vertices, axis=0) + 1e-6
-        stretch *= (rng.uniform(0.3, 0.7) * extents.max() / extents).clip(1, MOST_THICKENING)
     rest = Rotation.from_quat(rng.standard_normal(4)) if rng.random() < 0.15 else Rotation.identity()
     distance = math.exp(rng.uniform(math.log(2.6), math.log(12)))
-    return Subject(mesh, stretch, finish, rest, distance, neighbours, photographs, style)
+    return Subject(mesh, stretch / stretch.max(), finish, rest, distance, neighbours, photographs, style)
+
+
+def _thickened(mesh: Mesh, least: float) -> Mesh:
+    """Stretched until each of its sides is that share of the longest."""
+    extents = np.ptp(mesh.vertices, axis=0) + 1e-6
+    stretch = (least * extents.max() / extents).clip(1, MOST_THICKENING).astype(np.float32)
+    vertices = mesh.vertices * stretch
+    vertices *= np.linalg.norm(mesh.vertices, axis=1).max() / np.linalg.norm(vertices, axis=1).max()
+    normals = mesh.normals / stretch
+    return replace(mesh, vertices=vertices, normals=normals / (np.linalg.norm(normals, axis=1, keepdims=True) + 1e-9))
 
 
 def random_rotations(subject: Subject, count: int, rng: np.random.Generator) -> list[Rotation]:
@@ -101,7 +109,6 @@ def _picture(subject: Subject, rotation: Rotation, size: int, rng: np.random.Gen
     drawn = draw(mesh, shot)
     image = drawn.image
     geometry = surface_geometry(mesh, shot, drawn, framing.aim)
-    geometry[..., POINT] *= subject.stretch.max()  # thickening hardly changes the object's radius
     if is_crowded and rng.random() < 0.65:
         in_front = replace(_beside(shot, framing, to_camera, rng, nearer=True), background=image)
         covered = draw(subject.neighbours[-1], in_front)
