@@ -36,7 +36,7 @@ def drawn(mesh, seed, count=12, neighbours=(), style="cluttered"):
 
 @pytest.mark.parametrize(("seed", "style"), [(0, "cluttered"), (1, "cluttered"), (2, "cluttered"), (1, "handheld")])
 def test_positions_are_the_objects_points_under_the_views_rotation(seed, style):
-    views = drawn(build_shape("box", seed, style=style), seed, neighbours=[build_shape("can", 0)])
+    views = drawn(build_shape("box", seed), seed, neighbours=[build_shape("can", 0)], style=style)
     for geometry, rotation in zip(views.geometry, Rotation.from_quat(views.rotations), strict=True):
         rows, columns = np.nonzero(geometry[..., MASK])
         seen = geometry[rows, columns]

@@ -4,6 +4,7 @@ import copy
 from dataclasses import replace
 
 import pytest
+import timm
 import torch
 from torch.nn.functional import interpolate, normalize
 
@@ -104,7 +105,7 @@ def test_activations_are_the_weight_routed_to_each_capsule(model):
 @torch.no_grad()
 @pytest.mark.parametrize("size", [32, 48])
 def test_full_positions_are_resampled_once_without_antialiasing(model, size):
-    plain = CapsIE(tiny_config(**GEOMETRIC, image_size=size)).encoder.eval()
+    plain = timm.create_model("test_vit", num_classes=0, img_size=size).eval()
     weights = model.encoder.state_dict()
     first, grid = weights["pos_embed"].split([1, 100], dim=1)
     grid = interpolate(grid.mT.unflatten(2, (10, 10)), size // 16, mode="bicubic", antialias=False)

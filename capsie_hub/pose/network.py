@@ -1,19 +1,19 @@
 """What the estimator asks of a model. The model is shared, so nothing here changes it."""
 
-import copy
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from timm.layers import Format, PatchEmbed
+from timm.layers import PatchEmbed
 from timm.models import VisionTransformer
 from torch import Tensor
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.inference import in_eval_mode
 from capsie_hub.layers.encoders.backbones import encoder_features
+from capsie_hub.layers.encoders.positions import for_any_size
 from capsie_hub.model import CapsIE
 from capsie_hub.pose.camera import Photograph, Window
 from capsie_hub.precision import autocast, compute_dtype
@@ -49,7 +49,7 @@ class Network:
         early_channels = len(self._early_blocks) * encoder.embed_dim
         self.locating_channels = slice(early_channels - encoder.embed_dim, early_channels)  # the last early block
         self.ranking_channels = slice(-encoder.embed_dim, None)
-        self._encoder = _for_any_size(in_eval_mode(encoder))
+        self._encoder = for_any_size(in_eval_mode(encoder))
         self._projector = in_eval_mode(model.projector)
 
     @torch.no_grad()
@@ -74,15 +74,3 @@ class Network:
 
     def in_whole_patches(self, pixels: int) -> int:
         return self.patch * math.ceil(pixels / self.patch)
-
-
-def _for_any_size(encoder: Any) -> Any:
-    """A twin that shares the weights, set up as timm's `dynamic_img_size` does: it resamples the positions."""
-    embed = copy.copy(encoder.patch_embed)
-    embed.strict_img_size = False
-    embed.flatten = False
-    embed.output_fmt = Format.NHWC
-    twin = copy.copy(encoder)
-    twin._modules = {**encoder._modules, "patch_embed": embed}
-    twin.dynamic_img_size = True
-    return twin
