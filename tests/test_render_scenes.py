@@ -11,12 +11,12 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.mesh.drawing.draw import draw
-from capsie_hub.mesh.drawing.shading import Finish
 from capsie_train.cli import main
 from capsie_train.data.sources import open_views
 from capsie_train.methods.batches import mirrored
 from capsie_train.render import builtin, random_scene, studio_scene
+from capsie_train.render.drawing.draw import draw
+from capsie_train.render.drawing.shading import Finish
 from capsie_train.render.live import open_meshes
 from capsie_train.render.meshes import sources
 from capsie_train.render.meshes.cache import read_mesh

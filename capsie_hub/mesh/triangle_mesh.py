@@ -15,12 +15,12 @@ GREY = np.full(3, 0.7)  # of a surface that is given no colour
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Paint:
-    """What a file adds to its vertex colours. The fields are those of `Mesh`."""
+    """What a file adds to its vertex colours."""
 
-    uv: np.ndarray
-    textures: np.ndarray | None
-    face_textures: np.ndarray
-    opacity: np.ndarray
+    uv: np.ndarray  # (V, 2) float32, with v pointing up the texture
+    textures: np.ndarray | None  # (T, texels, 4) uint8 RGBA from `texture.pyramid`; they multiply the colours
+    face_textures: np.ndarray  # (F,) int32 index into `textures`, or -1 for none
+    opacity: np.ndarray  # (F,) float32 in 0..1
 
 
 class TriangleMesh:

@@ -1,4 +1,4 @@
-"""The software rasteriser and its shading."""
+"""The rasteriser behind `render`, and the textures, normals and vectors that the trainer's rasteriser shares."""
 
 from capsie_hub.mesh.drawing.compiled_cache import ensure_cache_for
 

@@ -22,15 +22,6 @@ def corner_normals(vertices: np.ndarray, faces: np.ndarray) -> np.ndarray:
     return _corner_normals(units, areas, np.argsort(places, kind="stable"), starts).reshape(-1, 3, 3)
 
 
-def smooth(vertices: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Split vertices along creases. Returns each new vertex's old index, the new faces, and the normals."""
-    normals = corner_normals(vertices, faces).reshape(-1, 3)
-    directions = np.rint((normals + 1) * 31).astype(np.int64) @ [1 << 12, 1 << 6, 1]
-    keys = faces.ravel().astype(np.int64) << 18 | directions
-    _, first, new_faces = np.unique(keys, return_index=True, return_inverse=True)
-    return faces.ravel()[first], new_faces.reshape(-1, 3).astype(np.int32), normals[first]
-
-
 @numba.njit(cache=True, nogil=True)
 def _corner_normals(units: np.ndarray, areas: np.ndarray, corners: np.ndarray, starts: np.ndarray) -> np.ndarray:
     """`corners[starts[p]:starts[p + 1]]` are the face corners at place p."""

@@ -9,7 +9,6 @@ import math
 import numba
 import numpy as np
 
-from capsie_hub.mesh.drawing.raster import BACK_TO_BACK, SAME_SIDE
 from capsie_hub.mesh.drawing.texture import full_side, look_up
 from capsie_hub.mesh.drawing.vectors import Vector, cross, dot, plus, scaled, unit
 
@@ -18,6 +17,9 @@ Edges = tuple[Vector, Vector, Vector]
 SLACK = 1e-7  # in pixels: a centre that lies on an edge belongs to the faces on both sides
 DARKENING = 0.5  # of a surface that is seen edge on
 SLANT = (0.08, 0.14)  # more of it for a surface that faces right or down, which sets a box's sides apart
+# Two faces coincide where their depths differ by less than these shares.
+SAME_SIDE = 2e-6  # then the first in the mesh is drawn
+BACK_TO_BACK = 2e-5  # then the one that faces the camera is drawn
 
 
 @numba.njit(cache=True, nogil=True, error_model="numpy")

@@ -3,14 +3,8 @@
 import math
 
 import numba
-import numpy as np
 
 Vector = tuple[float, float, float]
-
-
-def vector(values: np.ndarray | float) -> Vector:
-    x, y, z = np.full(3, values, dtype=np.float64).tolist()
-    return x, y, z
 
 
 @numba.njit(cache=True, nogil=True)
@@ -37,8 +31,3 @@ def plus(a: Vector, b: Vector, factor: float) -> Vector:
 @numba.njit(cache=True, nogil=True)
 def unit(a: Vector) -> Vector:
     return scaled(a, 1 / (math.sqrt(dot(a, a)) + 1e-20))
-
-
-@numba.njit(cache=True, nogil=True)
-def times(rows: tuple[Vector, Vector, Vector], a: Vector) -> Vector:
-    return dot(rows[0], a), dot(rows[1], a), dot(rows[2], a)

@@ -10,11 +10,11 @@ from typing import Any, get_args
 import numpy as np
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.mesh.mesh import Mesh
 from capsie_train.render import random_scene, studio_scene
 from capsie_train.render.cluttered import scene as cluttered
 from capsie_train.render.cluttered.photographs import PhotographPool
 from capsie_train.render.cluttered.styles import STYLES, Style
+from capsie_train.render.mesh import Mesh
 from capsie_train.render.meshes.cache import read_mesh
 from capsie_train.render.meshes.entry import MeshEntry
 from capsie_train.render.meshes.sources import Collection, collect, is_mesh_source

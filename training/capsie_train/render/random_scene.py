@@ -8,11 +8,10 @@ import numpy as np
 from scipy.ndimage import gaussian_filter
 from scipy.spatial.transform import Rotation
 
-from capsie_hub.mesh.drawing.draw import Shot, direction, draw, rows, to_bytes
-from capsie_hub.mesh.drawing.shading import Finish, Floor, Lights
-from capsie_hub.mesh.drawing.vectors import vector
-from capsie_hub.mesh.mesh import Mesh
 from capsie_train.render.backgrounds import as_row, random_background, random_colour
+from capsie_train.render.drawing.draw import Shot, direction, draw, rows, to_bytes
+from capsie_train.render.drawing.shading import Finish, Floor, Lights, vector
+from capsie_train.render.mesh import Mesh
 from capsie_train.views.latents import WORLD_TO_CAMERA
 from capsie_train.views.view_set import Views
 

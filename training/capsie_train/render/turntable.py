@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from capsie_hub.mesh.drawing.draw import Shot, draw, to_bytes
-from capsie_hub.mesh.drawing.shading import Finish
-from capsie_hub.mesh.mesh import Mesh
 from capsie_train.render.backgrounds import random_background
 from capsie_train.render.cluttered.scene import NO_FLOOR
+from capsie_train.render.drawing.draw import Shot, draw, to_bytes
+from capsie_train.render.drawing.shading import Finish
+from capsie_train.render.mesh import Mesh
 from capsie_train.render.random_scene import random_lights, world_to_camera
 from capsie_train.views.view_set import Views
 

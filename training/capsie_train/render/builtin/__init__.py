@@ -5,9 +5,9 @@ import zlib
 import numpy as np
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.mesh.mesh import Mesh
 from capsie_train.render.builtin import animals, furniture, household, vehicles
 from capsie_train.render.builtin.sketch import Sketch
+from capsie_train.render.mesh import Mesh
 
 _BUILDERS = {
     builder.__name__: builder

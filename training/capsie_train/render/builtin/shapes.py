@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from capsie_hub.mesh.mesh import Mesh
 from capsie_train.render.builtin import solids
 from capsie_train.render.builtin.sketch import Sketch
+from capsie_train.render.mesh import Mesh
 
 SIDES = 40
 

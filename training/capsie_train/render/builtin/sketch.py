@@ -8,8 +8,8 @@ from typing import Literal
 
 import numpy as np
 
-from capsie_hub.mesh.mesh import Mesh
 from capsie_train.render.builtin import solids
+from capsie_train.render.mesh import Mesh
 
 Point = tuple[float, float, float]
 Colour = tuple[float, float, float]

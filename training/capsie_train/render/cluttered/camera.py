@@ -9,9 +9,9 @@ from PIL import Image, ImageFilter
 from scipy.spatial.transform import Rotation
 
 from capsie_hub.images import fit_image
-from capsie_hub.mesh.mesh import Mesh
 from capsie_train.render.builtin.solids import frame_along, unit
 from capsie_train.render.cluttered.styles import Style
+from capsie_train.render.mesh import Mesh
 from capsie_train.render.random_scene import OUTLINE_POINTS, world_to_camera
 
 SHORTEST_FOCAL = 1.8  # in half widths: a field of view of 58 degrees

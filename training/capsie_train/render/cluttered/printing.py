@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from capsie_hub.mesh.drawing.texture import full_side, pyramid
-from capsie_hub.mesh.mesh import Mesh
 from capsie_train.render.cluttered.photographs import PhotographPool
+from capsie_train.render.mesh import Mesh
 
 PRINT_SIDE = 256
 MAX_FACES = 30_000  # printing gives every face its own vertices, which slows the drawing of a larger mesh

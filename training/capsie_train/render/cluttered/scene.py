@@ -12,16 +12,15 @@ import numpy as np
 from PIL import ImageFilter
 from scipy.spatial.transform import Rotation
 
-from capsie_hub.mesh.drawing.draw import Shot, draw
-from capsie_hub.mesh.drawing.shading import Finish, Floor
-from capsie_hub.mesh.drawing.vectors import vector
-from capsie_hub.mesh.mesh import Mesh
 from capsie_train.render.backgrounds import random_background
 from capsie_train.render.cluttered.camera import Framing, frame, photographed, walk_round
 from capsie_train.render.cluttered.photographs import PhotographPool
 from capsie_train.render.cluttered.printing import printed, weathered
 from capsie_train.render.cluttered.styles import Style
+from capsie_train.render.drawing.draw import Shot, draw
+from capsie_train.render.drawing.shading import Finish, Floor, vector
 from capsie_train.render.geometry import surface_geometry
+from capsie_train.render.mesh import Mesh
 from capsie_train.render.random_scene import random_finish, random_lights
 from capsie_train.views.view_set import MASK, Views
 

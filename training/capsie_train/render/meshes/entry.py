@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from capsie_hub.mesh.mesh import Mesh
+from capsie_train.render.mesh import Mesh
 
 # File axes to object axes. A Y-up file faces +Z, as glTF prescribes; a Z-up file faces -Y, as in Blender.
 ORIENTATIONS: dict[str, np.ndarray] = {

@@ -5,11 +5,8 @@ import math
 import numba
 import numpy as np
 
+from capsie_hub.mesh.drawing.pinhole import BACK_TO_BACK, SAME_SIDE
 from capsie_hub.mesh.drawing.texture import full_side, look_up
-
-# Two faces coincide where their depths differ by less than these shares.
-SAME_SIDE = 2e-6  # then the first in the mesh is drawn
-BACK_TO_BACK = 2e-5  # then the one that faces the camera is drawn
 
 
 @numba.njit(cache=True, nogil=True, error_model="numpy")

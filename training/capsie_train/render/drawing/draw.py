@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from capsie_hub.mesh.drawing.raster import project, rasterise
-from capsie_hub.mesh.drawing.shading import Finish, Floor, Lights, Rows, ShadowView, shade
-from capsie_hub.mesh.drawing.vectors import vector
-from capsie_hub.mesh.mesh import Mesh
+from capsie_train.render.drawing.raster import project, rasterise
+from capsie_train.render.drawing.shading import Finish, Floor, Lights, Rows, ShadowView, shade, vector
+from capsie_train.render.mesh import Mesh
 
 
 @dataclass(frozen=True)

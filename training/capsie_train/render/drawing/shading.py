@@ -7,7 +7,7 @@ import numba
 import numpy as np
 
 from capsie_hub.mesh.drawing.texture import full_side, look_up
-from capsie_hub.mesh.drawing.vectors import Vector, cross, dot, plus, scaled, times, unit
+from capsie_hub.mesh.drawing.vectors import Vector, cross, dot, plus, scaled, unit
 
 Rows = tuple[Vector, Vector, Vector]
 Corners = tuple[np.uint32, np.uint32, np.uint32]  # unsigned, which spares the check for negative indices
@@ -49,6 +49,16 @@ class ShadowView(NamedTuple):
     axes: Rows
     focal: float
     texel: float  # its width at the object
+
+
+def vector(values: np.ndarray | float) -> Vector:
+    x, y, z = np.full(3, values, dtype=np.float64).tolist()
+    return x, y, z
+
+
+@numba.njit(cache=True, nogil=True)
+def times(rows: Rows, a: Vector) -> Vector:
+    return dot(rows[0], a), dot(rows[1], a), dot(rows[2], a)
 
 
 @numba.njit(cache=True, nogil=True, error_model="numpy")
