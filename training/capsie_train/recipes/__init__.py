@@ -117,7 +117,7 @@ DINO_224 = replace(
     objects_per_step=12,
     renders_per_object=None,
     pool=3072,
-    steps=760,
+    steps=380,
     learning_rate=2e-3,
     warmup=0.02,
 )

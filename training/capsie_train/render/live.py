@@ -172,7 +172,9 @@ class MeshViews(ViewSet):
         ):
             among = self.clutter.subject(self.entries[index], mesh, size, rng)
             drawn = cluttered.random_rotations(among, count, rng)
-            return cluttered.views(among, [drawn[0]] * count if same_rotation else drawn, size, [rng] * count)
+            if same_rotation:
+                return cluttered.views(among, [drawn[0]] * count, size, [rng] * count)
+            return cluttered.views(among, drawn, size, cluttered.view_generators(among, count, rng))
         if scene == "random" or (scene == "mixed" and rng.random() >= STUDIO_SHARE):
             subject = random_scene.random_subject(rng)
             if rng.random() < ALL_ROUND_SHARE:

@@ -75,6 +75,14 @@ def random_rotations(subject: Subject, count: int, rng: np.random.Generator) -> 
     return list(walk_round(count, subject.style, rng) * subject.rest)
 
 
+def view_generators(subject: Subject, count: int, rng: np.random.Generator) -> list[np.random.Generator]:
+    """Views that share their surroundings teach that looking alike does not mean being turned alike."""
+    if subject.style.steady and rng.random() < subject.style.steady:
+        seed = rng.integers(2**63)
+        return [np.random.default_rng(seed) for _ in range(count)]
+    return [rng] * count
+
+
 def views(subject: Subject, rotations: Sequence[Rotation], size: int, rngs: Sequence[np.random.Generator]) -> Views:
     drawn = [_picture(subject, rotation, size, rng) for rotation, rng in zip(rotations, rngs, strict=True)]
     images, geometry = map(np.stack, zip(*drawn, strict=True))

@@ -11,6 +11,7 @@ class Style(NamedTuple):
     weathered: float  # the share of the others that get stains
     rolled: float  # the share of the objects whose views are not upright
     hardly_turned: float  # the share of the objects whose views are only a few degrees apart
+    steady: float  # the share of the objects whose views have one background, light and lens, as real captures do
     thickened: float  # the share of the objects whose thin axes are stretched, since panels and rods show little depth
 
 
@@ -22,6 +23,7 @@ STYLES = {
         weathered=0.4,
         rolled=0.5,
         hardly_turned=0.0,
+        steady=0.0,
         thickened=0.0,
     ),
     "handheld": Style(
@@ -31,6 +33,7 @@ STYLES = {
         weathered=0.6,
         rolled=0.4,
         hardly_turned=0.1,
+        steady=0.6,
         thickened=0.7,
     ),
 }
