@@ -45,9 +45,9 @@ def contact_sheet(rows: Sequence[Sequence[Cell]], *, size: int = 128, headings: 
     return sheet
 
 
-def caption_font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+def caption_font(size: int = _FONT_SIZE) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
     """A system font where there is one, since Pillow's own has only ASCII."""
     for name in ("DejaVuSans.ttf", "Arial.ttf", "arial.ttf"):
         with suppress(OSError):
-            return ImageFont.truetype(name, _FONT_SIZE - 1)
-    return ImageFont.load_default(_FONT_SIZE)
+            return ImageFont.truetype(name, size - 1)
+    return ImageFont.load_default(size)

@@ -80,6 +80,16 @@ def test_a_models_maps_lie_as_the_picture_does_and_sum_to_its_activations():
     assert model.capsule_maps(images)[:, :, 0, -1].sum(1).tolist() == pytest.approx([1] * 3)
 
 
+def test_the_geometric_heads_maps_share_out_each_cells_vote():
+    model, images = tiny_model(projector="geometric", projector_width=32, image_size=64), random_images(2, 64)
+    maps = model.capsule_maps(images)
+    parts = model.projector.parts(model.features(model.normalize(torch.from_numpy(images))).maps)
+    votes = model.masks(images) * parts.confidence.view(2, 4, 4)
+    assert maps.shape == (2, 4, 4, 4) and model.capsule_maps(images, crop=True).shape == maps.shape
+    torch.testing.assert_close(maps.sum(1), votes / votes.sum((1, 2), keepdim=True))
+    assert maps.argmax(1).flatten(1).equal((parts.descriptors @ model.projector.route_weight.T).argmax(2))
+
+
 def test_a_model_without_capsules_has_no_maps():
     with pytest.raises(CapsIEError, match="no capsules"):
         tiny_model(projector="mlp", projector_width=8, predictor="none").capsule_maps(random_images(1))

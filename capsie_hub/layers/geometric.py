@@ -148,6 +148,21 @@ class GeometricProjector(nn.Module):
         mixed = [values + mixing @ values for mixing, values in zip(self.mixing, scaled, strict=True)]
         return torch.cat([INVARIANT_GAIN * invariant, *mixed], dim=2)
 
+    def capsule_maps(self, maps: Tensor) -> Tensor:
+        """(N, C, h, w): `routed_weights` on the grid of cells."""
+        return self.routed_weights(self.parts(maps)).mT.unflatten(2, self.grid)
+
+    def surface_maps(self, maps: Tensor) -> dict[str, Tensor]:
+        """What the cells say of the object's surface, each as (N, h, w, values)."""
+        parts = self.parts(maps)
+        surfaces = {
+            "mask": parts.foreground.sigmoid().unsqueeze(2),
+            "depth": parts.positions[..., 2:],
+            "normals": parts.normals,
+            "descriptors": parts.descriptors,
+        }
+        return {name: values.unflatten(1, self.grid) for name, values in surfaces.items()}
+
     def primary_features(self, maps: Tensor) -> tuple[Tensor, Tensor]:
         parts = self.parts(maps)
         seen = parts.foreground.sigmoid()

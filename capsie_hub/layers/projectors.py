@@ -35,6 +35,10 @@ class CapsuleProjector(nn.Module):
         grid = maps.shape[2:]
         return self.routing.routed_weights(*self.primary(maps), grid.numel()).mT.unflatten(2, grid)
 
+    def surface_maps(self, maps: Tensor) -> dict[str, Tensor]:
+        """Nothing: learned votes do not say where the object's surface lies."""
+        return {}
+
     def primary_features(self, maps: Tensor) -> tuple[Tensor, Tensor]:
         """For probes: the primary poses averaged over the map, and (N, capsules, 1 + pose values) with activations."""
         activations, poses = self.primary(maps)

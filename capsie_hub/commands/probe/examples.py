@@ -123,7 +123,8 @@ def _from_table(path: Path, column: str | None, role: str = "label") -> dict[Pat
             raise CapsIEError(f"{where} has more cells than headings. Put quotation marks around a cell with a comma.")
         name, label = (cells[place] if place < len(cells) else "" for place in (file_column, label_column))
         if not (name and label):
-            raise CapsIEError(f"{where} has no {role if name else 'file'}. Fill it in, or delete the row.")
+            lacking = role if column is None else f"{role} under {column!r}"
+            raise CapsIEError(f"{where} has no {lacking if name else 'file'}. Fill it in, or delete the row.")
         file = locate(path.parent, name.replace("\\", "/"))
         if not file.is_file():
             raise CapsIEError(

@@ -1,0 +1,58 @@
+"""`capsie inspect`"""
+
+from pathlib import Path
+
+from capsie_hub.errors import CapsIEError
+from capsie_hub.store.files import atomic_path, refuse_existing
+
+MAX_VIEWS = 360
+MAX_CAPSULES = 16
+PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
+
+
+def inspect(
+    images: list[Path],
+    /,
+    *,
+    out: Path,
+    model: str = "capsie-dino",
+    capsules: int = 5,
+    crop: bool = False,
+    device: str = "cpu",
+    overwrite: bool = False,
+) -> None:
+    """Draw what a model's capsules see in a picture, or in several views of one object.
+
+    Args:
+        images: One image; or up to 360 views of an object in their order, as files or a folder.
+        out: The picture to write: .png, .jpg or .webp.
+        model: A zoo name, a folder or a Hub id. The model must have capsules.
+        capsules: How many capsules get a map, up to 16. They are those that the most weight is routed to.
+        crop: Find the object in each picture and crop to it. The model must have masks, as capsie-dino does.
+        device: Such as cpu, cuda or auto.
+        overwrite: Replace that picture if it exists.
+    """
+    from capsie_hub.commands.bulk import named_images, printable
+    from capsie_hub.commands.inspect.page import draw_page
+    from capsie_hub.commands.inspect.views import read_views
+    from capsie_hub.model import CapsIE
+
+    out = out.expanduser()
+    if out.suffix.lower() not in PICTURE_SUFFIXES:
+        raise CapsIEError(f"--out is {out}; its name must end in one of {', '.join(PICTURE_SUFFIXES)}.")
+    if not 1 <= capsules <= MAX_CAPSULES:
+        raise CapsIEError(f"--capsules is {capsules}; choose a number from 1 to {MAX_CAPSULES}.")
+    if not overwrite:
+        refuse_existing(out)
+    files = [file for path in images for file in named_images(path)]
+    if out.exists() and any(out.samefile(file) for file in files):
+        raise CapsIEError(f"{out} is one of the images to inspect, so it is not replaced. Choose another --out.")
+    if not 1 <= len(files) <= MAX_VIEWS:
+        raise CapsIEError(f"{len(files)} images were named. Give one, or up to {MAX_VIEWS} views of one object.")
+    loaded = CapsIE.from_pretrained(model, device=device)
+    with atomic_path(out, overwrite=overwrite) as partial:  # first, so that an unwritable place fails before the work
+        views = read_views(loaded, files, crop=crop)
+        draw_page(views, model, capsules).save(partial, quality=92)
+    shares = (f"{number} ({views.routed[:, number].mean():.0%})" for number in views.busiest(capsules))
+    print(f"Capsules with the most routed weight: {', '.join(shares)}")
+    print(printable(f"Wrote {out}"))
