@@ -76,17 +76,25 @@ def test_columns_of_each_kind_are_learned_scored_and_saved_together(model, tmp_p
         loaded.score(turned(model, [0]), {"kind": ["cup"]})
 
 
-def test_columns_can_be_fine_tuned(model):
-    labels = {"kind": list("aabb"), "turn": [0, 90, 180, 270]}
+def test_the_columns_of_a_data_frame_can_be_fine_tuned(model, monkeypatch):
+    class Frame:
+        columns = ("kind", "turn")
+
+        def __getitem__(self, name):
+            return np.array(list("aabb") if name == "kind" else [0, 90, 180, 270])
+
+    monkeypatch.setattr("capsie_hub.probe.training.HEAD_STEPS", 40)
+    labels = Frame()
     tuned = Probe.fit(model, random_images(4), labels, period={"turn": 360}, finetune=True, epochs=1, validation=0)
-    assert tuned.predict(random_images(4))["kind"] == labels["kind"]
+    assert tuned.predict(random_images(4))["kind"] == list("aabb")
 
 
 def test_groups_keep_a_probe_from_scoring_by_its_memory_of_objects(model):
     objects = np.arange(120) // 4
     encoding, labels = encoded(model, *np.eye(30)[objects].T), objects % 3
-    assert Probe.fit(model, encoding, labels, **QUICK).validation["accuracy"] > 0.9
-    honest = Probe.fit(model, encoding, labels, groups=objects, **QUICK).validation
+    options = QUICK | {"epochs": 5}
+    assert Probe.fit(model, encoding, labels, **options).validation["accuracy"] > 0.9
+    honest = Probe.fit(model, encoding, labels, groups=objects, **options).validation
     assert honest["accuracy"] < 0.7 and honest["examples"] == 24
 
 

@@ -33,7 +33,8 @@ class CapsuleProjector(nn.Module):
     def capsule_maps(self, maps: Tensor) -> Tensor:
         """(N, C, h, w): the weight that the primary capsules of each position route to each output capsule."""
         grid = maps.shape[2:]
-        return self.routing.routed_weights(*self.primary(maps), grid.numel()).mT.unflatten(2, grid)
+        activations, poses = self.primary(maps)
+        return self.routing.routed_weights(activations, poses, grid.numel()).mT.unflatten(2, grid)
 
     def surface_maps(self, maps: Tensor) -> dict[str, Tensor]:
         """Nothing: learned votes do not say where the object's surface lies."""

@@ -1,9 +1,9 @@
 """Targets that wrap round, such as a heading or the hour of the day."""
 
 import math
-from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -19,7 +19,7 @@ class Angles(nn.Module):
 
     def __init__(self, shape: tuple[int, ...], period: float, signed: bool) -> None:
         super().__init__()
-        if isinstance(period, bool) or not isinstance(period, Real) or not 0 < period < math.inf:
+        if isinstance(period, bool) or not isinstance(period, int | float | np.number) or not 0 < period < math.inf:
             raise CapsIEError(f"period is {period!r}. Give the length of a whole turn, such as 360 for degrees.")
         self.shape = shape
         self.period = float(period)
