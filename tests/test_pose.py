@@ -167,6 +167,27 @@ def test_settings_are_checked_and_saved_and_can_be_replaced_on_loading(estimator
             SearchSettings(**wrong)
 
 
+def test_a_pose_outside_the_range_of_distances_has_no_confidence(estimator, found):
+    inside = estimator.estimate(IMAGE, box=BOX, intrinsics=INTRINSICS, distance=(200, 900))
+    assert inside.to_dict() == found.to_dict() and inside.confidence > 0
+    outside = estimator.estimate(IMAGE, box=BOX, intrinsics=INTRINSICS, distance=(2000, 9000))
+    assert (outside.confidence, outside.alternatives) == (0, ())
+
+
+@pytest.mark.parametrize("colour", ["#ffa500", "Orange", (255, 165, 0), (1.0, 165 / 255, 0.0)])
+def test_a_colour_replaces_the_meshs_own(estimator, colour):
+    painted = PoseEstimator(estimator.model, bracket(), colour=colour, templates=1).mesh
+    assert np.abs(255 * painted.colours - (255, 165, 0)).max() < 1e-3
+
+
+@pytest.mark.parametrize("side", [0, 1e-3])
+def test_a_stray_face_does_not_change_the_shapes_frame(side):
+    mesh = bracket()
+    stray = TriangleMesh([*mesh.vertices, *(1600 + side * np.eye(3))], [*mesh.faces, len(mesh.vertices) + np.arange(3)])
+    assert Shape(stray).shape_from_mesh == pytest.approx(Shape(mesh).shape_from_mesh, abs=1e-5)
+    assert Shape(stray).extremes == pytest.approx(Shape(mesh).extremes, abs=1e-5)
+
+
 def test_the_box_refers_to_the_upright_picture(estimator, found):
     sideways = encoded(IMAGE.transpose(Image.Transpose.ROTATE_90), orientation=6)
     assert estimator.estimate(io.BytesIO(sideways), box=BOX, intrinsics=INTRINSICS).to_dict() == found.to_dict()
@@ -220,6 +241,9 @@ def test_every_form_of_a_mask_reads_alike():
         ({"mask": MASK & False}, "mask is empty"),
         ({"mask": MASK.T}, "is 240 x 320"),
         ({"mask": MASK + 1}, "several labels"),
+        ({"distance": (900, 300)}, "in that order"),
+        ({"distance": 500}, "the nearest and the furthest"),
+        ({"distance": (0.3, 1.5)}, "Give it in the mesh's units"),
         ({"intrinsics": INTRINSICS.T}, "transposed"),
         ({"intrinsics": (4.2, 4.2, 160, 120)}, "not in millimetres"),
         ({"intrinsics": (1e12, 1e12, 160, 120)}, "impossible"),
@@ -238,6 +262,8 @@ def test_bad_input_is_explained(estimator, options, message):
         ("geometric", TriangleMesh(np.eye(3), [[0, 1, 2]]), {}, "flat"),
         ("geometric", TriangleMesh(np.eye(3), [[0, 1, 1]]), {}, "empty"),
         ("geometric", np.eye(3), {}, "Give a path"),
+        ("geometric", bracket(), {"colour": "#12"}, "a code such as"),
+        ("geometric", bracket(), {"colour": (300, 0, 0)}, "integers to 255"),
         ("geometric", bracket(), {"up": "w"}, "an axis such as"),
         ("geometric", bracket(), {"templates": 0}, "from 1 to"),
         ("geometric", bracket(), {"settings": {"looks": 2}}, "Give capsie_hub.SearchSettings"),

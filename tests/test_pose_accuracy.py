@@ -1,14 +1,18 @@
 """The estimator with the trained model, which needs the backbone's download."""
 
+from dataclasses import replace
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 import trimesh
 from PIL import Image
+from scipy.spatial.transform import Rotation
 
 from capsie_hub import CapsIE, PoseEstimator, SearchSettings
 from capsie_hub.mesh import TriangleMesh, render
-from capsie_hub.pose.camera import degrees_between
+from capsie_hub.pose.camera import degrees_between, rigid
 from capsie_hub.pose.sample import load_pose_sample
 from pose_samples import INTRINSICS, SIZE, placed
 from tiny import skip_offline
@@ -47,6 +51,26 @@ def test_only_trained_weights_match_a_colourless_mesh_to_the_painted_object(mode
     estimator = PoseEstimator(weights, colourless, templates=20, settings=QUICK)
     found = estimator.estimate(sample.image, box=sample.box, intrinsics=sample.intrinsics)
     assert is_right(found, sample) == is_trained
+
+
+def test_a_pen_is_right_or_has_a_low_confidence(model):
+    folder = Path(__file__).with_name("fixtures") / "pose"
+    estimator = PoseEstimator(model, folder / "pen.ply", templates=12, settings=QUICK)
+    found = estimator.estimate(folder / "pen.jpg", box=(310, 198, 390, 348), intrinsics=(600, 600, 319.5, 239.5))
+    is_near = np.linalg.norm(found.translation - (47.2, 73.7, 414.3)) < 20
+    assert found.box == pytest.approx((310, 198, 390, 348), abs=8)
+    assert (is_near and found.matrix[:3, 0] @ (-0.342, -0.705, 0.622) > 0.99) or found.confidence < 0.5
+
+
+def test_a_sheet_of_metal_is_found(model):
+    box = trimesh.creation.box((1000, 500, 0.5))
+    sheet = TriangleMesh(box.vertices, box.faces)
+    truth = rigid(Rotation.from_euler("xyz", (40, 10, 25), degrees=True).as_matrix(), (50, 0, 1800))
+    view = render(sheet, truth, INTRINSICS, SIZE)
+    estimator = PoseEstimator(model, sheet, templates=12, settings=replace(QUICK, candidates=8, finalists=2))
+    found = estimator.estimate(view.image, mask=view.mask, intrinsics=INTRINSICS)
+    assert np.linalg.norm(found.translation - truth[:3, 3]) < 50 and found.confidence > 0.5
+    assert np.abs(found.matrix[:3, :3].T @ truth[:3, :3]) == pytest.approx(np.eye(3), abs=0.09)  # up to half turns
 
 
 def test_a_plain_brick_has_alternatives_and_is_not_found_in_a_blank_picture(model):

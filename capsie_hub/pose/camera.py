@@ -125,6 +125,7 @@ class Photograph:
         self.intrinsics = intrinsics
         self._to_edges = np.array([[1, 0, 0.5], [0, 1, 0.5], [0, 0, 1]]) @ intrinsics
         self._reduced = {1: image}
+        self.distances = (0.0, math.inf)  # between which the shape's centre lies, in its radii
 
     def rays(self, corners: np.ndarray) -> np.ndarray:
         """(N, 2), counted as a box's sides are, to (N, 3)."""
@@ -138,6 +139,10 @@ class Photograph:
     def shows(self, points: np.ndarray) -> np.ndarray:
         corners = self.project(points)
         return np.asarray(((corners >= 0) & (corners <= self.image.size)).all(-1))
+
+    def allows(self, camera_from_shape: np.ndarray) -> bool:
+        nearest, furthest = self.distances
+        return bool(nearest <= np.linalg.norm(camera_from_shape[:3, 3]) <= furthest)
 
     def side_rays(self, box: Box) -> np.ndarray:
         """(4, 3): through the middles of the left, top, right and bottom sides."""

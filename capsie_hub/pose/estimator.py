@@ -13,7 +13,7 @@ from capsie_hub.images.read import ImageSource
 from capsie_hub.mesh import TriangleMesh, load_mesh
 from capsie_hub.model import CapsIE, checked_model
 from capsie_hub.pose.found import Pose, draw_overlay
-from capsie_hub.pose.inputs import checked_shot, checked_up, one_picture
+from capsie_hub.pose.inputs import checked_colour, checked_distance, checked_shot, checked_up, one_picture
 from capsie_hub.pose.network import Network
 from capsie_hub.pose.saving import load_target, save_target
 from capsie_hub.pose.search.locating import FrameTokens
@@ -34,6 +34,7 @@ class PoseEstimator:
         mesh: A mesh file, or what `capsie_hub.mesh.load_mesh` returns. Its colours help, if they are the object's.
         up: The mesh's axis that points up, such as "z" or "-y", or a direction. Give it only if the object always
             stands that way, and the pictures are upright and taken from its side or from above.
+        colour: The object's one colour, in place of the mesh's own: a name, a code such as "#e0a020", or RGB.
         templates: How many views of the mesh the model looks at beforehand.
         settings: How much work an estimate does.
     """
@@ -46,8 +47,9 @@ class PoseEstimator:
         up: Any = None,
         templates: int = TEMPLATES,
         settings: SearchSettings | None = None,
+        colour: Any = None,
     ) -> None:
-        self._target = prepare(model, mesh, up=up, templates=templates, settings=settings)
+        self._target = prepare(model, mesh, up=up, templates=templates, settings=settings, colour=colour)
 
     @property
     def model(self) -> CapsIE:
@@ -62,7 +64,13 @@ class PoseEstimator:
         return self._target.settings
 
     def estimate(
-        self, image: ImageSource, *, box: Any = None, mask: ImageSource | None = None, intrinsics: Any = None
+        self,
+        image: ImageSource,
+        *,
+        box: Any = None,
+        mask: ImageSource | None = None,
+        intrinsics: Any = None,
+        distance: Any = None,
     ) -> Pose:
         """The object's pose in one picture. With neither `box` nor `mask`, the whole picture is searched for it.
 
@@ -72,9 +80,12 @@ class PoseEstimator:
             mask: An image or an array that marks the object, in place of a box.
             intrinsics: OpenCV's 3x3 camera matrix, (fx, fy, cx, cy), or the path of a calibration file of OpenCV or
                 ROS. Without it the EXIF focal length is used, or else a guess, and the distance is approximate.
+            distance: The nearest and the furthest that the object's centre can be, in the mesh's units. A pose outside
+                that range is given only if no other is found, and has a confidence of 0.
         """
         photograph, box, camera = checked_shot(image, intrinsics=intrinsics, box=box, mask=mask)
         target = self._target
+        photograph.distances = checked_distance(distance, target.shape.radius)
         if box is None:
             finding = find_in_frame(target, FrameTokens(target.network, photograph, target.settings.frame_tokens))
         else:
@@ -107,6 +118,7 @@ def prepare(
     up: Any = None,
     templates: int = TEMPLATES,
     settings: SearchSettings | None = None,
+    colour: Any = None,
 ) -> Target:
     network = Network(checked_model(model))
     direction = checked_up(up)
@@ -115,7 +127,10 @@ def prepare(
         raise CapsIEError(f"templates is {templates!r}. Give a whole number from 1 to {MOST_TEMPLATES:,}.")
     if not isinstance(mesh, str | os.PathLike | TriangleMesh):
         raise CapsIEError(f"mesh is of type {type(mesh).__name__}. Give a path, or TriangleMesh(vertices, faces).")
-    shape = Shape(mesh if isinstance(mesh, TriangleMesh) else load_mesh(mesh))
+    loaded = mesh if isinstance(mesh, TriangleMesh) else load_mesh(mesh)
+    if colour is not None:
+        loaded = TriangleMesh(loaded.vertices, loaded.faces, checked_colour(colour), unit=loaded.unit)
+    shape = Shape(loaded)
     shape_up = None if direction is None else shape.axes @ direction
     return Target(network, shape, make_templates(network, shape, int(templates)), settings, shape_up)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageColor
 from scipy import ndimage
 
 from capsie_hub.errors import CapsIEError
@@ -24,6 +24,7 @@ GUESSED_LENS = 30  # millimetres, on 35 mm film: between a phone's main camera a
 FILM_DIAGONAL = math.hypot(36, 24)
 SHORTEST_FOCAL = 0.1  # of the picture's longer side: a field of view of 157 degrees
 LONGEST_FOCAL = 1000  # likewise: a small crop from a long lens stays within it
+FURTHEST = 5_000  # in radii: a dozen pixels through a lens of 30,000 pixels' focal length
 SPECK = 0.01  # of a mask's largest piece. A smaller one is ignored, since one stray pixel would stretch the box
 MILLIMETRES = {2: 25.4, 3: 10.0, 4: 1.0}  # in each of EXIF's units of resolution
 SIZE_TAGS = (ExifTags.Base.ExifImageWidth, ExifTags.Base.ExifImageHeight)
@@ -210,6 +211,37 @@ def _focal_on_sensor(tags: dict[int, Any], diagonal: float) -> float:
     is_compact = lens < 10 or density > 330  # a short lens, or pixels of under 3 micrometres
     smallest_sensor = 4.5 if is_compact else 21  # millimetres across: a webcam's, and Four Thirds
     return lens * density if diagonal / density >= smallest_sensor else 0
+
+
+def checked_distance(distance: Any, radius: float) -> tuple[float, float]:
+    """In radii of the shape."""
+    if distance is None:
+        return 0.0, math.inf
+    wanted = "the nearest and the furthest that the object can be, in the mesh's units"
+    nearest, furthest = checked_numbers(distance, "distance", [(2,)], wanted).tolist()
+    if not 0 <= nearest < furthest:
+        raise CapsIEError(f"distance is {nearest:g} to {furthest:g}. Give {wanted}, in that order.")
+    if furthest < radius / 2 or nearest > FURTHEST * radius:
+        raise CapsIEError(
+            f"distance is {nearest:g} to {furthest:g}, where a mesh that is {2 * radius:.3g} across would surround "
+            "the camera or be too small to see. Give it in the mesh's units."
+        )
+    return nearest / radius, furthest / radius
+
+
+def checked_colour(colour: Any) -> np.ndarray:
+    """RGB in 0..1."""
+    wanted = "a name, a code such as '#e0a020', or red, green and blue as integers to 255 or floats to 1"
+    if isinstance(colour, str):
+        try:
+            return np.array(ImageColor.getrgb(colour.strip())[:3]) / 255
+        except ValueError:
+            raise CapsIEError(f"colour is {colour!r}. Give {wanted}.") from None
+    values = checked_numbers(colour, "colour", [(3,)], wanted)
+    values /= 1 if np.asarray(colour).dtype.kind == "f" else 255
+    if not 0 <= values.min() <= values.max() <= 1:
+        raise CapsIEError(f"colour is {colour!r}. Give {wanted}.")
+    return values
 
 
 def checked_up(up: Any) -> np.ndarray | None:

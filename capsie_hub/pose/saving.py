@@ -9,6 +9,7 @@ import torch
 from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh.triangle_mesh import Paint, TriangleMesh
 from capsie_hub.model import CapsIE
+from capsie_hub.pose.camera import moved
 from capsie_hub.pose.network import Network
 from capsie_hub.pose.search.target import Target
 from capsie_hub.pose.settings import SearchSettings
@@ -32,7 +33,13 @@ def save_target(target: Target, folder: str | Path, *, overwrite: bool) -> Path:
     shapes = {name: list(tensor.shape) for name, tensor in own.items()}
     defaults = asdict(SearchSettings())  # left out, so that a saved estimator gains from better ones
     settings = {name: value for name, value in asdict(target.settings).items() if value != defaults[name]}
-    fields = {"model": model.config.to_dict(), "shapes": shapes, "unit": mesh.unit, "settings": settings}
+    fields: dict[str, object] = {
+        "model": model.config.to_dict(),
+        "shapes": shapes,
+        "unit": mesh.unit,
+        "settings": settings,
+    }
+    fields["radius"] = target.shape.radius
     tensors = model.state_dict() | {PREFIX + name: tensor for name, tensor in own.items()}
     return write_folder(folder, KIND, fields, tensors, overwrite=overwrite)
 
@@ -52,7 +59,17 @@ def load_target(folder: str | Path, device: str | torch.device, settings: Search
         textures = 0 if paint.textures is None else len(paint.textures)
         if paint.face_textures.shape != (len(mesh.faces),) or paint.face_textures.max() >= textures:
             raise CapsIEError(f"The textures in {folder} do not fit its mesh. {RESTORE}")
+        shape = Shape(mesh, arrays["axes"])
+        if "radius" not in manifest.fields:
+            templates = _without_stray_faces(templates, shape)
         settings = settings or SearchSettings(**manifest.fields.get("settings", {}))
-        return Target(Network(model.to(resolved)), Shape(mesh, arrays["axes"]), templates, settings, arrays.get("up"))
+        return Target(Network(model.to(resolved)), shape, templates, settings, arrays.get("up"))
     except (KeyError, TypeError) as error:
         raise CapsIEError(f"{manifest.path} does not describe a whole estimator ({error}). {RESTORE}") from None
+
+
+def _without_stray_faces(templates: Templates, shape: Shape) -> Templates:
+    """Version 0.2.0 measured the templates' points in a radius that held every face."""
+    vertices = shape.mesh.vertices[np.unique(shape.mesh.faces)]
+    ratio = float(np.linalg.norm(moved(shape.shape_from_mesh, vertices), axis=1).max())
+    return templates._replace(part_points=ratio * templates.part_points, token_points=ratio * templates.token_points)

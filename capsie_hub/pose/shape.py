@@ -10,7 +10,8 @@ from capsie_hub.mesh import TriangleMesh, render
 from capsie_hub.pose.camera import GREY, Window, cell_places, moved, rigid
 
 DRAWN_SIZE = 224
-FLATTEST = 1e-3  # the least thickness of a mesh, in its radii
+FLATTEST = 1e-6  # the least thickness of a mesh, in its radii. Less is only rounding
+STRAY_AREA = 1e-6  # of the surface. Faces beyond all the rest are ignored if together they have less
 EXTREME_DIRECTIONS = 400
 
 
@@ -57,9 +58,8 @@ class Shape:
 
     def __init__(self, mesh: TriangleMesh, axes: np.ndarray | None = None) -> None:
         self.mesh = mesh
-        is_used = np.zeros(len(mesh.vertices), bool)
-        is_used[mesh.faces] = True
-        centre, principal = _principal_frame(mesh)
+        centre, principal, weights = _principal_frame(mesh)
+        is_used = _is_on_surface(mesh, centre, weights)
         self.axes = axes = np.ascontiguousarray(principal) if axes is None else axes
         vertices = (mesh.vertices[is_used] - centre) @ axes.T
         self.radius = float(np.linalg.norm(vertices, axis=1).max())
@@ -90,8 +90,8 @@ def sphere_directions(count: int) -> np.ndarray:
     return np.stack([radius * np.cos(azimuth), radius * np.sin(azimuth), height], axis=1)
 
 
-def _principal_frame(mesh: TriangleMesh) -> tuple[np.ndarray, np.ndarray]:
-    """The surface's centroid, and its axes as rows, the longest last. The surface's skew decides their signs."""
+def _principal_frame(mesh: TriangleMesh) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The centroid, the axes as rows with the longest last, and the faces' shares of the area. Skew decides signs."""
     corners = [mesh.vertices[mesh.faces[:, corner]] for corner in range(3)]
     areas = np.linalg.norm(np.cross(corners[1] - corners[0], corners[2] - corners[0]), axis=1)
     if not areas.sum() > 0:
@@ -110,7 +110,17 @@ def _principal_frame(mesh: TriangleMesh) -> tuple[np.ndarray, np.ndarray]:
     axes = axes * np.where(skews < 0, -1, 1)[:, None]
     if np.linalg.det(axes) < 0:
         axes[np.abs(skews).argmin()] *= -1
-    return centre, axes
+    return centre, axes, weights
+
+
+def _is_on_surface(mesh: TriangleMesh, centre: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """For each vertex. A stray face cannot be seen, but would decide how the shape is framed."""
+    reaches = np.linalg.norm(mesh.vertices - centre, axis=1)[mesh.faces].max(1)
+    order = np.argsort(-reaches)
+    reach = reaches[order[np.searchsorted(weights[order].cumsum(), STRAY_AREA)]]
+    is_used = np.zeros(len(mesh.vertices), bool)
+    is_used[mesh.faces[(weights > 0) & (reaches < 1.1 * reach)]] = True
+    return is_used
 
 
 def _extremes(vertices: np.ndarray) -> np.ndarray:

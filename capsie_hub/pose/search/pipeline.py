@@ -48,10 +48,11 @@ def find_in_frame(target: Target, frame: FrameTokens) -> Finding:
     tried = []
     for place in locate(target, frame)[: target.settings.places]:
         tried.append(verify(target, photograph, propose(target, photograph, place, count)))
-        if tried[-1].candidates[0].agreement > FOUND:
+        first = tried[-1].candidates[0]
+        if first.agreement > FOUND and photograph.allows(first.camera_from_shape):
             break
     # A part of the object may pass for the whole, so the best place is boxed again from further back.
-    best = max((verified.candidates[0] for verified in tried), key=lambda candidate: candidate.score)
+    best = _ranked(photograph, tried)[0][0]
     wider = Window.around(moved(best.camera_from_shape, target.shape.extremes), WIDER_MARGIN)
     (place,) = box_objects(target, frame, [wider])
     tried.append(verify(target, photograph, propose(target, photograph, place, count)))
@@ -65,7 +66,7 @@ def find_near(target: Target, photograph: Photograph, camera_from_shape: np.ndar
 
 def best_finding(target: Target, photograph: Photograph, tried: Sequence[Verified]) -> Finding:
     """Refined poses are told apart far better than rough ones, so a close runner-up is refined too."""
-    entries = sorted(((one, place) for place in tried for one in place.candidates), key=lambda pair: -pair[0].score)
+    entries = _ranked(photograph, tried)
     rivals = [entry for entry in entries if _is_rival(entry[0], entries[0][0])]
     entries = [entries[0], *rivals][: target.settings.finalists]
     finalists = [_finalist(target, photograph, one.camera_from_shape) for one, _ in entries]
@@ -82,11 +83,18 @@ def best_finding(target: Target, photograph: Photograph, tried: Sequence[Verifie
             continue
         fitted = fit_outline(target.shape, photograph, other.camera_from_shape, seen.window)
         known = np.stack([camera_from_shape, *(earlier for earlier, _ in alternatives)])
-        if degrees_between(known, fitted).min() > SEPARATION:
+        if degrees_between(known, fitted).min() > SEPARATION and photograph.allows(fitted):
             shortfall = max(best.agreement - other.agreement, 0)
             alternatives.append((fitted, confidence(evidence._replace(agreement=evidence.agreement - shortfall))))
+    evidence = evidence._replace(is_allowed=photograph.allows(camera_from_shape))
     stages = verified.stages | {"matched": winner.refined.matched, "outlined": camera_from_shape}
     return Finding(camera_from_shape, confidence(evidence), alternatives, stages)
+
+
+def _ranked(photograph: Photograph, tried: Sequence[Verified]) -> list[tuple[Candidate, Verified]]:
+    """Best first. Those at an impossible distance are left out, unless there are no others."""
+    entries = sorted(((one, place) for place in tried for one in place.candidates), key=lambda pair: -pair[0].score)
+    return [entry for entry in entries if photograph.allows(entry[0].camera_from_shape)] or entries
 
 
 def _finalist(target: Target, photograph: Photograph, rough: np.ndarray) -> _Finalist:
