@@ -12,25 +12,34 @@ SHOWN = 3  # retrieved views in a row
 ASKED_DEGREES = 70  # a turn that is plain to see
 
 
-def demo(*, pose: bool = False, model: str | None = None, out: Path | None = None, overwrite: bool = False) -> None:
+def demo(
+    *,
+    pose: bool = False,
+    track: bool = False,
+    model: str | None = None,
+    out: Path | None = None,
+    overwrite: bool = False,
+) -> None:
     """Turn the poses of sample objects by a rotation, retrieve the nearest of their 50 views, and draw the result.
 
     Args:
         pose: Instead, estimate the pose of a sample mesh in a rendered picture. This needs the mesh extra.
-        model: A zoo name, a folder or a Hub id. By default capsie-32, or capsie-dino with --pose.
-        out: The picture to write; by default capsie-demo.png, or the next free name like it.
+        track: Instead, follow that mesh through a rendered video, and write an animation.
+        model: A zoo name, a folder or a Hub id. By default capsie-32, or capsie-dino with --pose and --track.
+        out: The picture to write; by default capsie-demo.png (.gif with --track), or the next free name like it.
         overwrite: Replace that picture if it exists.
     """
-    names = (Path(f"capsie-demo{f'-{number}' if number > 1 else ''}.png") for number in count(1))
+    suffixes = (".gif", ".png", ".webp") if track else (".png", ".jpg", ".jpeg", ".webp")
+    names = (Path(f"capsie-demo{f'-{number}' if number > 1 else ''}{suffixes[0]}") for number in count(1))
     out = out or next(name for name in names if overwrite or not name.exists())
-    if out.suffix.lower() not in ("", ".png", ".jpg", ".jpeg", ".webp"):
-        raise CapsIEError(f"--out is {out}; its name must end in .png, .jpg or .webp.")
+    if out.suffix.lower() not in ("", *suffixes):
+        raise CapsIEError(f"--out is {out}; its name must end in {suffixes[0]}, {suffixes[1]} or .webp.")
     if not overwrite:
         refuse_existing(out)
-    if pose:
-        from capsie_hub.commands.pose_demo import pose_demo
+    if pose or track:
+        from capsie_hub.commands.pose_demo import pose_demo, track_demo
 
-        pose_demo(model or POSE_MODEL, out, overwrite=overwrite)
+        (track_demo if track else pose_demo)(model or POSE_MODEL, out, overwrite=overwrite)
     else:
         _retrieval_demo(model or "capsie-32", out, overwrite=overwrite)
 

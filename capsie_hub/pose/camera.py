@@ -4,6 +4,7 @@ Poses are 4x4 matrices with OpenCV's axes. Intrinsics put pixel centres at whole
 edges, as PIL's do: (0, 0, width, height) is the whole picture.
 """
 
+import copy
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -117,15 +118,21 @@ class Place(NamedTuple):
 
 
 class Photograph:
-    """An upright picture with its intrinsics, and perhaps the user's mask of the object in mode L."""
+    """An upright picture with its intrinsics, and perhaps the user's mask of the object in mode L, and its depth."""
 
     def __init__(self, image: Image.Image, intrinsics: np.ndarray, mask: Image.Image | None = None) -> None:
         self.image = image
         self.mask: Photograph | None = None if mask is None else Photograph(mask, intrinsics)
+        self.depth: np.ndarray | None = None  # in the shape's radii, and 0 where it is missing
         self.intrinsics = intrinsics
         self._to_edges = np.array([[1, 0, 0.5], [0, 1, 0.5], [0, 0, 1]]) @ intrinsics
         self._reduced = {1: image}
         self.distances = (0.0, math.inf)  # between which the shape's centre lies, in its radii
+
+    def without_depth(self) -> "Photograph":
+        twin = copy.copy(self)
+        twin.depth = None
+        return twin
 
     def rays(self, corners: np.ndarray) -> np.ndarray:
         """(N, 2), counted as a box's sides are, to (N, 3)."""

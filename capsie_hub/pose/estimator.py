@@ -1,10 +1,13 @@
 """`PoseEstimator`."""
 
+import itertools
 import os
+from collections.abc import Iterable, Iterator
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 
@@ -12,16 +15,33 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.images.read import ImageSource
 from capsie_hub.mesh import TriangleMesh, load_mesh
 from capsie_hub.model import CapsIE, checked_model
+from capsie_hub.pose.camera import Photograph, degrees_between, moved
+from capsie_hub.pose.depth import checked_depth
 from capsie_hub.pose.found import Pose, draw_overlay
-from capsie_hub.pose.inputs import checked_colour, checked_distance, checked_shot, checked_up, one_picture
+from capsie_hub.pose.inputs import (
+    SMALLEST_BOX,
+    Shot,
+    checked_colour,
+    checked_distance,
+    checked_rigid,
+    checked_sequence,
+    checked_shot,
+    checked_up,
+    one_picture,
+)
+from capsie_hub.pose.lens import Camera
 from capsie_hub.pose.network import Network
 from capsie_hub.pose.saving import load_target, save_target
-from capsie_hub.pose.search.locating import FrameTokens
-from capsie_hub.pose.search.pipeline import find_in_box, find_in_frame
+from capsie_hub.pose.search.fitting import NEAREST
+from capsie_hub.pose.search.instances import find_all, find_from, find_one
+from capsie_hub.pose.search.pipeline import Finding
+from capsie_hub.pose.search.proposing import SEPARATION
 from capsie_hub.pose.search.target import Target
 from capsie_hub.pose.settings import SearchSettings
 from capsie_hub.pose.shape import Shape
+from capsie_hub.pose.symmetries import checked_symmetries, nearest_equivalent
 from capsie_hub.pose.templates import TEMPLATES, make_templates
+from capsie_hub.pose.tracking.tracker import Tracker
 
 MOST_TEMPLATES = 1000
 
@@ -35,6 +55,8 @@ class PoseEstimator:
         up: The mesh's axis that points up, such as "z" or "-y", or a direction. Give it only if the object always
             stands that way, and the pictures are upright and taken from its side or from above.
         colour: The object's one colour, in place of the mesh's own: a name, a code such as "#e0a020", or RGB.
+        symmetries: The object's entry of BOP's models_info.json, or a list of 4x4 matrices. Of the poses that look
+            the same, a result is the one turned least from the previous pose, or else from the camera's axes.
         templates: How many views of the mesh the model looks at beforehand.
         settings: How much work an estimate does.
     """
@@ -45,11 +67,14 @@ class PoseEstimator:
         mesh: str | os.PathLike[str] | TriangleMesh,
         *,
         up: Any = None,
+        symmetries: Any = None,
         templates: int = TEMPLATES,
         settings: SearchSettings | None = None,
         colour: Any = None,
     ) -> None:
         self._target = prepare(model, mesh, up=up, templates=templates, settings=settings, colour=colour)
+        if symmetries is not None:
+            self._target.symmetries = checked_symmetries(symmetries, self._target.shape)
 
     @property
     def model(self) -> CapsIE:
@@ -71,6 +96,7 @@ class PoseEstimator:
         mask: ImageSource | None = None,
         intrinsics: Any = None,
         distance: Any = None,
+        depth: Any = None,
     ) -> Pose:
         """The object's pose in one picture. With neither `box` nor `mask`, the whole picture is searched for it.
 
@@ -82,16 +108,100 @@ class PoseEstimator:
                 ROS. Without it the EXIF focal length is used, or else a guess, and the distance is approximate.
             distance: The nearest and the furthest that the object's centre can be, in the mesh's units. A pose outside
                 that range is given only if no other is found, and has a confidence of 0.
+            depth: The z of each pixel in the mesh's units, as an array or a file. It is 0 or NaN where it is missing.
         """
-        photograph, box, camera = checked_shot(image, intrinsics=intrinsics, box=box, mask=mask)
-        target = self._target
-        photograph.distances = checked_distance(distance, target.shape.radius)
-        if box is None:
-            finding = find_in_frame(target, FrameTokens(target.network, photograph, target.settings.frame_tokens))
-        else:
-            finding = find_in_box(target, photograph, photograph.place(box))
-        alternatives = tuple(Pose.of_shape(target.shape, camera, *other) for other in finding.alternatives)
-        return Pose.of_shape(target.shape, camera, finding.camera_from_shape, finding.confidence, alternatives)
+        photograph, box, camera = self._shot(image, intrinsics, depth, distance, box=box, mask=mask)
+        return self._described(find_one(self._target, photograph, box), camera)
+
+    def estimate_all(
+        self, image: ImageSource, *, intrinsics: Any = None, depth: Any = None, distance: Any = None
+    ) -> list[Pose]:
+        """Every confident instance in one picture, best first. The list may be empty."""
+        photograph, _, camera = self._shot(image, intrinsics, depth, distance)
+        return [self._described(finding, camera) for finding in find_all(self._target, photograph)]
+
+    def refine(self, image: ImageSource, pose: Any, *, intrinsics: Any = None, depth: Any = None) -> Pose:
+        """Improves and scores a `Pose` or a 4x4 matrix that is within some 20 degrees of the truth."""
+        photograph, _, camera = self._shot(image, intrinsics, depth)
+        start = self._start(pose, photograph)
+        return self._described(find_from(self._target, photograph, start), camera, start)
+
+    def track(
+        self,
+        frames: Iterable[ImageSource],
+        *,
+        pose: Any = None,
+        box: Any = None,
+        intrinsics: Any = None,
+        depth: Iterable[Any] | None = None,
+    ) -> Iterator[Pose]:
+        """One pose for each frame, given before the next frame is read. The confidence is low while the object is lost.
+
+        Args:
+            frames: Any iterable of pictures of one size, such as a live camera's.
+            pose: A `Pose` or a 4x4 matrix for the first frame. With neither this nor `box`, that frame is searched.
+            box: The object's box in the first frame.
+            intrinsics: As for `estimate`.
+            depth: An iterable with a depth map, or None, for each frame.
+        """
+        if pose is not None and box is not None:
+            raise CapsIEError("Both a pose and a box were given. Give one of them.")
+        depths = itertools.repeat(None) if depth is None else checked_sequence(depth, "depth", "depth maps")
+        return self._tracked(checked_sequence(frames, "frames", "pictures"), depths, pose, box, intrinsics)
+
+    def _tracked(
+        self, frames: Iterator[ImageSource], depths: Iterator[Any], pose: Any, box: Any, intrinsics: Any
+    ) -> Iterator[Pose]:
+        tracker = None
+        for number, frame in enumerate(frames):
+            try:
+                depth = next(depths)
+            except StopIteration:
+                raise CapsIEError(
+                    f"depth ended at frame {number}. Give a depth map, or None, for each frame."
+                ) from None
+            photograph, box, camera = self._shot(frame, intrinsics, depth, box=None if tracker else box)
+            if tracker is None:
+                size = camera.size
+                previous = None if pose is None else self._start(pose, photograph)
+                tracker = Tracker(self._target, photograph, previous, box)
+            elif camera.size != size:
+                raise CapsIEError(f"Frame {number} has the size {camera.size}, and the first {size}. Give one video.")
+            else:
+                tracker.update(photograph)
+            found = self._described(Finding(tracker.camera_from_shape, tracker.confidence, [], {}), camera, previous)
+            previous = self._target.shape.camera_from_shape(found.matrix)
+            yield found
+
+    def _shot(self, image: ImageSource, intrinsics: Any, depth: Any, distance: Any = None, **place: Any) -> Shot:
+        shot = checked_shot(image, intrinsics=intrinsics, **place)
+        radius = self._target.shape.radius
+        shot.photograph.distances = checked_distance(distance, radius)
+        shot.photograph.depth = None if depth is None else checked_depth(depth, shot, radius)
+        return shot
+
+    def _start(self, pose: Any, photograph: Photograph) -> np.ndarray:
+        shape = self._target.shape
+        start = shape.camera_from_shape(checked_rigid(pose.matrix if isinstance(pose, Pose) else pose, "pose"))
+        corners = photograph.project(moved(start, shape.extremes))
+        shown = np.minimum(corners.max(0), photograph.image.size) - np.maximum(corners.min(0), 0)
+        if start[2, 3] < NEAREST or shown.min() <= 0 or shown.max() < SMALLEST_BOX:
+            raise CapsIEError(
+                "In this pose the mesh is behind or around the camera, outside the picture, or too far to see. Give "
+                "the matrix from the mesh's frame to the camera's (x right, y down, z forward), in the mesh's units."
+            )
+        return start
+
+    def _described(self, finding: Finding, camera: Camera, previous: np.ndarray | None = None) -> Pose:
+        shape, symmetries = self._target.shape, self._target.symmetries
+        pose = nearest_equivalent(finding.camera_from_shape, symmetries, shape.axes.T if previous is None else previous)
+        known = [pose]
+        alternatives = []
+        for other, confidence in finding.alternatives:
+            if all(degrees_between(other @ symmetries, earlier).min() > SEPARATION / 2 for earlier in known):
+                known.append(other)
+                alternatives.append(Pose.of_shape(shape, camera, other, confidence))
+        return Pose.of_shape(shape, camera, pose, finding.confidence, tuple(alternatives))
 
     def overlay(self, image: ImageSource, found: Pose) -> Image.Image:
         """The picture with the outline, orange if the confidence is low, and x, y and z in red, green and blue."""

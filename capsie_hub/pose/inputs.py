@@ -3,6 +3,7 @@
 import math
 import os
 import warnings
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.images.read import ImageSource, read_alpha, read_header, read_image, read_values
 from capsie_hub.mesh.view import camera_matrix, checked_numbers
 from capsie_hub.pose.calibration import calibrated_camera
-from capsie_hub.pose.camera import Box, Photograph
+from capsie_hub.pose.camera import Box, Photograph, rigid
 from capsie_hub.pose.lens import Camera, IntrinsicsSource
 
 SMALLEST_BOX = 4  # pixels along its longer side
@@ -242,6 +243,29 @@ def checked_colour(colour: Any) -> np.ndarray:
     if not 0 <= values.min() <= values.max() <= 1:
         raise CapsIEError(f"colour is {colour!r}. Give {wanted}.")
     return values
+
+
+def checked_sequence(values: Any, name: str, wanted: str) -> Iterator[Any]:
+    """A path or one array can be iterated too, but by letters or rows."""
+    shape = getattr(values, "shape", (1, 5, 5))
+    is_one = len(shape) < 3 or (len(shape) == 3 and min(shape[1:]) <= 4)
+    if is_one or isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        raise CapsIEError(
+            f"{name} is one {type(values).__name__}. Give a list or another iterable of {wanted}. "
+            "To read a video file or a folder, use `capsie pose --track`."
+        )
+    return iter(values)
+
+
+def checked_rigid(matrix: Any, name: str) -> np.ndarray:
+    """(4, 4), without the rounding of its rotation."""
+    wanted = "a 4x4 matrix with a rotation, and the translation in its last column"
+    values = checked_numbers(matrix, name, [(4, 4), (3, 4)], wanted)
+    left, scales, right = np.linalg.svd(values[:3, :3])
+    is_rotation = np.abs(scales - 1).max() < 0.03 and np.linalg.det(values[:3, :3]) > 0
+    if not is_rotation or not np.allclose(values[3:], (0, 0, 0, 1), atol=1e-5):
+        raise CapsIEError(f"{name} is scaled, mirrored or transposed. Give {wanted}.")
+    return rigid(left @ right, values[:3, 3])
 
 
 def checked_up(up: Any) -> np.ndarray | None:

@@ -1,16 +1,18 @@
 """A toy engine and a rendered picture of it, both made here, to try the estimator on."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageFilter
 
 from capsie_hub.mesh import TriangleMesh, render
-from capsie_hub.pose.camera import rigid
+from capsie_hub.pose.camera import rigid, rolls
 from capsie_hub.pose.templates import upright_views
 
 SIZE = (640, 480)
 INTRINSICS = np.array([[600, 0, 319.5], [0, 600, 239.5], [0, 0, 1]])
+CENTRE = np.array([70, 0, 40])  # of the engine
 SIDES = 24  # of a cylinder
 # A toy engine, in millimetres with z up. Each part is a box or a cylinder along an axis: corners, axis and colour.
 ENGINE = [
@@ -38,10 +40,19 @@ def load_pose_sample() -> PoseSample:
     """A mesh, and a picture of it on a table among blocks."""
     mesh = _joined([_prism(*part) for part in ENGINE])
     view = upright_views(20)[5]
-    pose = rigid(view, np.array([45, 25, 520]) - view @ (70, 0, 40))
+    pose = rigid(view, np.array([45, 25, 520]) - view @ CENTRE)
     rows, columns = np.nonzero(render(mesh, pose, INTRINSICS, SIZE).mask)
     box = (int(columns.min()), int(rows.min()), int(columns.max()) + 1, int(rows.max()) + 1)
     return PoseSample(mesh, _picture(mesh, pose), INTRINSICS.copy(), box, pose)
+
+
+def sample_frames(sample: PoseSample, count: int) -> Iterator[tuple[Image.Image, np.ndarray]]:
+    """Pictures with their true poses, from a camera that sways round the engine and comes back."""
+    for phase in np.linspace(0, 2 * np.pi, count, endpoint=False):
+        (turn,) = rolls(np.array([0.6 * np.sin(phase)]))
+        pose = sample.pose @ rigid(turn, CENTRE - turn @ CENTRE)
+        pose[:3, 3] += (1 - np.cos(phase)) * np.array([-35, -10, 25])
+        yield _picture(sample.mesh, pose), pose
 
 
 def _picture(mesh: TriangleMesh, pose: np.ndarray) -> Image.Image:

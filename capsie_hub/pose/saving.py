@@ -27,6 +27,7 @@ def save_target(target: Target, folder: str | Path, *, overwrite: bool) -> Path:
     mesh = target.shape.mesh
     arrays = {"vertices": mesh.vertices, "faces": mesh.faces, "colours": mesh.colours, **vars(mesh.paint)}
     arrays |= {"axes": target.shape.axes, "up": target.up}
+    arrays["symmetries"] = target.symmetries if len(target.symmetries) > 1 else None
     own = {name: torch.from_numpy(np.array(array)) for name, array in arrays.items() if array is not None}
     own |= target.templates._asdict()
     model = target.network.model
@@ -63,7 +64,9 @@ def load_target(folder: str | Path, device: str | torch.device, settings: Search
         if "radius" not in manifest.fields:
             templates = _without_stray_faces(templates, shape)
         settings = settings or SearchSettings(**manifest.fields.get("settings", {}))
-        return Target(Network(model.to(resolved)), shape, templates, settings, arrays.get("up"))
+        target = Target(Network(model.to(resolved)), shape, templates, settings, arrays.get("up"))
+        target.symmetries = arrays.get("symmetries", target.symmetries)
+        return target
     except (KeyError, TypeError) as error:
         raise CapsIEError(f"{manifest.path} does not describe a whole estimator ({error}). {RESTORE}") from None
 

@@ -72,6 +72,10 @@ class Shape:
         """A pose of the shape as one of the mesh file, in the file's units."""
         return np.diag([self.radius, self.radius, self.radius, 1]) @ camera_from_shape @ self.shape_from_mesh
 
+    def camera_from_shape(self, camera_from_mesh: np.ndarray) -> np.ndarray:
+        """The inverse of `camera_from_mesh`."""
+        return np.diag([*3 * [1 / self.radius], 1]) @ camera_from_mesh @ np.linalg.inv(self.shape_from_mesh)
+
     def window(self, camera_from_shape: np.ndarray) -> Window:
         return Window.around(moved(camera_from_shape, self.extremes))
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
+import numba
 import numpy as np
 from scipy.spatial.transform import Rotation
 
@@ -75,21 +76,46 @@ def normal_equations(
     The unknowns are a turn about the shape's centre, a shift across the window, and the distance's logarithm.
     """
     centre = camera_from_shape[:3, 3]
-    curvature = np.zeros((6, 6))
-    gradient = np.zeros(6)
+    shifts = np.vstack([window.turn[:2], centre])
+    sums = np.zeros((6, 7))
     total = 0.0
     for term in terms:
         in_camera = moved(camera_from_shape, term.points)
-        residuals, slopes = term.linearised(in_camera, window)
-        squares = np.einsum("ni,nij,nj->n", residuals, term.precisions, residuals) / (_traces(term.precisions) + 1e-12)
-        precisions = term.precisions / (1 + squares / tolerance**2)[:, None, None] ** 2
-        turning = np.cross((in_camera - centre)[:, None], slopes)
-        jacobians = np.concatenate([turning, slopes @ window.turn[:2].T, slopes @ centre[:, None]], axis=2)  # (N, D, 6)
-        weighted = (precisions @ jacobians).reshape(-1, 6).T
-        curvature += weighted @ jacobians.reshape(-1, 6)
-        gradient += weighted @ residuals.ravel()
-        total += _traces(precisions).sum()
-    return curvature, gradient, total
+        arrays = in_camera - centre, *term.linearised(in_camera, window), term.precisions, shifts
+        total += _accumulate(sums, *(np.ascontiguousarray(array, float) for array in arrays), float(tolerance))
+    return sums[:, :6], sums[:, 6], total
+
+
+@numba.njit(cache=True, nogil=True, error_model="numpy")
+def _accumulate(
+    sums: np.ndarray,
+    arms: np.ndarray,
+    residuals: np.ndarray,
+    slopes: np.ndarray,
+    precisions: np.ndarray,
+    shifts: np.ndarray,
+    tolerance: float,
+) -> float:
+    """Adds one term's curvature and gradient to `sums`. It is compiled, since a tracker has little time for a step."""
+    count = residuals.shape[1]
+    rows = np.empty((count, 7))  # a Jacobian, and the residual
+    total = 0.0
+    for point in range(len(arms)):
+        trace = square = 0.0
+        for i in range(count):
+            arm, slope = arms[point], slopes[point, i]
+            for axis in range(3):
+                rows[i, axis] = arm[axis - 2] * slope[axis - 1] - arm[axis - 1] * slope[axis - 2]
+                rows[i, 3 + axis] = slope[0] * shifts[axis, 0] + slope[1] * shifts[axis, 1] + slope[2] * shifts[axis, 2]
+            rows[i, 6] = residuals[point, i]
+            trace += precisions[point, i, i]
+            for j in range(count):
+                square += residuals[point, i] * precisions[point, i, j] * residuals[point, j]
+        weight = 1 / (1 + square / (trace + 1e-12) / tolerance**2) ** 2
+        total += weight * trace
+        for i, j, row, column in np.ndindex(count, count, 6, 7):
+            sums[row, column] += weight * precisions[point, i, j] * rows[i, row] * rows[j, column]
+    return total
 
 
 def _traces(matrices: np.ndarray) -> np.ndarray:

@@ -17,19 +17,22 @@ NOISE = 3  # in grey levels
 FAINT_SLOPE = 0.5  # squared, in grey levels a pixel
 BINS = 16  # of each colour channel
 RING = 0.05  # of the window's width: the background that is sampled around the shape
+OFFSETS = np.stack(np.meshgrid(np.arange(-6, 7), np.arange(-6, 7)), axis=2)
+SLOPES = OFFSETS * np.exp(-np.square(OFFSETS).sum(2, keepdims=True) / (2 * 1.6**2))  # a Gaussian's derivatives
 
 
 class Edges:
     """The photograph in a window, and how likely each pixel is to show the object.
 
     That comes from the colours inside and around `expected`, a rough (S, S) mask, and from the user's mask if any.
+    In a video, `expected` is the `colour_histograms` of earlier frames instead.
     """
 
     def __init__(self, photograph: Photograph, window: Window, expected: np.ndarray) -> None:
         self._photograph = photograph
         self.picture = photograph.crop(window, DRAWN_SIZE)
-        inside = expected.repeat(DRAWN_SIZE // len(expected), 0).repeat(DRAWN_SIZE // len(expected), 1)
-        chances = _chances_by_colour(self.picture, inside)
+        histograms = colour_histograms(self.picture, expected) if expected.dtype == bool else expected
+        chances = (histograms[0] / histograms.sum(0))[_bins(self.picture)]
         if photograph.mask is not None:
             chances = (chances + photograph.mask.crop(window, DRAWN_SIZE) / 255) / 2
         self._layers = np.concatenate([chances[None], self.picture.transpose(2, 0, 1)], dtype=np.float32)
@@ -72,26 +75,35 @@ def edge_support(picture: np.ndarray, drawing: Drawing) -> float:
     return float(((2 * outward - total) / (total + FAINT_SLOPE)).sum() / max(len(places), 1))
 
 
-def _chances_by_colour(picture: np.ndarray, inside: np.ndarray) -> np.ndarray:
-    bins = (picture // (256 // BINS)).astype(np.intp) @ [BINS * BINS, BINS, 1]
+def colour_histograms(picture: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """(2, colours): inside the mask, which may be coarser than the picture, and around it."""
+    bins = _bins(picture)
+    inside = mask.repeat(len(picture) // len(mask), 0).repeat(len(picture) // len(mask), 1)
     around = ndimage.maximum_filter(inside, 1 + 2 * round(RING * len(inside))) & ~inside
 
     def histogram(where: np.ndarray) -> np.ndarray:
         counts = np.bincount(bins[where], minlength=BINS**3) / max(where.sum(), 1)
         return np.asarray(ndimage.gaussian_filter(counts.reshape(BINS, BINS, BINS), 0.7).ravel() + 1e-6)
 
-    of_object = histogram(inside)
-    return np.asarray((of_object / (of_object + histogram(around)))[bins])
+    return np.stack([histogram(inside), histogram(around)])
+
+
+def _bins(picture: np.ndarray) -> np.ndarray:
+    red, green, blue = np.moveaxis(picture // (256 // BINS), 2, 0).astype(np.intp)
+    return np.asarray((red * BINS + green) * BINS + blue)
 
 
 def _outline(drawing: Drawing) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Places along the outline, with their outward normals and depths."""
     mask = drawing.mask
-    rows, columns = np.nonzero(mask & ~ndimage.binary_erosion(mask, border_value=1))
+    padded = np.pad(mask, len(SLOPES) // 2, mode="symmetric")
+    nearby = sliding_window_view(padded, SLOPES.shape[:2])
+    middle = len(SLOPES) // 2
+    above, below, left, right = (nearby[..., middle + y, middle + x] for y, x in ((-1, 0), (1, 0), (0, -1), (0, 1)))
+    rows, columns = np.nonzero(mask & ~(above & below & left & right))
     kept = slice(None, None, 1 + len(rows) // POINTS)
     rows, columns = rows[kept], columns[kept]
-    down, across = np.gradient(ndimage.gaussian_filter(mask.astype(np.float32), 1.5))
-    normals = -np.stack([across[rows, columns], down[rows, columns]], axis=1)
+    normals = -np.tensordot(nearby[rows, columns], SLOPES)
     normals /= np.linalg.norm(normals, axis=1, keepdims=True) + 1e-9
     pixels = np.stack([columns, rows], axis=1) + 0.45 * normals  # from a pixel's centre to the edge, on average
     return (2 * pixels + 1) / len(mask) - 1, normals, drawing.depth[rows, columns]

@@ -10,6 +10,7 @@ from capsie_hub.pose.camera import Photograph, Window, moved
 from capsie_hub.pose.search.fitting import Matches, Term, robust_fit
 from capsie_hub.pose.search.matching import token_matches
 from capsie_hub.pose.search.outline import Edges
+from capsie_hub.pose.search.surface import depth_terms
 from capsie_hub.pose.search.target import Target
 from capsie_hub.pose.shape import Drawing, Shape
 
@@ -56,7 +57,8 @@ def rendering(target: Target, seen: CloseUp, camera_from_shape: np.ndarray) -> R
 def refine(target: Target, seen: CloseUp, start: Rendering) -> Refined:
     """One round, which runs no network."""
     matches = token_matches(start.drawing, start.tokens, seen.tokens)
-    matched = robust_fit(start.drawing.camera_from_shape, [matches], seen.window, TOKEN_TOLERANCES)
+    terms = [matches, *depth_terms(seen.photograph, start.drawing)]
+    matched = robust_fit(start.drawing.camera_from_shape, terms, seen.window, TOKEN_TOLERANCES)
     return Refined(matched, fit_outline(target.shape, seen.photograph, matched, seen.window, matches))
 
 
@@ -74,7 +76,7 @@ def fit_outline(
         drawing = shape.draw(camera_from_shape, window)
         edges = edges or Edges(photograph, window, drawing.mask)
         outline = edges.matches(drawing, stride)
-        terms: list[Term] = [outline]
+        terms: list[Term] = [outline, *depth_terms(photograph, drawing)]
         if tokens is not None:
             terms.append(tokens.scaled(TOKEN_SHARE * len(outline.points) / (tokens.weights.sum() + 1e-9)))
         camera_from_shape = robust_fit(camera_from_shape, terms, window, OUTLINE_TOLERANCES)

@@ -26,6 +26,7 @@ class Target:
         self.templates = templates
         self.settings = settings
         self.up = up
+        self.symmetries = np.eye(4)[None]  # (N, 4, 4) in the shape's frame, if the user declares more
         self.ranker = Ranker(templates, shape.extremes, network.ranking_channels)
         self.histogram = mesh_histogram(shape)
         cells = np.stack([spread_cells(cover, WORDS) for cover in templates.cover.numpy()])

@@ -9,6 +9,7 @@ from capsie_hub.pose.search.fitting import robust_fit
 from capsie_hub.pose.search.matching import agreement
 from capsie_hub.pose.search.outline import Edges
 from capsie_hub.pose.search.proposing import Proposals
+from capsie_hub.pose.search.surface import depth_terms
 from capsie_hub.pose.search.target import Target
 from capsie_hub.pose.shape import DRAWN_SIZE
 
@@ -41,7 +42,12 @@ def verify(target: Target, photograph: Photograph, proposals: Proposals) -> Veri
     edges = Edges(photograph, window, np.mean([drawing.mask for drawing in drawings], axis=0) > 0.5)
     for stride, drawn_size in zip(ROUGH_STRIDES, (DRAWN_SIZE // 2, DRAWN_SIZE), strict=True):
         fitted = [
-            robust_fit(drawing.camera_from_shape, [edges.matches(drawing, stride)], window, stride * ROUGH_TOLERANCES)
+            robust_fit(
+                drawing.camera_from_shape,
+                [edges.matches(drawing, stride), *depth_terms(photograph, drawing)],
+                window,
+                stride * ROUGH_TOLERANCES,
+            )
             for drawing in drawings
         ]
         drawings = [shape.draw(pose, window, drawn_size) for pose in fitted]

@@ -1,0 +1,162 @@
+"""The stages arranged for a picture with depth, and for one that shows the object several times."""
+
+import warnings
+
+import numpy as np
+
+from capsie_hub.pose.camera import Box, Photograph, Place, degrees_between, moved
+from capsie_hub.pose.depth import UNIT_ADVICE
+from capsie_hub.pose.found import CONFIDENT
+from capsie_hub.pose.search.locating import FrameTokens, locate
+from capsie_hub.pose.search.pipeline import Finding, best_finding, find_in_box, find_in_frame, find_near
+from capsie_hub.pose.search.proposing import propose
+from capsie_hub.pose.search.refining import close_up, rendering
+from capsie_hub.pose.search.scoring import confidence, score
+from capsie_hub.pose.search.surface import depth_evidence, fit_depth, measured_ratio, onto_depth
+from capsie_hub.pose.search.target import Target
+from capsie_hub.pose.search.verifying import verify
+from capsie_hub.pose.search.voting import voted_poses
+from capsie_hub.pose.shape import Shape
+
+FITTED = 150  # voted poses in a frame, at most
+LEAST_SUPPORT = 0.2  # by the depth, of a voted pose that is worth the network's time
+SUPPORT_GAP = 0.12  # below the best, of the poses that are verified
+MOST_MISSES = 4  # places in a row without an instance, after which no more are tried
+OTHER_UNIT = 1.8  # a ratio of distances that is no error of the estimate
+
+
+def find_one(target: Target, photograph: Photograph, box: Box | None) -> Finding:
+    """Depth leads if there is any. The picture alone still finds what the sensor missed, such as a shiny part."""
+    findings = []
+    if photograph.depth is not None:
+        seeds = _seeds(target.shape, photograph, box)
+        if box is not None:
+            findings.append(_find_at(target, photograph, photograph.place(box), seeds, target.settings.candidates))
+        for seed in seeds[: target.settings.places] if box is None else []:
+            findings.append(_find_around(target, photograph, seed))
+            if findings[-1].confidence > 0.95:
+                break
+    if all(finding.confidence < CONFIDENT for finding in findings):
+        plain = photograph.without_depth()
+        if box is None:
+            finding = find_in_frame(target, FrameTokens(target.network, plain, target.settings.frame_tokens))
+        else:
+            finding = find_in_box(target, plain, plain.place(box))
+        findings.append(_checked_by_depth(target, photograph, finding))
+    return max(findings, key=lambda finding: finding.confidence)
+
+
+def find_all(target: Target, photograph: Photograph) -> list[Finding]:
+    """The confident instances, best first."""
+    shape = target.shape
+    kept: list[Finding] = []
+
+    def keep(finding: Finding) -> bool:
+        rivals = [other for other in kept if _is_same(shape, finding.camera_from_shape, other.camera_from_shape)]
+        if finding.confidence >= CONFIDENT and all(other.confidence < finding.confidence for other in rivals):
+            kept[:] = [*(other for other in kept if not any(other is rival for rival in rivals)), finding]
+        return finding.confidence >= CONFIDENT
+
+    misses = 0
+    for seed in [] if photograph.depth is None else _seeds(shape, photograph, None):
+        misses = 0 if keep(_find_around(target, photograph, seed)) else misses + 1
+        if misses == MOST_MISSES:
+            break
+    misses = 0
+    plain = photograph.without_depth()
+    for place in [] if kept else locate(target, FrameTokens(target.network, plain, target.settings.frame_tokens)):
+        if not any(place.is_near(Place.around(moved(other.camera_from_shape, shape.extremes))) for other in kept):
+            misses = 0 if keep(_checked_by_depth(target, photograph, find_in_box(target, plain, place))) else misses + 1
+        if misses == MOST_MISSES:
+            break
+    return sorted(kept, key=lambda finding: -finding.confidence)
+
+
+def find_from(target: Target, photograph: Photograph, camera_from_shape: np.ndarray) -> Finding:
+    """Refines and scores a pose that is roughly right."""
+    if photograph.depth is not None:
+        camera_from_shape = onto_depth(target.shape, photograph, camera_from_shape)
+    return _weighed(target.shape, photograph, find_near(target, photograph, camera_from_shape))
+
+
+def confidence_of(target: Target, photograph: Photograph, camera_from_shape: np.ndarray) -> float:
+    """Scores a pose without moving it."""
+    seen = close_up(target, photograph, camera_from_shape)
+    by_picture = confidence(score(seen, rendering(target, seen, camera_from_shape)))
+    return _weighed(target.shape, photograph, Finding(camera_from_shape, by_picture, [], {})).confidence
+
+
+def _checked_by_depth(target: Target, photograph: Photograph, finding: Finding) -> Finding:
+    """What the picture alone gave, fitted to the depth."""
+    if photograph.depth is None:
+        return finding
+    ratio = measured_ratio(target.shape, photograph, finding.camera_from_shape, doubt=np.inf)
+    if finding.confidence >= CONFIDENT and not 1 / OTHER_UNIT < ratio < OTHER_UNIT:
+        warnings.warn(
+            f"The depth is {ratio:.3g} times the distance at which the picture seems to show the object, so its unit "
+            f"may not be the mesh's. {UNIT_ADVICE}",
+            stacklevel=4,
+        )
+        return _weighed(target.shape, photograph, finding)
+    return find_from(target, photograph, finding.camera_from_shape)
+
+
+def _seeds(shape: Shape, photograph: Photograph, box: Box | None) -> list[np.ndarray]:
+    """Voted poses that fit the depth, best first, each on another object."""
+    tried = np.zeros((0, 4, 4))
+    fitted: list[tuple[float, np.ndarray]] = []
+    for pose in voted_poses(shape, photograph, box):
+        is_near = np.linalg.norm((tried - pose)[:, :3, 3], axis=1) < 0.3
+        if not photograph.allows(pose) or is_near.sum() >= 4 or (degrees_between(tried[is_near], pose) < 20).any():
+            continue
+        tried = np.concatenate([tried, pose[None]])
+        pose = fit_depth(shape, photograph, pose)
+        fitted.append((depth_evidence(shape, photograph, pose).support, pose))
+        if len(tried) == (FITTED if box is None else FITTED // 5):
+            break
+    seeds: list[np.ndarray] = []
+    for support, pose in sorted(fitted, key=lambda pair: -pair[0]):
+        if support > LEAST_SUPPORT and not any(_is_same(shape, pose, seed) for seed in seeds):
+            seeds.append(pose)
+    return seeds
+
+
+def _find_around(target: Target, photograph: Photograph, seed: np.ndarray) -> Finding:
+    place = Place.around(moved(seed, target.shape.extremes))
+    return _find_at(target, photograph, place, [seed], 2 * target.settings.place_candidates)
+
+
+def _find_at(target: Target, photograph: Photograph, place: Place, seeds: list[np.ndarray], count: int) -> Finding:
+    """The network's rotations compete with the seeds, since depth cannot tell which way a print faces."""
+    shape = target.shape
+    proposals = propose(target, photograph, place, count)
+    slid = [onto_depth(shape, photograph, pose) for pose in proposals.camera_from_shape]
+    poses = np.stack([*(fit_depth(shape, photograph, pose) for pose in slid), *seeds])
+    supports = np.array([depth_evidence(shape, photograph, pose).support for pose in poses])
+    # A neighbour's pose may fit the depth better, but its centre is not in this place.
+    supports -= np.abs(place.window.project(poses[:, :3, 3])).max(1) > 0.6
+    order = np.argsort(-supports, kind="stable")[: min((supports >= supports.max() - SUPPORT_GAP).sum(), count)]
+    verified = verify(
+        target, photograph, proposals._replace(camera_from_shape=poses[order], rank_scores=supports[order])
+    )
+    return _weighed(shape, photograph, best_finding(target, photograph, [verified]))
+
+
+def _weighed(shape: Shape, photograph: Photograph, finding: Finding) -> Finding:
+    if photograph.depth is None or not photograph.allows(finding.camera_from_shape):
+        return finding
+    poses = [(finding.camera_from_shape, finding.confidence), *finding.alternatives]
+    (_, best), *others = [(pose, depth_evidence(shape, photograph, pose).confidence(own)) for pose, own in poses]
+    return finding._replace(confidence=best, alternatives=[(pose, min(own, best)) for pose, own in others])
+
+
+def _is_same(shape: Shape, first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether two poses claim much the same surface. Without depth, the distance along the ray is vague."""
+    if np.linalg.norm((first - second)[:3, 3]) > 2:
+        return False
+    window = shape.window(first)
+    one, other = (shape.draw(pose, window, 32).depth for pose in (first, second))
+    both = (one > 0) & (other > 0)
+    least = min(np.count_nonzero(one), np.count_nonzero(other))
+    is_alike = both.sum() > 0.7 * np.count_nonzero(one + other)
+    return bool(is_alike or (both & (np.abs(one - other) < 0.08)).sum() > 0.3 * max(least, np.count_nonzero(one) / 2))

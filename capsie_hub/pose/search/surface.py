@@ -1,0 +1,143 @@
+"""A drawing's surface against the measured depth: a term of the fit, and evidence for the pose."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import ndimage
+from scipy.special import expit, logit
+
+from capsie_hub.pose.camera import Photograph, Window, cell_places, moved, rigid
+from capsie_hub.pose.search.fitting import Term, robust_fit
+from capsie_hub.pose.shape import Drawing, Shape
+
+POINTS = 400  # at most, in the term
+PRECISION = 2.0  # of each, which is that of a sharp edge
+SIZE = 64  # of the drawings that are made here
+MARGIN = 1.3
+TOLERANCES = ((0.3, 0.2, 0.15), (0.15, 0.1, 0.07), (0.07, 0.05))  # of the steps after each drawing
+CLOSE = 0.05  # in radii: surfaces that are nearer than this agree, if the noise is small
+DOUBT = 0.15  # of the logarithm of a distance that was judged from the picture
+
+
+class Planes(NamedTuple):
+    """Point-to-plane ICP. Each step pairs the points anew, along the camera's rays."""
+
+    points: np.ndarray
+    normals: np.ndarray  # (N, 3) in the camera's frame
+    precisions: np.ndarray
+    photograph: Photograph
+
+    def linearised(self, in_camera: np.ndarray, window: Window) -> tuple[np.ndarray, np.ndarray]:
+        slopes = self.normals / (window.reach * np.linalg.norm(in_camera, axis=1, keepdims=True))
+        gaps = np.nan_to_num(depth_gaps(self.photograph, in_camera), nan=1e3)  # so that a hole counts for nothing
+        return ((slopes * in_camera).sum(1) * gaps / in_camera[:, 2])[:, None], slopes[:, None]
+
+
+class DepthEvidence(NamedTuple):
+    """Shares of the pixels that have a depth. The rest of the drawing is hidden by something nearer."""
+
+    agreeing: float
+    seen_through: float  # the measured surface lies behind the drawn one, which is impossible
+    apart: float  # of the outline: the depth steps there, so the shape is not merely sunk into a table
+    flat: float  # lies in one plane with its surroundings, as a poster does, although the shape is thick
+    known: float  # of all the drawing's pixels
+
+    @property
+    def support(self) -> float:
+        return self.agreeing * min(self.apart, 1 - self.flat) - 2 * self.seen_through
+
+    def confidence(self, by_picture: float) -> float:
+        """Depth that fits well outweighs a doubtful picture, and depth that cannot be outweighs any picture."""
+        gain = 14 * max(self.support - 0.4, 0) - 30 * max(self.seen_through - 0.04, 0)
+        gain -= 16 * max(0.5 - self.agreeing, 0) + 25 * max(self.flat - 0.6, 0)
+        weight = min(2 * self.known, 1)
+        odds = logit(np.clip(by_picture, 1e-6, 1 - 1e-6))
+        return float(expit((1 - weight) * odds + weight * (np.clip(odds, -4, 4) + gain)))
+
+
+def depth_gaps(photograph: Photograph, in_camera: np.ndarray) -> np.ndarray:
+    """How far the measured surface lies behind (..., 3) points, along z. NaN where nothing was measured."""
+    assert photograph.depth is not None
+    corners = photograph.project(in_camera)
+    pixels = corners.clip(0, np.subtract(photograph.image.size, 0.5))
+    depth = photograph.depth[pixels[..., 1].astype(int), pixels[..., 0].astype(int)]
+    return np.where((depth > 0) & (np.abs(corners - pixels) <= 0.5).all(-1), depth - in_camera[..., 2], np.nan)
+
+
+def depth_terms(photograph: Photograph, drawing: Drawing) -> list[Term]:
+    """None without depth."""
+    if photograph.depth is None:
+        return []
+    mask = drawing.mask
+    rows, columns = np.nonzero(mask[:-1, :-1] & mask[1:, :-1] & mask[:-1, 1:])
+    pixels = np.stack([columns, rows], axis=1)[:: 1 + len(rows) // POINTS]
+    points, right, below = (
+        drawing.points((2 * at + 1) / len(mask) - 1, drawing.depth[at[:, 1], at[:, 0]])
+        for at in (pixels, pixels + np.array([1, 0]), pixels + np.array([0, 1]))
+    )
+    normals = np.cross(right - points, below - points) @ drawing.camera_from_shape[:3, :3].T
+    normals /= np.linalg.norm(normals, axis=1, keepdims=True)
+    is_facing = np.abs(normals @ drawing.window.turn[2]) > 0.25  # sensors miss steep surfaces, and steps have no normal
+    return [Planes(points, normals, PRECISION * is_facing[:, None, None], photograph)]
+
+
+def measured_ratio(shape: Shape, photograph: Photograph, camera_from_shape: np.ndarray, doubt: float = DOUBT) -> float:
+    """The commonest ratio of the measured depth to the drawn one, among those that `doubt` allows."""
+    drawing = _drawn(shape, camera_from_shape)
+    points = _in_camera(drawing, drawing.depth)[drawing.mask]
+    logs = np.log1p(depth_gaps(photograph, points) / points[:, 2])
+    logs = np.sort(logs[np.isfinite(logs)])
+    if not len(logs):
+        return 1.0
+    width = 0.15 / np.linalg.norm(camera_from_shape[:3, 3])
+    counts = np.searchsorted(logs, logs + width) - np.searchsorted(logs, logs - width)
+    return float(np.exp(logs[(np.log(counts) - 0.5 * (logs / doubt) ** 2).argmax()]))
+
+
+def onto_depth(shape: Shape, photograph: Photograph, camera_from_shape: np.ndarray, doubt: float = DOUBT) -> np.ndarray:
+    """Slides a pose along its ray to the measured surface."""
+    ratio = measured_ratio(shape, photograph, camera_from_shape, doubt)
+    return rigid(camera_from_shape[:3, :3], ratio * camera_from_shape[:3, 3])
+
+
+def fit_depth(shape: Shape, photograph: Photograph, camera_from_shape: np.ndarray) -> np.ndarray:
+    for tolerances in TOLERANCES:
+        drawing = _drawn(shape, camera_from_shape)
+        camera_from_shape = robust_fit(camera_from_shape, depth_terms(photograph, drawing), drawing.window, tolerances)
+    return camera_from_shape
+
+
+def depth_evidence(shape: Shape, photograph: Photograph, camera_from_shape: np.ndarray) -> DepthEvidence:
+    drawing = _drawn(shape, camera_from_shape)
+    spread = np.where(drawing.mask, drawing.depth, ndimage.maximum_filter(drawing.depth, 5))
+    points = _in_camera(drawing, spread)
+    gaps = np.where(spread > 0, depth_gaps(photograph, points), np.nan)
+    is_known = np.isfinite(gaps)
+    own, ring = gaps[drawing.mask & is_known], gaps[~drawing.mask & is_known]
+    if len(own) < 10:
+        return DepthEvidence(0, 0, 0, 0, 0)
+    close = max(CLOSE, 2.5 * float(np.median(np.abs(own[2:] - own[:-2]))))
+    inner = gaps[ndimage.minimum_filter(drawing.mask, 3) & is_known]  # depth is seldom aligned to the last pixel
+    measured = points * (1 + gaps / points[..., 2])[..., None]
+    plane = np.linalg.lstsq(measured[~drawing.mask & is_known], np.ones(len(ring)), rcond=None)[0]
+    length = np.linalg.norm(plane)
+    is_in_plane = np.abs(measured @ plane - 1) < close * length
+    is_thick = np.ptp(moved(camera_from_shape, shape.extremes) @ plane) > 4 * close * length
+    return DepthEvidence(
+        float((np.abs(own) < close).mean()),
+        float((inner > 1.5 * close).sum() / max(len(inner), len(own) / 2)),
+        float(1 - (np.abs(ring) < close + CLOSE).sum() / max(len(ring), 1)),
+        float(
+            is_thick
+            * min(is_in_plane[drawing.mask].sum() / len(own), is_in_plane[~drawing.mask].sum() / (len(ring) + 1))
+        ),
+        len(own) / int(drawing.mask.sum()),
+    )
+
+
+def _drawn(shape: Shape, camera_from_shape: np.ndarray) -> Drawing:
+    return shape.draw(camera_from_shape, Window.around(moved(camera_from_shape, shape.extremes), MARGIN), SIZE)
+
+
+def _in_camera(drawing: Drawing, depth: np.ndarray) -> np.ndarray:
+    return drawing.window.rays(cell_places(SIZE)).reshape(SIZE, SIZE, 3) * depth[..., None]

@@ -1,0 +1,89 @@
+"""From one frame's pose to the next one's, without the network.
+
+As in ICG+ (Stoiber et al., 2023), one fit joins sparse lines across the outline, whose colour statistics carry over
+between frames, with the object's texture in a keyframe and with the measured depth.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+from scipy.spatial.transform import Rotation
+
+from capsie_hub.pose.camera import Photograph, Window, degrees_between, moved, rigid
+from capsie_hub.pose.search.fitting import Matches, robust_fit
+from capsie_hub.pose.search.outline import Edges, colour_histograms
+from capsie_hub.pose.search.surface import depth_terms
+from capsie_hub.pose.shape import DRAWN_SIZE, Drawing, Shape
+from capsie_hub.pose.tracking.patches import UNKNOWN, patch_matches, reproject
+
+MARGIN = 1.5
+SIZE = DRAWN_SIZE // 2  # of the pictures whose patches are matched
+PASSES = ((2, 2.0), (1, 1.0), (1, 0.6))  # how much each reduces the pictures, and its stride across the outline
+TOLERANCES = np.array([4, 2, 1.5])  # in strides
+MOMENTUM = 0.6  # the share of the last step that is expected again
+LEARNING_RATE = 0.15  # of the colours
+KEYFRAME_CHANGE = (12, 0.15)  # the degrees, or the share of the distance, after which another keyframe is taken
+HELD = 0.15  # the least evidence that the object is still there
+
+
+class Keyframe(NamedTuple):
+    drawing: Drawing
+    picture: np.ndarray  # (DRAWN_SIZE, DRAWN_SIZE, 3), through the drawing's window
+
+    def expected(self, drawing: Drawing) -> np.ndarray:
+        """This picture of the object, moved to the drawing's pose. It is negative where it did not show the object."""
+        own, other = (rigid(one.window.turn) @ one.camera_from_shape for one in (self.drawing, drawing))
+        to_rays = rigid(np.linalg.inv(drawing.window.intrinsics(len(drawing.depth))))
+        warp = rigid(self.drawing.window.intrinsics(DRAWN_SIZE)) @ own @ np.linalg.inv(other) @ to_rays
+        expected = np.full(drawing.colours.shape, UNKNOWN)
+        reproject(self.picture, self.drawing.depth, warp, drawing.depth, expected)
+        return expected
+
+
+class Follower:
+    def __init__(self, shape: Shape, photograph: Photograph, camera_from_shape: np.ndarray) -> None:
+        self._shape = shape
+        self.camera_from_shape = self._earlier = camera_from_shape
+        window = self._window(camera_from_shape)
+        self.keyframe = Keyframe(shape.draw(camera_from_shape, window), photograph.crop(window, DRAWN_SIZE))
+        self._histograms = colour_histograms(self.keyframe.picture, self.keyframe.drawing.mask)
+
+    def follow(self, photograph: Photograph) -> bool:
+        """Whether it held on. If not, it keeps its pose and learns nothing."""
+        last, earlier = self.camera_from_shape, self._earlier
+        turn = Rotation.from_matrix(last[:3, :3] @ earlier[:3, :3].T) ** MOMENTUM
+        pose = rigid(turn.as_matrix() @ last[:3, :3], last[:3, 3] + MOMENTUM * (last - earlier)[:3, 3])
+        window = self._window(pose)
+        edges = Edges(photograph, window, self._histograms)
+        seen = np.asarray(Image.fromarray(edges.picture).reduce(DRAWN_SIZE // SIZE), np.float32)
+        for reduction, stride in PASSES:
+            drawing = self._shape.draw(pose, window, SIZE)
+            remembered = patch_matches(drawing, self.keyframe.expected(drawing), seen, reduction)
+            colours = np.where(drawing.mask[..., None], drawing.colours, UNKNOWN)
+            drawn = patch_matches(drawing, colours, seen, reduction)
+            outline = edges.matches(drawing, stride * 2 / SIZE)
+            joined = Matches._make(map(np.concatenate, zip(outline, remembered, drawn, strict=True)))
+            pose = robust_fit(pose, [joined, *depth_terms(photograph, drawing)], window, TOLERANCES * stride * 2 / SIZE)
+
+        self._earlier = last
+        histograms = colour_histograms(edges.picture[::2, ::2], drawing.mask)
+        contrast = (histograms[0] - histograms[1]) @ (self._histograms[0] / self._histograms.sum(0))
+        if max(_share_met(remembered, pose, window), contrast / 2) < HELD:
+            return False
+        self.camera_from_shape = pose
+        self._histograms += LEARNING_RATE * (histograms - self._histograms)
+        key = self.keyframe.drawing
+        degrees = degrees_between(window.turn @ pose[:3, :3], key.window.turn @ key.camera_from_shape[:3, :3])
+        if degrees > KEYFRAME_CHANGE[0] or abs(pose[2, 3] / key.camera_from_shape[2, 3] - 1) > KEYFRAME_CHANGE[1]:
+            self.keyframe = Keyframe(self._shape.draw(pose, window), edges.picture)
+        return True
+
+    def _window(self, camera_from_shape: np.ndarray) -> Window:
+        return Window.around(moved(camera_from_shape, self._shape.extremes), MARGIN)
+
+
+def _share_met(matches: Matches, camera_from_shape: np.ndarray, window: Window) -> float:
+    """Of the matches, those that the pose meets within a pixel. A handful count for little."""
+    misses = np.linalg.norm(matches.places - window.project(moved(camera_from_shape, matches.points)), axis=1)
+    return float(((misses < 2 / SIZE) & (matches.weights > 0)).sum() / (len(misses) + 5))

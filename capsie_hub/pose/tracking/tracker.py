@@ -1,0 +1,85 @@
+"""When the network checks a followed pose, and how a lost object is found again."""
+
+import numpy as np
+from scipy.special import logit
+
+from capsie_hub.pose.camera import Box, Photograph, degrees_between, rigid
+from capsie_hub.pose.found import CONFIDENT
+from capsie_hub.pose.search.instances import confidence_of, find_from, find_one
+from capsie_hub.pose.search.target import Target
+from capsie_hub.pose.tracking.following import Follower
+
+CHECK_EVERY = 15  # frames, while the view changes
+LONGEST_WAITS = {False: 4, True: 60}  # frames between searches, by whether the follower still holds on to something
+SAME_DEGREES = 45
+ALIKE = 1.5  # between the logits of two poses that fit about equally
+
+
+class Tracker:
+    """The state of one video, which does not grow with its length."""
+
+    def __init__(self, target: Target, photograph: Photograph, start: np.ndarray | None, box: Box | None) -> None:
+        self._target = target
+        finding = find_one(target, photograph, box) if start is None else find_from(target, photograph, start)
+        pose, confidence = finding.camera_from_shape, finding.confidence
+        if start is not None and (given := confidence_of(target, photograph, start)) > confidence:
+            pose, confidence = start, given
+        self._restart(photograph, pose, confidence)
+        self._is_held = confidence >= CONFIDENT or start is not None or box is not None
+        self._trusted = pose if self._is_held else None
+        self._is_guess = not self._is_held
+
+    @property
+    def camera_from_shape(self) -> np.ndarray:
+        return self._follower.camera_from_shape
+
+    def update(self, photograph: Photograph) -> None:
+        was_held = self._is_held
+        self._is_held = not self._is_guess and self._follower.follow(photograph)
+        self._age += 1
+        # A keyframe that was checked vouches for the pose for as long as it matches, even if most of it is hidden.
+        is_vouched = self._is_held and self._follower.keyframe is self._checked and self.confidence >= CONFIDENT
+        if self._is_held == was_held and (is_vouched or self._age < self._wait):
+            return
+        self._age = 0
+        self._checked = self._follower.keyframe
+        self.confidence = confidence_of(self._target, photograph, self.camera_from_shape)
+        if self.confidence >= CONFIDENT and self._is_held:
+            self._trusted = self.camera_from_shape
+            self._wait = CHECK_EVERY
+            self._failures = 0
+            return
+        pose, confidence = self._recovered(photograph)
+        if confidence >= CONFIDENT:
+            self._restart(photograph, pose, confidence)
+        else:
+            self._failures = min(self._failures + 1, 10)
+            self._wait = min(2**self._failures * (4 if self._is_held else 1), LONGEST_WAITS[self._is_held])
+            self.confidence = min(self.confidence, confidence)
+
+    def _restart(self, photograph: Photograph, camera_from_shape: np.ndarray, confidence: float) -> None:
+        self._follower = Follower(self._target.shape, photograph, camera_from_shape)
+        self._checked = self._follower.keyframe
+        self._trusted = camera_from_shape
+        self.confidence = confidence
+        self._is_held = True
+        self._is_guess = False
+        self._age = self._failures = 0
+        self._wait = CHECK_EVERY if confidence >= CONFIDENT else 1
+
+    def _recovered(self, photograph: Photograph) -> tuple[np.ndarray, float]:
+        """Nearby first, and then anywhere. Of poses that fit alike, the one that has turned least is taken."""
+        near = find_from(self._target, photograph, self.camera_from_shape)
+        if near.confidence >= CONFIDENT:
+            return near.camera_from_shape, near.confidence
+        found = find_one(self._target, photograph, None)
+        options = [(found.camera_from_shape, found.confidence), *found.alternatives]
+        trusted = self._trusted
+        if trusted is None or found.confidence < CONFIDENT:
+            return options[0]
+        if degrees_between(found.camera_from_shape, trusted) > SAME_DEGREES:
+            unturned = find_from(self._target, photograph, rigid(trusted[:3, :3], found.camera_from_shape[:3, 3]))
+            options.append((unturned.camera_from_shape, unturned.confidence))
+        least = max(logit(found.confidence) - ALIKE, 0)
+        alike = [option for option in options if logit(option[1]) >= least]
+        return min(alike, key=lambda option: float(degrees_between(option[0], trusted)))
