@@ -311,7 +311,8 @@ def test_the_command_writes_poses_and_overlays(workspace, found, capsys):
     main(["pose", "saved", "frames", "--box", *map(str, BOX), *CAMERA, "--out", "poses.json", "--overlay", "drawn"])
     written = json.loads(Path("poses.json").read_text())
     assert written["format_version"] == 1
-    assert written["poses"] == [{"image": str(Path(f"frames/{name}.png")), **found.to_dict()} for name in "12"]
+    for name, pose in zip("12", written["poses"], strict=True):
+        assert pose.items() >= {"image": str(Path(f"frames/{name}.png")), **found.to_dict()}.items()
     assert sorted(path.name for path in Path("drawn").glob("*.jpg")) == ["1-pose.jpg", "2-pose.jpg"]
     assert "approximate" not in capsys.readouterr().err
 
@@ -330,7 +331,7 @@ def test_the_command_prepares_a_mesh_and_says_when_it_guesses_the_lens(workspace
         (["--out", "masks/1.png"], "already exists"),
         (["--out", "frames/1.png", "--overwrite"], "is an input"),
         (["--out", "saved/config.json", "--overwrite"], "not a capsie-poses file"),
-        (["--out", "poses.csv"], "writes JSON"),
+        (["--out", "poses.txt"], "writes JSON"),
         (["--out", "kept/config.json", "--save", "kept", "--overwrite"], "clashes"),
         (["--out", "a.json", "--overlay", "a.json"], "clashes"),
         (["--overlay", "drawn.png"], "takes a folder"),

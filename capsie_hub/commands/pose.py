@@ -1,22 +1,19 @@
 """`capsie pose`"""
 
-import json
-import warnings
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import tyro
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.store.files import atomic_path, refuse_existing, refuse_other_kind, write_text
+from capsie_hub.store.files import locked, refuse_existing
 
 if TYPE_CHECKING:
-    from capsie_hub.pose.estimator import PoseEstimator
     from capsie_hub.pose.found import Pose
 
 POSE_MODEL = "capsie-dino"
-FORMAT_VERSION = 1
-Four = tuple[float, float, float, float] | None
+Four = tuple[float, float, float, float]
 
 
 def pose(
@@ -24,10 +21,18 @@ def pose(
     images: list[Path],
     /,
     *,
-    box: Annotated[Four, tyro.conf.arg(metavar="X0 Y0 X1 Y1")] = None,
+    box: Annotated[tuple[Four, ...], tyro.conf.UseAppendAction, tyro.conf.arg(metavar="X0 Y0 X1 Y1")] = (),
     mask: Path | None = None,
-    intrinsics: Annotated[Four, tyro.conf.arg(metavar="FX FY CX CY")] = None,
+    intrinsics: Annotated[Four | None, tyro.conf.arg(metavar="FX FY CX CY")] = None,
+    camera: Path | None = None,
+    depth: Path | None = None,
+    depth_scale: float | None = None,
+    track: bool = False,
+    all: bool = False,
+    distance: Annotated[tuple[float, float] | None, tyro.conf.arg(metavar="NEAR FAR")] = None,
+    colour: str | None = None,
     up: str | None = None,
+    symmetries: Path | None = None,
     out: Path | None = None,
     overlay: Path | None = None,
     save: Path | None = None,
@@ -39,179 +44,99 @@ def pose(
     """Estimate the rotation and translation of a mesh in photographs, in the mesh file's own frame and units.
 
     Args:
-        mesh: A mesh or CAD file, or the folder of a saved estimator.
-        images: Image files or folders.
-        box: Left, top, right and bottom of the object in every picture. Without a box or a mask, it is searched for.
+        mesh: A mesh or CAD file, or the folder of a saved estimator. More of them may follow.
+        images: Image files or folders, or one video.
+        box: Left, top, right and bottom of the object in every picture. Repeat it for several instances, or once for
+            each mesh. Without a box or a mask, the object is searched for.
         mask: An image that is white on the object, or a folder of them, named as the pictures are.
         intrinsics: The camera, in pixels. Without it the EXIF focal length or a guess gives an approximate distance.
+        camera: In place of --intrinsics, a calibration file of OpenCV or ROS, with the lens's distortion.
+        depth: A 16-bit PNG, TIFF or .npy file aligned with the picture, or a folder with one for each picture.
+        depth_scale: The mesh's units in one unit of the depth files, such as 0.001 for millimetres and a mesh in
+            metres. By default 1.
+        track: Follow the object from frame to frame, starting from --box or a search. This is far faster.
+        all: Find every instance in each picture, and not only the best.
+        distance: The nearest and the furthest that the object can be, in the mesh's units.
+        colour: The object's one colour, in place of the mesh's own: a name, or a code such as '#e0a020'.
         up: The mesh's axis that points up, if the object always stands that way: such as z, or --up=-y.
-        out: A JSON file for the poses.
-        overlay: A folder for copies of the pictures with the mesh's outline and axes.
+        symmetries: BOP's models_info.json, for meshes named as in obj_000007.ply, or a file with one such entry.
+        out: A JSON or CSV file for the poses. If the command is interrupted, repeating it resumes the work.
+        overlay: A folder or an MP4 file, for copies of the pictures with the mesh's outline and axes.
         save: A folder in which to keep the prepared estimator, to give in place of the mesh next time.
         model: A zoo name, a folder or a Hub id. By default capsie-dino.
         device: Such as cpu, cuda or auto.
-        skip_unreadable: Report unreadable pictures, and those whose own mask is empty or unreadable, and go on.
+        skip_unreadable: Report unreadable pictures, and those whose own mask or depth is unusable, and go on.
         overwrite: Replace files that exist.
     """
     from tqdm import tqdm
 
-    from capsie_hub.commands.bulk import named_images, note, printable
+    from capsie_hub.commands import pose_checks, pose_frames
+    from capsie_hub.commands.bulk import note, printable
+    from capsie_hub.commands.pose_results import Results, journal_path
+    from capsie_hub.commands.pose_search import Search, load_estimators, split_meshes
 
-    files = list(dict.fromkeys(file for path in images for file in named_images(path)))
-    if overlay and not any(overlay.resolve() == path.resolve() for path in images):  # earlier overlays are no frames
-        inner = [path for path in images if path.resolve() in overlay.resolve().parents]
-        files = [file for file in files if not inner or overlay.resolve() not in file.resolve().parents]
-    if not files:
-        raise CapsIEError("No images were named. Give the mesh, and then at least one image or folder.")
-    if box and mask:
-        raise CapsIEError("Both --box and --mask were given. Give one of them.")
-    masks = _masks(mask, files)
-    overlays = _overlay_paths(overlay, files) if overlay else {}
-    _check_outputs({mesh, *files, *masks.values()}, out, overlay, list(overlays.values()), save, overwrite=overwrite)
-    files = _usable(files, masks, box, intrinsics, skip_unreadable=skip_unreadable)
+    meshes, images = split_meshes(mesh, images)
+    flags = {"box": box, "mask": mask, "intrinsics": intrinsics, "camera": camera, "track": track, "all": all}
+    flags |= {"depth": depth, "depth_scale": depth_scale, "distance": distance}
+    flags |= {"colour": colour, "up": up, "symmetries": symmetries}
+    pose_checks.check_flags(meshes, **flags, model=model, save=save)
+    files = pose_frames.named_files(images, overlay, mask, depth)
+    video = files[0] if pose_frames.is_video(files[0]) else None
+    if video and skip_unreadable:
+        raise CapsIEError("--skip-unreadable passes over pictures, and cannot mend a video. Leave it out.")
+    frames = pose_frames.frames_to_check(files, mask, depth)
+    inputs = {*meshes, camera, symmetries, *(path for one in frames for path in (one.file, one.mask, one.depth))}
+    drawn = pose_frames.overlays_at_stake(overlay, files) if overlay else []
+    journal = journal_path(output) if (output := out or overlay) else None
+    may_resume = bool(journal and journal.exists())
+    pose_checks.check_outputs(set(filter(None, inputs)), out, overlay, drawn, save, overwrite=overwrite or may_resume)
 
-    estimator = _estimator(mesh, model, up, device)
-    if save:
-        estimator.save(save, overwrite=overwrite)
-    results = []
-    for file in tqdm(files, unit="image", disable=None, leave=False):
-        found = estimator.estimate(file, box=box, mask=masks.get(file), intrinsics=intrinsics)
-        results.append({"image": str(file), **found.to_dict()})
-        tqdm.write(printable(f"{file}: {describe(found)}"))
-        if overlay:
-            with atomic_path(overlays[file], overwrite=overwrite) as partial:
-                estimator.overlay(file, found).save(partial, quality=92)
-    for remark in _remarks({str(result["intrinsics_from"]) for result in results}):
+    with ExitStack() as stack:
+        if journal and output:
+            stack.enter_context(locked(journal, output))  # which also shows that its folder can be written to
+        frames = pose_checks.usable_frames(frames, box, camera or intrinsics, skip_unreadable=skip_unreadable)
+        estimators = load_estimators(meshes, model or POSE_MODEL, device, symmetries, up=up, colour=colour)
+        search = Search(estimators, meshes, box, camera or intrinsics, depth_scale or 1, distance, track, all)
+        results = Results(out, journal, str(mesh), search.fingerprint(flags), frames, [overlay, save])
+        stack.enter_context(results)
+        if not overwrite and not results.resumed:
+            pose_checks.refuse_stale(journal, [*filter(None, [out]), *drawn])
+        if not overwrite and not results.began(overlay):
+            for path in drawn:
+                refuse_existing(path)
+        if save:
+            estimators[mesh].save(save, overwrite=overwrite or results.began(save))
+        if results.resumed:
+            note(f"Resuming an interrupted run, with the poses of its first {results.resumed} frames.")
+
+        source = pose_frames.video_frames(video, mask, depth) if video else frames
+        remaining = (one for one in stack.enter_context(tqdm(source, unit="frame", disable=None, leave=False)))
+        with pose_frames.overlay_writer(overlay, files) if overlay else nullcontext() as write_overlay:
+            records = []
+            for records, frame in zip(results.earlier(), remaining, strict=False):
+                if write_overlay:
+                    write_overlay(frame, search.overlay(frame, records))
+            for frame, findings in search.findings(remaining, records):
+                previous, records = records, [finding.record(frame) for finding in findings]
+                results.add(frame, records)
+                is_news = [one["found"] for one in previous] != [one["found"] for one in records]
+                for finding in findings if is_news or not (track and out) else ():
+                    tqdm.write(printable(f"{frame.label}{search.label(finding)}: {describe(finding.pose)}"))
+                if write_overlay:
+                    write_overlay(frame, search.overlay(frame, records))
+        results.finish()
+    for remark in results.remarks():
         note(remark)
-    if out:
-        content = {"format": "capsie-poses", "format_version": FORMAT_VERSION, "mesh": str(mesh), "poses": results}
-        write_text(out, json.dumps(content, indent=2) + "\n", overwrite=overwrite)
     if written := [str(path) for path in (out, overlay, save) if path]:
         print(printable(f"Wrote {', '.join(written)}"))
 
 
-def describe(found: "Pose") -> str:
-    from capsie_hub.pose.found import CONFIDENT
-
+def describe(found: "Pose | None") -> str:
+    if found is None:
+        return "not found"
     rotation = " ".join(f"{value:+.4f}" for value in found.rotation)
-    translation = " ".join(f"{value:+.5g}" for value in found.translation)
+    translation = " ".join([*(f"{value:+.5g}" for value in found.translation), *filter(None, [found.unit_name])])
     text = f"rotation xyzw {rotation}, translation {translation}, confidence {found.confidence:.2f}"
-    if found.confidence < CONFIDENT:
-        return f"{text} (low: the object may be absent, or the pose wrong)"
+    if not found.is_confident:
+        return f"not found: the object is absent, or the best guess is probably wrong ({text})"
     return f"{text} (other poses that fit about as well: {len(found.alternatives)})" if found.alternatives else text
-
-
-def _check_outputs(
-    inputs: set[Path], out: Path | None, overlay: Path | None, drawn: list[Path], save: Path | None, *, overwrite: bool
-) -> None:
-    from capsie_hub.images.folders import SUFFIXES
-    from capsie_hub.store.storage import check_destination
-
-    resolved = {path.resolve() for path in inputs}
-    for path in (*drawn, *filter(None, [out])):
-        if path.resolve() in resolved or path.is_dir():
-            raise CapsIEError(f"{path} is an input or a folder, and would be replaced. Write somewhere else.")
-        if not overwrite:
-            refuse_existing(path)
-    if overlay and not overlay.is_dir() and (overlay.exists() or overlay.suffix.lower() in SUFFIXES):
-        raise CapsIEError(f"--overlay takes a folder, and {overlay} names a file. Give a folder for the pictures.")
-    if out:
-        refuse_other_kind(out, "poses")
-        if out.suffix.lower() != ".json":
-            raise CapsIEError(f"--out writes JSON, and {out} is named otherwise. End its name with .json.")
-        is_in_the_way = any(folder.resolve().is_relative_to(out.resolve()) for folder in filter(None, [overlay, save]))
-        if is_in_the_way or (save and out.resolve().is_relative_to(save.resolve())):
-            raise CapsIEError(f"--out {out} clashes with the folder of --save or --overlay. Write it somewhere else.")
-    if save:
-        check_destination(save, "estimator", overwrite=overwrite)
-
-
-def _usable(
-    files: list[Path], masks: dict[Path, Path], box: Four, camera: Four, *, skip_unreadable: bool
-) -> list[Path]:
-    """Every picture is checked first, so that a mistake costs no work and leaves no file in the way of the next try."""
-    from tqdm import tqdm
-
-    from capsie_hub.commands.bulk import note
-    from capsie_hub.images import read_image
-    from capsie_hub.pose.inputs import checked_box, checked_camera, checked_mask
-
-    usable = []
-    for file in tqdm(files, desc="Checking", unit="image", disable=None, leave=False):
-        subject = ""
-        try:
-            size = read_image(file).size
-            subject = f"{file}: "
-            if file in masks:
-                checked_mask(masks[file], size)
-        except (CapsIEError, OSError) as error:
-            if not skip_unreadable:
-                raise CapsIEError(f"{subject}{error} To pass over such files, add --skip-unreadable.") from None
-            note(f"Skipped: {subject}{error}")
-            continue
-        try:
-            if box:
-                checked_box(box, size)
-            if camera:
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")  # the estimate gives them
-                    checked_camera(camera, size)
-        except CapsIEError as error:
-            raise CapsIEError(f"{file}: {error}") from None
-        usable.append(file)
-    if not usable:
-        raise CapsIEError("No picture could be used. See the reasons above.")
-    return usable
-
-
-def _estimator(mesh: Path, model: str | None, up: str | None, device: str) -> "PoseEstimator":
-    from capsie_hub.mesh import load_mesh
-    from capsie_hub.model import CapsIE
-    from capsie_hub.pose.estimator import PoseEstimator
-
-    if not mesh.is_dir():
-        loaded = load_mesh(mesh)  # a mistake in it shows before any download
-        return PoseEstimator(CapsIE.from_pretrained(model or POSE_MODEL, device=device), loaded, up=up)
-    if model or up:
-        raise CapsIEError("A saved estimator has its own model and up axis. Leave out --model and --up.")
-    return PoseEstimator.load(mesh, device=device)
-
-
-def _masks(mask: Path | None, files: list[Path]) -> dict[Path, Path]:
-    from capsie_hub.images.folders import image_files
-
-    if mask is None:
-        return {}
-    available = image_files(mask)
-    if not mask.is_dir():
-        return dict.fromkeys(files, mask)
-    by_stem: dict[str, list[Path]] = {}
-    for path in available:
-        by_stem.setdefault(path.stem, []).append(path)
-    for file in files:
-        if (count := len(by_stem.get(file.stem, []))) != 1:
-            raise CapsIEError(f"{mask} holds {count} masks named {file.stem}, for {file}. Give each picture one.")
-    if len({file.stem for file in files}) < len(files):
-        raise CapsIEError("Some pictures share a name, so they would share a mask. Give one folder at a time.")
-    return {file: by_stem[file.stem][0] for file in files}
-
-
-def _overlay_paths(folder: Path, files: list[Path]) -> dict[Path, Path]:
-    """NAME-pose.jpg, with a number where pictures share a name."""
-    counts: dict[str, int] = {}
-    paths = {}
-    for file in files:
-        count = counts[file.stem.casefold()] = counts.get(file.stem.casefold(), 0) + 1
-        paths[file] = folder / f"{file.stem}-pose{f'-{count}' if count > 1 else ''}.jpg"
-    return paths
-
-
-def _remarks(sources: set[str]) -> list[str]:
-    from capsie_hub.pose.inputs import GUESSED_LENS
-
-    causes = {
-        "exif": "The focal length was read from EXIF",
-        "guess": f"The focal length was guessed ({GUESSED_LENS} mm on 35 mm film)",
-    }
-    fix = "so the distance is approximate. For a true one, give --intrinsics."
-    return [f"{cause}, {fix}" for source, cause in causes.items() if source in sources]

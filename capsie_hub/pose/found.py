@@ -16,6 +16,7 @@ from capsie_hub.pose.lens import Camera, Distortion, IntrinsicsSource
 from capsie_hub.pose.shape import Shape
 
 CONFIDENT = 0.5
+UNIT_NAMES = {1e-6: "um", 0.001: "mm", 0.01: "cm", 0.0254: "in", 0.3048: "ft", 1: "m"}
 OUTLINE_COLOURS = {True: (0, 255, 200), False: (255, 150, 0)}  # by whether the pose is confident
 AXIS_COLOURS = ((255, 40, 40), (40, 220, 40), (50, 110, 255))
 LARGEST_OUTLINE = 1000  # pixels; a larger one is drawn at this size and enlarged
@@ -33,6 +34,7 @@ class Pose:
     image_size: tuple[int, int] = field(repr=False)
     alternatives: tuple["Pose", ...] = ()  # other distinct poses that fit about as well, best first
     distortion: Distortion | None = field(default=None, repr=False)  # of the lens, if a calibration file gave one
+    unit: float | None = field(default=None, repr=False)  # metres in one unit of the translation, if the mesh says
 
     @classmethod
     def of_shape(
@@ -41,7 +43,27 @@ class Pose:
         """A pose of the shape, in the terms of the user's mesh file and picture."""
         box = camera.box_around(moved(pose, shape.extremes))
         seen_by = camera.intrinsics.copy(), camera.source, camera.size
-        return cls(shape.camera_from_mesh(pose), box, confidence, *seen_by, alternatives, camera.distortion)
+        return cls(
+            shape.camera_from_mesh(pose), box, confidence, *seen_by, alternatives, camera.distortion, shape.mesh.unit
+        )
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any], image_size: tuple[int, int]) -> "Pose":
+        """What `to_dict` gave, without its alternatives."""
+        lens = fields.get("distortion")
+        distortion = Distortion(lens["model"], tuple(lens["coefficients"])) if lens else None
+        placement = np.array(fields["matrix"]), tuple(fields["box"]), fields["confidence"]
+        seen_by = np.array(fields["intrinsics"]), fields["intrinsics_from"], image_size
+        return cls(*placement, *seen_by, (), distortion, fields.get("metres_per_unit"))
+
+    @property
+    def is_confident(self) -> bool:
+        """If not, the object counts as not found, and this is only the best guess."""
+        return bool(self.confidence >= CONFIDENT)
+
+    @property
+    def unit_name(self) -> str | None:
+        return None if self.unit is None else UNIT_NAMES.get(round(self.unit, 12), f"x {self.unit:g} m")
 
     @property
     def rotation(self) -> np.ndarray:
@@ -56,7 +78,10 @@ class Pose:
     def to_dict(self) -> dict[str, Any]:
         """Plain values, for JSON."""
         return {
+            "found": self.is_confident,
             **self._placement(),
+            "unit": self.unit_name,
+            "metres_per_unit": self.unit,
             "alternatives": [alternative._placement() for alternative in self.alternatives],
             "intrinsics": self.intrinsics.tolist(),
             "intrinsics_from": self.intrinsics_from,
@@ -124,4 +149,4 @@ def _draw_outline(
     mask = render(shape.mesh, found.matrix, to_region @ pinhole, tuple(size), shaded=False).mask
     outline = ndimage.binary_dilation(mask, iterations=max(1, round(width * scale[0]))) & ~mask
     stencil = Image.fromarray(np.uint8(255) * outline).resize(tuple(high - low), Image.Resampling.BILINEAR)
-    image.paste(OUTLINE_COLOURS[found.confidence >= CONFIDENT], (*low.tolist(), *high.tolist()), stencil)
+    image.paste(OUTLINE_COLOURS[found.is_confident], (*low.tolist(), *high.tolist()), stencil)

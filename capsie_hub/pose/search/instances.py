@@ -1,6 +1,10 @@
 """The stages arranged for a picture with depth, and for one that shows the object several times."""
 
+import copy
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -24,6 +28,28 @@ SUPPORT_GAP = 0.12  # below the best, of the poses that are verified
 MOST_MISSES = 4  # places in a row without an instance, after which no more are tried
 OTHER_UNIT = 1.8  # a ratio of distances that is no error of the estimate
 
+_shared_frames: ContextVar[dict[tuple[int, int], FrameTokens]] = ContextVar("shared_frames")
+
+
+@contextmanager
+def sharing_one_frame() -> Iterator[None]:
+    """Every search in the block is of the same picture, so each model encodes it once for all of its meshes."""
+    earlier = _shared_frames.set({})
+    try:
+        yield
+    finally:
+        _shared_frames.reset(earlier)
+
+
+def _encoded(target: Target, photograph: Photograph) -> FrameTokens:
+    frames = _shared_frames.get({})
+    key = id(target.network.model), target.settings.frame_tokens
+    if key not in frames:
+        frames[key] = FrameTokens(target.network, photograph, target.settings.frame_tokens)
+    frame = copy.copy(frames[key])
+    frame.photograph = photograph  # its distances are in this shape's radii
+    return frame
+
 
 def find_one(target: Target, photograph: Photograph, box: Box | None) -> Finding:
     """Depth leads if there is any. The picture alone still finds what the sensor missed, such as a shiny part."""
@@ -39,7 +65,7 @@ def find_one(target: Target, photograph: Photograph, box: Box | None) -> Finding
     if all(finding.confidence < CONFIDENT for finding in findings):
         plain = photograph.without_depth()
         if box is None:
-            finding = find_in_frame(target, FrameTokens(target.network, plain, target.settings.frame_tokens))
+            finding = find_in_frame(target, _encoded(target, plain))
         else:
             finding = find_in_box(target, plain, plain.place(box))
         findings.append(_checked_by_depth(target, photograph, finding))
@@ -64,7 +90,7 @@ def find_all(target: Target, photograph: Photograph) -> list[Finding]:
             break
     misses = 0
     plain = photograph.without_depth()
-    for place in [] if kept else locate(target, FrameTokens(target.network, plain, target.settings.frame_tokens)):
+    for place in [] if kept else locate(target, _encoded(target, plain)):
         if not any(place.is_near(Place.around(moved(other.camera_from_shape, shape.extremes))) for other in kept):
             misses = 0 if keep(_checked_by_depth(target, photograph, find_in_box(target, plain, place))) else misses + 1
         if misses == MOST_MISSES:
