@@ -20,7 +20,7 @@ SETTLED_SECONDS = 3  # the coarsest file times have steps of 2 s, within which a
 
 def digest_of_files(files: Iterable[str | Path]) -> str:
     """Depends on the files' contents and order, and not on their names or times."""
-    paths = iter(tqdm(map(os.fspath, files), desc="Checking the pictures", unit=" files", delay=5, leave=False))
+    paths = iter(tqdm(map(str, files), desc="Checking the pictures", unit=" files", delay=5, leave=False))
     return fingerprint_of(*map(_group_digest, iter(lambda: list(islice(paths, FILES_IN_A_GROUP)), [])))
 
 
