@@ -12,7 +12,7 @@ from PIL import Image
 
 from capsie_hub import PoseEstimator
 from capsie_hub.cli import main
-from capsie_hub.commands.pose_frames import video_frames
+from capsie_hub.commands.pose_frames import frames_to_check, video_frames
 from capsie_hub.commands.pose_search import declared_symmetries
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images import read_image
@@ -188,6 +188,13 @@ def test_depth_is_paired_and_scaled_and_each_box_and_mesh_is_used(saved, calls, 
     assert "one --box each" in refused(capsys, saved, *BOXED)
 
 
+def test_a_picture_is_paired_with_itself_only_if_there_is_no_other_file():
+    picture = Path("frames/1_rgb.png")
+    assert frames_to_check([picture], None, Path("frames"))[0].depth == Path("frames/depth/1_depth.png")
+    Path("frames/depth/1_depth.png").unlink()
+    assert frames_to_check([picture], Path("frames"), None)[0].mask == picture
+
+
 def test_an_absent_object_is_said_and_marked(saved, calls, capsys, monkeypatch):
     calls.confidence = 0.2
     monkeypatch.setattr(PoseEstimator, "estimate_all", lambda *args, **options: [])
@@ -203,7 +210,7 @@ def test_a_phones_video_is_tracked_upright_and_resumes_with_a_whole_overlay(save
     calls.fails_at = 2
     refused(capsys, saved[0], *command, source="phone.mov")
     run(saved[0], *command, source="phone.mov")
-    assert [call["depth"][0, 0] for call in calls] == [4001, 4002, 4010]
+    assert [call["depth"][0, 0] for call in calls] == [4001, 4002, 4002, 4010]  # a pose starts in its own frame
     assert calls[0]["box"] == BOX and calls[2]["pose"] == TRUTH.tolist()
     assert [(int(row["frame"]), float(row["time"])) for row in records("poses.csv")] == list(enumerate(TIMES))
     drawn = list(video_frames(Path("out.mp4"), None, None))

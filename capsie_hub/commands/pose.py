@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import tyro
 
@@ -72,12 +72,12 @@ def pose(
 
     from capsie_hub.commands import pose_checks, pose_frames
     from capsie_hub.commands.bulk import note, printable
-    from capsie_hub.commands.pose_results import Results, journal_path
+    from capsie_hub.commands.pose_results import Record, Results, journal_path
     from capsie_hub.commands.pose_search import Search, load_estimators, split_meshes
 
     meshes, images = split_meshes(mesh, images)
-    flags = {"box": box, "mask": mask, "intrinsics": intrinsics, "camera": camera, "track": track, "all": all}
-    flags |= {"depth": depth, "depth_scale": depth_scale, "distance": distance}
+    flags: dict[str, Any] = {"box": box, "mask": mask, "intrinsics": intrinsics, "camera": camera, "track": track}
+    flags |= {"all": all, "depth": depth, "depth_scale": depth_scale, "distance": distance}
     flags |= {"colour": colour, "up": up, "symmetries": symmetries}
     pose_checks.check_flags(meshes, **flags, model=model, save=save)
     files = pose_frames.named_files(images, overlay, mask, depth)
@@ -96,7 +96,8 @@ def pose(
             stack.enter_context(locked(journal, output))  # which also shows that its folder can be written to
         frames = pose_checks.usable_frames(frames, box, camera or intrinsics, skip_unreadable=skip_unreadable)
         estimators = load_estimators(meshes, model or POSE_MODEL, device, symmetries, up=up, colour=colour)
-        search = Search(estimators, meshes, box, camera or intrinsics, depth_scale or 1, distance, track, all)
+        scale = (depth_scale or 1) if depth else None
+        search = Search(estimators, meshes, box, camera or intrinsics, scale, distance, track, all)
         results = Results(out, journal, str(mesh), search.fingerprint(flags), frames, [overlay, save])
         stack.enter_context(results)
         if not overwrite and not results.resumed:
@@ -112,11 +113,12 @@ def pose(
         source = pose_frames.video_frames(video, mask, depth) if video else frames
         remaining = (one for one in stack.enter_context(tqdm(source, unit="frame", disable=None, leave=False)))
         with pose_frames.overlay_writer(overlay, files) if overlay else nullcontext() as write_overlay:
-            records = []
-            for records, frame in zip(results.earlier(), remaining, strict=False):
+            last = None
+            records: list[Record] = []
+            for records, last in zip(results.earlier(), remaining, strict=False):
                 if write_overlay:
-                    write_overlay(frame, search.overlay(frame, records))
-            for frame, findings in search.findings(remaining, records):
+                    write_overlay(last, search.overlay(last, records))
+            for frame, findings in search.findings(remaining, last, records):
                 previous, records = records, [finding.record(frame) for finding in findings]
                 results.add(frame, records)
                 is_news = [one["found"] for one in previous] != [one["found"] for one in records]

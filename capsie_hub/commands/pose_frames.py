@@ -67,29 +67,29 @@ def frames_to_check(files: list[Path], mask: Path | None, depth: Path | None) ->
         return [next(video_frames(files[0], mask, depth))]
     if depth and not depth.is_dir() and len(files) > 1:
         raise CapsIEError(f"{depth} is one file, for {len(files)} pictures. Give --depth a folder with one for each.")
-    pairs = zip(files, itertools.count(), _paired(files, mask, "masks"), _paired(files, depth, "depth files"))
-    return list(itertools.starmap(Frame, pairs))
+    masks = _paired(files, mask, image_files(mask) if mask else [], "masks")
+    depths = _paired(files, depth, _depth_files(depth) if depth else [], "depth files")
+    return list(map(Frame, files, itertools.count(), masks, depths))
 
 
-def _paired(files: list[Path], source: Path | None, kind: str) -> list[Path | None]:
+def _paired(files: list[Path], source: Path | None, available: list[Path], kind: str) -> list[Path | None]:
     """For each picture, the file with its name, or else with a name such as 07_depth for 07_rgb."""
 
     def bare(path: Path) -> str:
         return re.sub(r"rgb|colou?r|image|depth|mask|[\W_]", "", path.stem.casefold())
 
-    available = _files(source) if source else []
     if source is None or not source.is_dir():
         return [source] * len(files)
     if len({file.stem for file in files}) < len(files):
         raise CapsIEError(f"Some pictures share a name, so they would share {kind}. Give one folder at a time.")
-    pictures = {file.resolve() for file in files}
     by_name = defaultdict(list)
     for path in available:
-        if path.resolve() not in pictures:
-            by_name[bare(path)].append(path)
+        by_name[bare(path)].append(path)
     paired = []
     for file in files:
-        matches = [path for path in by_name[bare(file)] if path.stem == file.stem] or by_name[bare(file)]
+        alike = by_name[bare(file)]
+        others = [path for path in alike if path.resolve() != file.resolve()]
+        matches = [path for path in others if path.stem == file.stem] or others or alike  # a cut-out is its own mask
         if len(matches) != 1:
             raise CapsIEError(
                 f"{source} holds {len(matches)} {kind} named {file.stem}, for {file}. Give each picture one."
@@ -98,7 +98,7 @@ def _paired(files: list[Path], source: Path | None, kind: str) -> list[Path | No
     return [*paired]
 
 
-def _files(source: Path) -> list[Path]:
+def _depth_files(source: Path) -> list[Path]:
     arrays = sorted(source.glob("*.npy"), key=natural_key)
     return arrays + list_images(source) if arrays else image_files(source)
 
@@ -108,7 +108,7 @@ def video_frames(file: Path, mask: Path | None, depth: Path | None) -> Iterator[
     av = video_library("av")
     if mask and mask.is_dir():
         raise CapsIEError("A video's frames have no names, so --mask cannot be a folder. Give one mask, or a box.")
-    depths = _files(depth) if depth else []
+    depths = _depth_files(depth) if depth else []
     uneven = f"{file} does not have {len(depths)} frames, as {depth} has files. Give one depth file for each frame."
     number = packets = 0
     start = None

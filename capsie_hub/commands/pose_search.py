@@ -84,7 +84,7 @@ class Search:
     meshes: list[Path]  # one, or else one for each box
     boxes: Sequence[Box]
     intrinsics: Any
-    depth_scale: float
+    depth_scale: float | None  # None without depth
     distance: tuple[float, float] | None
     is_tracking: bool
     wants_all: bool
@@ -97,21 +97,19 @@ class Search:
         meshes = self.meshes * (len(self.boxes) // len(self.meshes))
         return [(mesh, meshes[:index].count(mesh), self.boxes[index]) for index, mesh in enumerate(meshes)]
 
-    def findings(self, frames: Iterator[Frame], last: list[Record]) -> Iterator[tuple[Frame, list[Finding]]]:
-        """`last` are the records of the frame before these, if a run is resumed."""
+    def findings(
+        self, frames: Iterator[Frame], last: Frame | None, records: list[Record]
+    ) -> Iterator[tuple[Frame, list[Finding]]]:
+        """If a run is resumed, `last` is the frame before these, and `records` are its results."""
         units = {estimator.mesh.unit for estimator in self.estimators.values()} - {None}
-        current: dict[str, Any] = {}  # a tracker reads one frame for each pose that it gives
-        trackers = [
-            self._tracker(current, *pair) for pair in itertools.zip_longest(self.sought, last) if self.is_tracking
-        ]
+        if len(units) > 1 and (self.depth_scale or self.distance):
+            raise CapsIEError("The meshes' units differ, so no depth or distance fits all. Give one at a time.")
+        current = self._read(last) if last else {}  # a tracker reads one frame for each pose that it gives
+        starts = itertools.zip_longest(self.sought, records) if self.is_tracking else ()
+        trackers = [self._tracker(current, *start) for start in starts]
         for frame in frames:
-            if len(units) > 1 and (frame.depth or self.distance):
-                raise CapsIEError(
-                    "The meshes' units differ, so no depth or distance fits them all. Give one at a time."
-                )
             try:
-                current["image"] = frame.image
-                current["depth"] = frame.depth and read_depth(frame.depth) * np.float32(self.depth_scale)
+                current |= self._read(frame)
                 if self.is_tracking:
                     poses = zip(self.sought, map(next, trackers), strict=True)
                     findings = [Finding(mesh, instance, found) for (mesh, instance, _), found in poses]
@@ -122,6 +120,9 @@ class Search:
                 advice = " In this command, that is --depth-scale." * ("depth's unit" in str(error))
                 raise CapsIEError(f"{frame.label}: {error}{advice}") from None
             yield frame, findings
+
+    def _read(self, frame: Frame) -> dict[str, Any]:
+        return {"image": frame.image, "depth": frame.depth and read_depth(frame.depth) * np.float32(self.depth_scale)}
 
     def _estimated(self, frame: Frame, depth: np.ndarray | None) -> Iterator[Finding]:
         given = {"intrinsics": self.intrinsics, "depth": depth, "distance": self.distance}
@@ -138,7 +139,10 @@ class Search:
         start = {"box": box} if last is None else {"pose": last["matrix"] if last["found"] else None}
         images = (current["image"] for _ in itertools.count())
         depths = (current["depth"] for _ in itertools.count())
-        return self.estimators[mesh].track(images, depth=depths, intrinsics=self.intrinsics, **start)
+        poses = self.estimators[mesh].track(images, depth=depths, intrinsics=self.intrinsics, **start)
+        if start.get("pose"):
+            next(poses)  # that pose belongs to the last finished frame, so the tracker begins there
+        return poses
 
     def label(self, finding: Finding) -> str:
         """What tells it from the frame's other findings."""
