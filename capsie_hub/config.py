@@ -4,21 +4,18 @@ import dataclasses
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.layers.encoders.sie_resnet import SIE_RESNET
 from capsie_hub.layers.routing import ROUTERS
 
 Frame = Literal["camera", "object"]
-if TYPE_CHECKING:
-    Routing = str
-else:  # the table gives the choices, for the check below and for --help
-    Routing = Literal[tuple(ROUTERS)]
 
 # A config may come from a stranger, so every size has a ceiling, far above real use.
 SIZE_LIMITS = {
     "image_size": (16, 2048),
+    "map_size": (0, 2048),
     "capsules": (1, 1024),
     "pose_size": (1, 8),
     "primary_kernel": (1, 7),
@@ -53,6 +50,9 @@ class ModelConfig:
     full_positions: bool = False
     """Keep a vision transformer's whole grid of position embeddings, and resample it for each picture as DINOv2's
     publisher does. Otherwise timm shrinks the grid to image_size when the weights are fetched."""
+    map_size: int = 0
+    """Average the encoder's map down to this many cells a side; 0 leaves it as it is. The baselines' MLPs then read
+    all of that map, as capsules do, in place of the embedding."""
     resize: Literal["pad", "stretch"] = "pad"
     """Whether a picture that is not square is padded or stretched."""
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
@@ -77,8 +77,10 @@ class ModelConfig:
     """The side of each capsule's square pose matrix."""
     primary_kernel: int = 3
     """The kernel size of the convolutions that make the primary capsules."""
-    routing: Routing = "self"
-    """The algorithm that routes the primary capsules to the output capsules."""
+    routing: str = "self"
+    """The algorithm that routes the primary capsules to the output capsules: a built-in router or a plug-in's."""
+    routing_settings: tuple[str, ...] = ()
+    """The router's own settings, such as iterations=2."""
     standardize_poses: bool = False
     """End the poses with a batch norm that has no affine terms."""
     predictor: Literal["hypernetwork", "wigner", "matrix", "mlp", "none"] = "wigner"
@@ -102,15 +104,22 @@ class ModelConfig:
             raise CapsIEError(
                 f"predictor is {self.predictor!r}; with the projector {self.projector!r} choose from {allowed}."
             )
-        if self.routing != "self" and self.projector != "capsule":
+        if self.routing not in ROUTERS:
+            raise CapsIEError(f"routing is {self.routing!r}. {ROUTERS.choices()}")
+        if (self.routing != "self" or self.routing_settings) and self.projector != "capsule":
             raise CapsIEError(
-                f"routing is {self.routing!r}, but the projector {self.projector!r} has no capsules with learned "
+                f"routing is set, but the projector {self.projector!r} has no capsules with learned "
                 "votes. Leave it out."
             )
         if self.blocks != tuple(sorted({block for block in self.blocks if block > 0})):
             raise CapsIEError(f"blocks is {self.blocks}; count from 1, and name each block once, in rising order.")
-        if self.blocks and self.projector in ("mlp", "split", "dual"):
-            raise CapsIEError(f"blocks is set, but the projector {self.projector!r} reads the embedding. Leave it out.")
+        if self.blocks and self.projector in ("mlp", "split", "dual") and not self.map_size:
+            raise CapsIEError(
+                f"blocks is set, but the projector {self.projector!r} reads the embedding. "
+                "Leave it out, or set map_size."
+            )
+        if self.projector == "geometric" and self.map_size:
+            raise CapsIEError("map_size is set, but the geometric projector reads every token. Leave it out.")
         if self.projector == "geometric" and self.projector_width % NECK_HEAD_WIDTH:
             raise CapsIEError(f"projector_width is {self.projector_width}; choose a multiple of {NECK_HEAD_WIDTH}.")
         if self.projector != "geometric" and (self.routed_activations or self.pair_layers):
@@ -149,8 +158,8 @@ def _check_type(name: str, value: object, annotation: Any) -> None:
     if typing.get_origin(annotation) is Literal:
         valid, wanted = value in options, "one of " + ", ".join(map(repr, options))
     elif Ellipsis in options:
-        valid = isinstance(value, tuple) and all(type(item) is int for item in value)
-        wanted = "a tuple of whole numbers"
+        valid = isinstance(value, tuple) and all(type(item) is options[0] for item in value)
+        wanted = f"a tuple of {'whole numbers' if options[0] is int else 'strings'}"
     elif typing.get_origin(annotation) is tuple:
         valid = isinstance(value, tuple) and len(value) == len(options)
         valid = valid and all(isinstance(v, int | float) and abs(v) < 1e6 for v in typing.cast(tuple, value))

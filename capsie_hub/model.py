@@ -16,7 +16,7 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.images import Images
 from capsie_hub.images.transform import Transform
 from capsie_hub.inference import in_eval_mode, model_batches, require_masks, run_batches
-from capsie_hub.layers.encoders.backbones import Features, create_encoder, encoder_features, trial_features
+from capsie_hub.layers.encoders.backbones import Features, create_encoder, encoder_features, pooled, trial_features
 from capsie_hub.layers.predictors import create_hue_predictor, create_predictor
 from capsie_hub.layers.projectors import PROJECTORS
 from capsie_hub.precision import Precision, resolve_device
@@ -55,7 +55,7 @@ class CapsIE(nn.Module):
         with torch.device("meta"):  # learn the sizes before any memory is taken
             encoder = create_encoder(config.encoder, config.encoder_size)
             trial = trial_features(encoder, config.encoder, config.image_size, config.blocks)
-            self.map_shape = trial.maps.shape[1:]
+            self.map_shape = pooled(trial, config.map_size).maps.shape[1:]
             self.embedding_size = trial.embedding.shape[1]
             self._build(encoder)
         if (count := sum(parameter.numel() for parameter in self.parameters())) > MAX_PARAMETERS:
@@ -144,7 +144,7 @@ class CapsIE(nn.Module):
 
     def features(self, batch: Tensor, *, embed: bool = True) -> Features:
         """The encoder's part of `forward`. Without `embed`, blocks that only the embedding needs are not run."""
-        return encoder_features(self.encoder, batch, self.config.blocks, embed=embed)
+        return pooled(encoder_features(self.encoder, batch, self.config.blocks, embed=embed), self.config.map_size)
 
     def head(self, features: Features) -> tuple[Tensor, Tensor]:
         """The projector's part of `forward`: the invariant and the equivariant output. A baseline may lack either."""

@@ -9,7 +9,7 @@ import pytest
 from capsie_hub import CapsIE, CapsIEError
 from capsie_train import pretrain
 from capsie_train.cli import main
-from capsie_train.compare import command as compare
+from capsie_train.compare.plans import SIZES, plan_runs
 from capsie_train.data.sources import open_views
 from capsie_train.recipes import RECIPES
 from capsie_train.render import builtin
@@ -75,4 +75,6 @@ def test_stored_images_cannot_be_narrowed(tmp_path):
 
 def test_a_comparison_gives_every_recipe_the_whole_data():
     expected = replace(RECIPES["sie-tiny"], classes=(), rotation_range=90.0)
-    assert compare._at_budget("sie-tiny", 2 * expected.objects_per_step, {}, {}) == expected
+    flags = dict.fromkeys((*SIZES, "steps", "images_per_step", "encoder_weights"))
+    flags |= {"seed": 0, "frozen": [], "settings": []}
+    assert plan_runs({"sie-tiny": ()}, flags, vary=(), seeds=[0], keep_start=False)["sie-tiny"].recipe == expected

@@ -70,6 +70,7 @@ def train(data, tmp_path, monkeypatch):
 
 def test_the_papers_recipes_train_the_network_whose_cost_its_table_1_gives():
     names = [name for name, recipe in RECIPES.items() if recipe.model.frame == "object" and "tiny" not in name]
+    names = [name for name in names if not name.startswith("dino")]
     assert {"paper-64", "sie", "supervised-class"} < set(names)
     (encoder,) = {RECIPES[name].model.encoder for name in names}
     with torch.device("meta"), FlopCounterMode(display=False) as counter:
@@ -130,7 +131,7 @@ def test_a_released_comparison_keeps_one_encoder(began_with, expected, tmp_path,
     monkeypatch.setattr("capsie_hub.model.create_encoder", StandInEncoder)
     monkeypatch.setattr(compare, "_train_and_score", lambda given, *_: plans.update(given))
     compare.compare(("vicreg",), out=tmp_path, steps=1, capsules=4, projector_width=8)
-    assert plans["vicreg"].model.encoder == expected
+    assert plans["vicreg"].recipe.model.encoder == expected
     assert [message.partition(":")[0] for message in caplog.messages] == ["--capsules has no effect"]
 
 

@@ -23,7 +23,7 @@ from capsie_train.evaluation.pictures import PICTURES
 from capsie_train.evaluation.protocol import evaluate_model
 from capsie_train.evaluation.report import format_report
 from capsie_train.evaluation.subjects import load_subject
-from capsie_train.evaluation.tasks.table import TASKS
+from capsie_train.evaluation.tasks.table import ON_REQUEST, TASKS
 from evaluation_sets import NoiseViews
 from tiny import random_images, tiny_model
 from tiny_runs import start, torchrun
@@ -86,7 +86,8 @@ def test_the_command_runs_every_task(saved, benchmark, photographs, tmp_path, ca
     command = ["evaluate", saved, "--data", benchmark, "--photographs", photographs, "--out", str(tmp_path)]
     main(command)
     results = json.loads((tmp_path / "results.json").read_text())
-    assert list(results["scores"]) == [name for name in TASKS if not name.endswith(HALVES) and "printed" not in name]
+    usual = [name for name in TASKS if not name.endswith((*HALVES, *ON_REQUEST)) and "printed" not in name]
+    assert list(results["scores"]) == usual
     assert results["skipped"] == {}
     for task, scores in results["scores"].items():
         assert scores.keys() == results["chance"][task].keys()

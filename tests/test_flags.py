@@ -34,6 +34,9 @@ CHOICES = {
     "scene": ["random"],
     "rotation_range": [30.0],
     "renders_per_object": [1],
+    "fixed_views": [2],
+    "pool": [4],
+    "pool_uses": [1],
     "steps": [4],
     "optimizer": ["muon", "adam"],
     "schedule": ["cosine", "constant"],
@@ -41,6 +44,7 @@ CHOICES = {
     "model.encoder": ["wider"],
     "model.blocks": [(1,)],
     "model.image_size": [24],
+    "model.map_size": [1],
     "model.resize": ["pad", "stretch"],
     "model.mean": [(0.1, 0.2, 0.3)],
     "model.std": [(0.1, 0.2, 0.3)],
@@ -49,6 +53,7 @@ CHOICES = {
     "model.pose_size": [3],
     "model.primary_kernel": [5],
     "model.routing": ["dynamic"],
+    "model.routing_settings": [("iterations=1",)],
     "model.predictor": ["hypernetwork", "mlp"],
     "model.transformation": ["hue"],
     "model.frame": ["camera", "object"],
@@ -62,7 +67,7 @@ class StandInEncoder(nn.Module):
 
     def __init__(self, name, image_size):
         super().__init__()
-        self.stem = nn.Conv2d(3, len(name), 8, stride=8)
+        self.stem = nn.Conv2d(3, len(name), 8, stride=8, bias=image_size is not None)
         self.blocks = nn.ModuleList(nn.Linear(len(name), len(name)) for _ in range(2))
 
     def forward_intermediates(self, images, indices=(), intermediates_only=False, **_):
@@ -152,14 +157,17 @@ def train(tmp_path, monkeypatch):
 
 
 def test_every_recipe_flag_either_changes_the_run_or_is_named(train, stored, meshes, tmp_path, caplog):
+    on_the_map = replace(small("vicreg").model, map_size=2)  # since the embedding is the map at a size of 1
     on_images = RunOptions(out=tmp_path, data=(str(stored),), hold_out=False, device="cpu", evaluate_objects=0)
     on_meshes = replace(on_images, data=(str(meshes),))
     from_a_model = replace(on_images, init=str(tmp_path / "first/model"))
     situations = [
         (small("zoo"), on_images, ""),
         (small("dino", frozen=("all",), renders_per_object=None), on_meshes, ""),
-        (small("paper-16"), on_meshes, ("model.", "objective.", "rotation_range", "method")),
-        (small("vicreg"), on_images, ("model.", "objective.")),
+        (small("paper-16"), on_meshes, ("model.", "objective.", "rotation_range", "method", "hypernetwork")),
+        (with_another(small("quick"), "model.routing"), on_images, "model.routing_"),
+        (small("quick", pool=4), on_images, "pool_uses"),
+        (replace(small("vicreg"), model=on_the_map), on_images, ("model.", "objective.")),
         (small("supervised-class"), on_images, "model.projector"),
         (small("paper-16", objective=Objective(target_sharpening=0.5)), on_images, "objective.final_target"),
         (small("finetune"), from_a_model, ("model.", "encoder_weights", "follows", "routing_noise")),
@@ -184,7 +192,8 @@ def test_every_recipe_flag_either_changes_the_run_or_is_named(train, stored, mes
                     effective.add(setting)
         assert train(with_all_unused, options) == usual, f"A warning is false for {named.method}"
     assert not ignored
-    assert set(SETTINGS) - effective <= {"precision", "int8_encoder"}  # these two depend on the hardware
+    # Two depend on the hardware. grows_from needs numbered blocks, and is refused without them.
+    assert set(SETTINGS) - effective <= {"precision", "int8_encoder", "grows_from"}
 
 
 def test_each_spelling_of_each_flag_gives_its_setting(capsys, monkeypatch):

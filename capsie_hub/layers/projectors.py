@@ -10,7 +10,7 @@ from capsie_hub.config import ModelConfig
 from capsie_hub.layers.geometric import GeometricProjector
 from capsie_hub.layers.mlp import mlp
 from capsie_hub.layers.primary import PrimaryCapsules
-from capsie_hub.layers.routing import ROUTERS
+from capsie_hub.layers.routing import create_router
 
 
 class CapsuleProjector(nn.Module):
@@ -20,7 +20,8 @@ class CapsuleProjector(nn.Module):
         values = config.pose_size**2
         self.pose_shape = (config.capsules, config.pose_size, config.pose_size)
         self.primary = PrimaryCapsules(channels, config.capsules, values, kernel=config.primary_kernel)
-        self.routing = ROUTERS[config.routing](height * width * config.capsules, config.capsules, values)
+        inputs = height * width * config.capsules
+        self.routing = create_router(config.routing, inputs, config.capsules, values, config.routing_settings)
         self.pose_norm = (
             nn.BatchNorm1d(config.capsules * values, affine=False) if config.standardize_poses else nn.Identity()
         )
@@ -48,7 +49,7 @@ class CapsuleProjector(nn.Module):
 
 
 class MLPProjector(nn.Module):
-    """The baselines': an invariant MLP, an equivariant one, both or neither, on the embedding."""
+    """The baselines': an invariant MLP, an equivariant one, both or neither, on the embedding or the map."""
 
     def __init__(self, config: ModelConfig, map_shape: torch.Size, embedding_size: int) -> None:
         super().__init__()
@@ -56,16 +57,28 @@ class MLPProjector(nn.Module):
         has_equivariant = config.predictor != "none"
         has_invariant = not has_equivariant if config.projector == "mlp" else config.projector != "none"
         self.pose_shape = (width,)
-        self.equivariant_start = embedding_size // 2 if config.projector == "split" else 0
-        self.invariant_end = self.equivariant_start or embedding_size
+        self.reads_map = bool(config.map_size)
+        inputs = map_shape.numel() if self.reads_map else embedding_size
+        self.equivariant_start = inputs // 2 if config.projector == "split" else 0
+        self.invariant_end = self.equivariant_start or inputs
         self.invariant = mlp(self.invariant_end, width) if has_invariant else None
-        self.equivariant = mlp(embedding_size - self.equivariant_start, width) if has_equivariant else None
+        self.equivariant = mlp(inputs - self.equivariant_start, width) if has_equivariant else None
 
     def forward(self, maps: Tensor, embedding: Tensor | None = None) -> tuple[Tensor | None, Tensor | None]:
-        embedding = maps.mean((2, 3)) if embedding is None else embedding
+        return self._through(slice(None), maps, embedding)
+
+    def first_layers(self, maps: Tensor, embedding: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        """For probes: each MLP's values after its first ReLU."""
+        return self._through(slice(3), maps, embedding)
+
+    def _through(self, layers: slice, maps: Tensor, embedding: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+        if self.reads_map:
+            embedding = maps.flatten(1)
+        elif embedding is None:
+            embedding = maps.mean((2, 3))
         return (
-            None if self.invariant is None else self.invariant(embedding[:, : self.invariant_end]),
-            None if self.equivariant is None else self.equivariant(embedding[:, self.equivariant_start :]),
+            None if self.invariant is None else self.invariant[layers](embedding[:, : self.invariant_end]),
+            None if self.equivariant is None else self.equivariant[layers](embedding[:, self.equivariant_start :]),
         )
 
 

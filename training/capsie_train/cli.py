@@ -46,7 +46,9 @@ def run_benchmark(default: Callable[..., object], program: str, arguments: list[
 
 def run_with_recipe(function: Callable[..., object], program: str, arguments: list[str]) -> object:
     """An optional first argument names the recipe, which gives the defaults of the flags after it."""
-    from capsie_train.flags import meant_recipe, typed_settings
+    from capsie_hub.layers.routing import ROUTERS
+    from capsie_train.flags import meant_recipe, offering_settings_of, typed_settings
+    from capsie_train.methods import METHODS
     from capsie_train.options import Flags, RunOptions
     from capsie_train.recipe import Recipe
     from capsie_train.recipes import RECIPES, named_recipe
@@ -56,7 +58,7 @@ def run_with_recipe(function: Callable[..., object], program: str, arguments: li
     else:
         name = _default_recipe_name(arguments)
     default_options = RunOptions(out=Path("runs") / name)
-    default_recipe = named_recipe(name)
+    default_recipe = offering_settings_of(_value_of("method", arguments), named_recipe(name))
 
     def command(
         options: Annotated[RunOptions, tyro.conf.arg(name="")] = default_options,
@@ -65,7 +67,9 @@ def run_with_recipe(function: Callable[..., object], program: str, arguments: li
         flags = Flags(typed_settings(arguments), recipe)
         return function(meant_recipe(recipe, default_recipe, flags.typed), replace(options, flags=flags))
 
-    command.__doc__ = f"Train a model, or resume a run. Defaults are those of {name}. Recipes: {', '.join(RECIPES)}."
+    tables = {"Recipes": RECIPES.names(), "Methods": METHODS.names(), "Routers": ROUTERS.names()}
+    choices = "\n\n".join(f"{title}: {', '.join(names)}." for title, names in tables.items())
+    command.__doc__ = f"Train a model, or resume a run. Defaults are those of {name}.\n\n{choices}"
     return run_function(command, f"{program} [RECIPE]", arguments)
 
 
@@ -74,13 +78,18 @@ def _default_recipe_name(arguments: list[str]) -> str:
     from capsie_hub.store.checkpoint import stored_config
     from capsie_hub.store.registry import find_model
 
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--init", nargs="?", const="None")
-    init = parser.parse_known_args(arguments)[0].init
+    init = _value_of("init", arguments)
     if init is None:
         return "quick"
     is_geometric = init not in ("", "None") and stored_config(find_model(init)).projector == "geometric"
     return "finetune-dino" if is_geometric else "finetune"
+
+
+def _value_of(flag: str, arguments: list[str]) -> str | None:
+    """For the flags that decide what the others are."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument(f"--{flag}", dest="value", nargs="?", const="None")
+    return parser.parse_known_args(arguments)[0].value
 
 
 def main(argv: Sequence[str] | None = None) -> None:

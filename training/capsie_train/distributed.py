@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,8 @@ from torch.overrides import TorchFunctionMode
 from capsie_hub.precision import at_least_float32, resolve_device
 
 TIMEOUT = timedelta(hours=2)  # ranks wait while the first parses meshes or evaluates
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,13 @@ class World:
     def barrier(self) -> None:
         self.any(False)
 
+    def from_first(self, value: Value) -> Value:
+        """The first rank's value. Every rank must ask."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, group=self.control)
+        return values[0]
+
     @contextmanager
     def first_rank_first(self) -> Iterator[None]:
         """For downloads and caches, on which ranks would otherwise race."""
@@ -58,9 +67,15 @@ class World:
             self.barrier()
 
 
+_joined: list[World] = []  # a process can join only once, so calls inside the first share its world
+
+
 @contextmanager
-def join_world(device: str = "auto") -> Iterator[World]:
-    """Join the ranks that torchrun or srun started, if either did."""
+def join_world(device: str = "auto", patience: timedelta = TIMEOUT) -> Iterator[World]:
+    """Join the ranks that torchrun or srun started, if either did. Each waits at a barrier for up to `patience`."""
+    if _joined:
+        yield _joined[0]
+        return
     launch = launch_environment(dict(os.environ))
     rank, size = int(launch.get("RANK", 0)), int(launch.get("WORLD_SIZE", 1))
     target = resolve_device(device)
@@ -74,9 +89,11 @@ def join_world(device: str = "auto") -> Iterator[World]:
     dist.init_process_group("nccl" if target.type == "cuda" else "gloo", timeout=TIMEOUT)
     finished = False
     try:
-        yield World(target, rank, size, dist.new_group(backend="gloo", timeout=TIMEOUT))
+        _joined.append(World(target, rank, size, dist.new_group(backend="gloo", timeout=patience)))
+        yield _joined[0]
         finished = True
     finally:
+        _joined.clear()
         # NCCL's shutdown can wait for ranks that are waiting for this one, and the error would never be printed.
         if finished or target.type != "cuda":
             dist.destroy_process_group()

@@ -14,7 +14,7 @@ from capsie_hub.layers.encoders.backbones import create_encoder
 from capsie_hub.precision import compute_dtype
 from capsie_train.methods import METHODS, Method
 from capsie_train.options import RunOptions
-from capsie_train.recipe import Recipe
+from capsie_train.recipe import Recipe, objective_of
 from capsie_train.run.int8 import runs_int8
 from capsie_train.views.view_set import CLUTTERED_SCENES, ViewSet
 
@@ -55,6 +55,11 @@ def typed_settings(arguments: Sequence[str]) -> frozenset[str]:
     return frozenset(setting_of(argument) for argument in arguments if argument.startswith("--"))
 
 
+def offering_settings_of(method: str | None, recipe: Recipe) -> Recipe:
+    """The recipe, whose objective also has the own settings of this method, or else of its own, to give flags for."""
+    return replace(recipe, objective=recipe.objective.including(METHODS[method or recipe.method].loss_settings))
+
+
 def meant_recipe(literal: Recipe, named: Recipe, typed: Collection[str]) -> Recipe:
     """`literal` is the `named` recipe with each flag's value put in. Two flags also displace other settings."""
     recipe = literal
@@ -62,7 +67,7 @@ def meant_recipe(literal: Recipe, named: Recipe, typed: Collection[str]) -> Reci
         recipe = replace(recipe, steps=None)
     if recipe.method != named.method and recipe.method in METHODS:
         given = {name: value for name, value in asdict(recipe.objective).items() if f"objective.{name}" in typed}
-        recipe = replace(recipe, objective=replace(METHODS[recipe.method].default_objective(), **given))
+        recipe = replace(recipe, objective=objective_of(asdict(METHODS[recipe.method].default_objective()) | given))
     return recipe
 
 
@@ -80,7 +85,7 @@ def review_flags(recipe: Recipe, options: RunOptions, views: ViewSet, device: to
             *_unused_in_schedule(recipe, options, len(views)),
             *_unused_in_encoder(recipe, device),
             *_unused_in_data(recipe, drawn),
-            *_unused_in_objective(recipe, has_meshes=has_meshes),
+            *_unused_in_objective(recipe, has_meshes=has_meshes and not recipe.fixed_views),
             *unused_in_model(recipe),
             *_replaced_by_start(recipe, options),  # last, since a later reason replaces an earlier one
         ]
@@ -98,8 +103,13 @@ def warn_of_unused(reasons: Mapping[str, str]) -> None:
 def unused_in_model(recipe: Recipe) -> Unused:
     config = recipe.model
     for name, projectors in PROJECTOR_SETTINGS.items():
-        if config.projector not in projectors:
+        is_read_map = name == "blocks" and config.map_size and config.projector != "none"
+        if config.projector not in projectors and not is_read_map:
             yield f"model.{name}", f"the projector {config.projector!r} has no such setting"
+    if config.predictor != "hypernetwork":
+        yield "hypernetwork_scale", "the model has no hypernetwork"
+    if config.projector == "none":
+        yield "model.map_size", "the model has no projector"
     if (recipe.method in METHODS_WITHOUT_ROTATIONS or config.transformation == "hue") and not recipe.mirror:
         yield "model.frame", "this run learns nothing from rotations"
 
@@ -107,7 +117,7 @@ def unused_in_model(recipe: Recipe) -> Unused:
 def _replaced_by_start(recipe: Recipe, options: RunOptions) -> Unused:
     if options.init:
         names = [*(f"model.{name}" for name in asdict(ModelConfig())), "encoder_weights", "follows", "grows_from"]
-        for name in names if recipe.extra_capsules else [*names, "routing_noise"]:
+        for name in names if recipe.extra_capsules else [*names, "routing_noise", "hypernetwork_scale"]:
             yield name, "--init gives the model and its weights"
     elif recipe.follows:
         yield "encoder_weights", f"the encoder comes from the first stage, {recipe.follows} (--follows None skips it)"
@@ -144,7 +154,7 @@ def _has_linear_layers(config: ModelConfig) -> bool:
 
 
 def _unused_in_data(recipe: Recipe, drawn: Sequence[bool]) -> Unused:
-    if all(drawn) and recipe.freezes_encoder and not (recipe.renders_per_object or recipe.pool):
+    if all(drawn) and recipe.freezes_encoder and not (recipe.renders_per_object or recipe.pool or recipe.fixed_views):
         yield "cache_gigabytes", "without --renders-per-object or --pool no view of a mesh is seen twice"
     if recipe.pool is None:
         yield "pool_uses", "the run has no --pool"
@@ -167,7 +177,7 @@ def _unused_in_objective(recipe: Recipe, *, has_meshes: bool) -> Unused:
         elif name in ("rotation", "rotation_temperature") and recipe.model.predictor != "wigner":
             yield f"objective.{name}", "the rotation term needs the wigner predictor"
         elif name in GEOMETRY_SETTINGS and not (has_meshes and recipe.scene in CLUTTERED_SCENES):
-            yield f"objective.{name}", "the terms on geometry need meshes in the cluttered scene"
+            yield f"objective.{name}", "the terms on geometry need fresh views of meshes in the cluttered scene"
         elif name == "variance" and recipe.method == "capsie-contrastive" and recipe.model.standardize_poses:
             yield f"objective.{name}", "the model's standardize_poses already gives the poses unit variance"
         elif weights and not any(values[weight] for weight in weights):

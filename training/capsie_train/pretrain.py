@@ -17,7 +17,7 @@ from capsie_hub.store.backbones import pretrained_encoder_weights
 from capsie_hub.store.checkpoint import stored_config
 from capsie_hub.store.files import write_text
 from capsie_hub.store.registry import find_model
-from capsie_train.data.sources import EmptySplit, open_views
+from capsie_train.data.sources import EmptySplit, open_views, subset
 from capsie_train.distributed import World, join_world
 from capsie_train.evaluation.monitor import Monitor
 from capsie_train.flags import review_flags
@@ -70,7 +70,8 @@ def _run(recipe: Recipe, options: RunOptions, world: World, second_stage: Recipe
             if state is not None and state["step"] < state["steps"]:
                 _allow_other_precision(state["recipe"], recipe, world)
             recipe = _settle(recipe, options, initial, state, world)
-            views = _open_split(recipe, options, "train" if options.hold_out else "all")
+            opened = _open_split(recipe, options, "train" if options.hold_out else "all")
+            views = subset(opened, range(len(opened)), recipe.fixed_views) if recipe.fixed_views else opened
             inputs = _identify_inputs(options, views)
             if state is not None:
                 if state["inputs"]["data_fingerprint"] == views.sampled_fingerprint:
@@ -78,7 +79,7 @@ def _run(recipe: Recipe, options: RunOptions, world: World, second_stage: Recipe
                 check_resumable(options.out, state, recipe, inputs)
             method = create_method(recipe, len(views.classes))
             if world.is_first:
-                review_flags(second_stage or recipe, options, views, world.device)
+                review_flags(second_stage or recipe, options, opened, world.device)
             if state is None:
                 _load_starting_weights(method.models[0], recipe, initial, options.out)
             validates = world.is_first and options.evaluate_objects > 0
@@ -212,7 +213,7 @@ def _create_monitor(recipe: Recipe, options: RunOptions, views: ViewSet) -> Moni
     held_out = None
     with suppress(EmptySplit):
         held_out = _open_split(recipe, options, "val") if options.hold_out else None
-    return Monitor(views, held_out, options.evaluate_objects)
+    return Monitor(views, held_out, options.evaluate_objects, frozen_encoder=recipe.freezes_encoder)
 
 
 def _resume(trainer: Trainer, state: dict[str, Any], inputs: dict[str, Any]) -> float:

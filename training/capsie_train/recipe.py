@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, Literal
 
 from capsie_hub.config import ModelConfig
@@ -85,6 +86,29 @@ class Objective:
         sharpening = between(self.sharpening, self.final_sharpening)
         return dataclasses.replace(self, spread=spread, sharpening=sharpening)
 
+    def including(self, settings: Mapping[str, Any]) -> "Objective":
+        """With those of a method's settings that this objective lacks, at the given values."""
+        return objective_of({**settings, **dataclasses.asdict(self)})
+
+
+def objective_of(settings: Mapping[str, Any]) -> Objective:
+    """Names that `Objective` lacks are a method's own settings. They become fields, and so flags, of a subclass."""
+    usual = {field.name for field in dataclasses.fields(Objective)}
+    own = {name: value for name, value in sorted(settings.items()) if name not in usual}
+    for name, value in own.items():
+        if not isinstance(value, int | float | str | None):
+            raise CapsIEError(f"The loss setting {name} is {value!r}. Make it a number, a bool, a string or None.")
+    types = tuple((name, float | None if value is None else type(value)) for name, value in own.items())
+    return (_objective_with(types) if own else Objective)(**settings)
+
+
+@cache
+def _objective_with(fields: tuple[tuple[str, Any], ...]) -> type[Objective]:
+    pickling = {"__reduce__": lambda self: (objective_of, (dataclasses.asdict(self),))}  # for loader processes
+    return dataclasses.make_dataclass(
+        "OwnObjective", fields, bases=(Objective,), namespace=pickling, frozen=True, kw_only=True
+    )
+
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
@@ -106,6 +130,8 @@ class Recipe:
     """Start the geometric head from this model's, which may have another image size, other blocks or fewer layers."""
     routing_noise: float = 0.0
     """Standard deviation of self-routing's initial routing weights. At 0 all activations start uniform."""
+    hypernetwork_scale: float = 1.0
+    """Multiplies a hypernetwork's initial weights. They are large, and a short run spends its steps unlearning them."""
     frozen: tuple[str, ...] = ()
     """Parts of the encoder that keep their starting weights, such as conv1 layer1 or pos_embed blocks.0.
     With `all`, the encoder's features are computed once and cached on disk."""
@@ -121,6 +147,8 @@ class Recipe:
     """The batch size in objects, summed over all ranks."""
     views_per_object: int = 2
     """The number of views of each object in a batch."""
+    fixed_views: int | None = None
+    """Train on only this many views of each object. A mesh's are the same with every seed, and any two make a pair."""
     renders_per_object: int | None = None
     """Draw each mesh's views only this many times, and then repeat them. By default every step draws new ones."""
     pool: int | None = None
@@ -155,7 +183,9 @@ class Recipe:
     def __post_init__(self) -> None:
         views = 1 if self.method == "supervised-class" else 2
         least = {"objects_per_step": 2, "views_per_object": views, "epochs": 1, "steps": 1, "renders_per_object": 1}
-        least |= {"pool": self.objects_per_step, "pool_uses": 1}
+        least |= {"pool": self.objects_per_step, "pool_uses": 1, "fixed_views": self.views_per_object}
+        own = vars(self.objective).keys() - vars(Objective()).keys()  # a method's own settings may be negative
+        least |= {f"objective.{name}": -math.inf for name in own}
         for name, value in _leaves(self.to_dict() | {"model": {}}):
             if isinstance(value, int | float) and not least.get(name, 0) <= value < math.inf:
                 raise CapsIEError(f"{name} is {value}; it must be at least {least.get(name, 0)}.")
@@ -171,6 +201,10 @@ class Recipe:
             raise CapsIEError("int8_encoder is set, but the encoder trains. Pass --frozen all, or --no-int8-encoder.")
         if self.pool and self.renders_per_object:
             raise CapsIEError("pool and renders_per_object are two ways to repeat views. Set one of them to None.")
+        if self.fixed_views and (self.pool or self.renders_per_object or self.same_rotation):
+            raise CapsIEError(
+                "With fixed_views nothing is drawn afresh. Unset pool, renders_per_object, same_rotation."
+            )
         if self.seed >= 2**63:
             raise CapsIEError(f"seed is {self.seed}; choose one below 2**63.")
         if len(set(self.extra_capsules)) < len(self.extra_capsules):
@@ -194,6 +228,10 @@ class Recipe:
 
     def to_dict(self) -> dict[str, Any]:
         return json.loads(json.dumps(dataclasses.asdict(self)))
+
+    def setting_names(self) -> list[str]:
+        """Such as steps and model.capsules."""
+        return [name for name, _ in _leaves(self.to_dict())]
 
     def differences(self, stored: Mapping[str, Any]) -> list[str]:
         before = dict(_leaves(Recipe().to_dict())) | dict(_leaves(stored))

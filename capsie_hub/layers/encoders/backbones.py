@@ -91,6 +91,13 @@ def encoder_features(encoder: Any, images: Tensor, blocks: Sequence[int] = (), *
     return Features(maps, encoder.forward_head(last, pre_logits=True))
 
 
+def pooled(features: Features, side: int) -> Features:
+    """With the map averaged down to `side` cells a side, unless that is 0."""
+    if side > (largest := min(features.maps.shape[2:])):
+        raise CapsIEError(f"map_size is {side}, but the encoder's map has only {largest} cells a side. Lower it.")
+    return features._replace(maps=nn.functional.adaptive_avg_pool2d(features.maps, side)) if side else features
+
+
 def _joined(maps: list[Tensor]) -> Tensor:
     return torch.cat([one.permute(0, 2, 3, 1) for one in maps], dim=3).permute(0, 3, 1, 2)  # channels last
 

@@ -1,7 +1,9 @@
-"""Routing: one layer of capsules in, the next out. A new algorithm costs a file and an entry in ROUTERS."""
+"""Routing: one layer of capsules in, the next out. A new algorithm is an entry in ROUTERS, or a plug-in."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
 
+from capsie_hub.errors import CapsIEError
 from capsie_hub.layers.routing.base import Router, routing_penalty
 from capsie_hub.layers.routing.dynamic import DynamicRouting
 from capsie_hub.layers.routing.em import EMRouting
@@ -12,8 +14,11 @@ from capsie_hub.layers.routing.slot_attention import SlotAttentionRouting
 from capsie_hub.layers.routing.star_caps import StarCapsRouting
 from capsie_hub.layers.routing.uncertainty import UncertaintyRouting
 from capsie_hub.layers.routing.variational_bayes import VariationalBayesRouting
+from capsie_hub.plugins import Registry
 
-ROUTERS: dict[str, Callable[..., Router]] = {
+LARGEST_SETTING = 1024  # a config may come from a stranger
+
+BUILT_IN: dict[str, Callable[..., Router]] = {
     "self": SelfRouting,
     "dynamic": DynamicRouting,
     "em": EMRouting,
@@ -24,5 +29,28 @@ ROUTERS: dict[str, Callable[..., Router]] = {
     "inverted-attention": InvertedAttentionRouting,
     "slot-attention": SlotAttentionRouting,
 }
+ROUTERS = Registry("router", callable, BUILT_IN)
 
-__all__ = ["ROUTERS", "Router", "SelfRouting", "routing_penalty"]
+__all__ = ["ROUTERS", "Router", "SelfRouting", "create_router", "routing_penalty"]
+
+
+def create_router(name: str, inputs: int, outputs: int, pose_values: int, settings: Sequence[str] = ()) -> Router:
+    """`settings` are NAME=VALUE, for the router's keyword-only arguments whose defaults are numbers."""
+    kinds = {
+        parameter.name: type(parameter.default)
+        for parameter in inspect.signature(ROUTERS[name]).parameters.values()
+        if parameter.kind is parameter.KEYWORD_ONLY and type(parameter.default) in (int, float)
+    }
+    arguments = {}
+    for setting in settings:
+        key, _, text = setting.partition("=")
+        try:
+            is_valid = key not in arguments and abs(value := kinds[key](text)) <= LARGEST_SETTING
+        except (KeyError, ValueError):
+            is_valid = False
+        if not is_valid:
+            offered = ", ".join(f"{key}={kind.__name__.upper()}" for key, kind in kinds.items())
+            takes = f"{offered}, each once and at most {LARGEST_SETTING}" if kinds else "no settings"
+            raise CapsIEError(f"routing_settings has {setting!r}, but the router {name!r} takes {takes}.")
+        arguments[key] = value
+    return ROUTERS[name](inputs, outputs, pose_values, **arguments)

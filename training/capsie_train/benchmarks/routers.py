@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from capsie_hub import CapsIEError
-from capsie_hub.config import Routing
 from capsie_hub.layers.routing import ROUTERS
 from capsie_hub.precision import Precision, compute_dtype, resolve_device
 from capsie_train.benchmarks.measure import side_by_side
@@ -28,7 +27,7 @@ class RouterCost(NamedTuple):
 
 def benchmark_routers(
     *,
-    routers: tuple[Routing, ...] = tuple(ROUTERS),
+    routers: tuple[str, ...] = tuple(ROUTERS),
     images: int = 64,
     size: int = 256,
     capsules: int = 32,

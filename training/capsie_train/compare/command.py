@@ -1,101 +1,174 @@
-"""`capsie-train compare`: several recipes, trained on the same number of images and scored alike."""
+"""`capsie-train compare`: several recipes, trained on the same budget and scored alike."""
 
 import json
-import os
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
 from capsie_hub import CapsIE, CapsIEError
-from capsie_hub.errors import refuse_newer_format
 from capsie_hub.store.files import locked, write_text
 from capsie_hub.store.registry import find_model
-from capsie_train.compare.report import draw_plot, markdown
-from capsie_train.distributed import launch_environment
+from capsie_train.compare import record
+from capsie_train.compare.plans import Plan, plan_runs
+from capsie_train.compare.plots import CURVES, draw_curves, draw_plot
+from capsie_train.compare.record import Comparison, read_comparison
+from capsie_train.compare.report import markdown, paper_table
+from capsie_train.compare.sizes import model_sizes
+from capsie_train.compare.tables import SIZE, Table, named_table
+from capsie_train.data.sources import open_views
+from capsie_train.distributed import World, join_world
+from capsie_train.evaluation.presets import PRESETS
 from capsie_train.evaluation.protocol import evaluate_model
 from capsie_train.evaluation.tasks.table import select_tasks
-from capsie_train.flags import unused_in_model, warn_of_unused
-from capsie_train.pretrain import RunOptions, pretrain
-from capsie_train.recipe import Recipe
-from capsie_train.recipes import RECIPES, named_recipe
+from capsie_train.options import Flags, RunOptions
+from capsie_train.pretrain import pretrain
+from capsie_train.recipes import RECIPES
 from capsie_train.recipes.corrections import TIMM_RESNET, with_timm_resnet
 from capsie_train.run.folder import RECIPE_NAME
+from capsie_train.run.logs import LOG_NAME, read_records
 from capsie_train.views.view_set import Up
 
-FORMAT = "capsie-comparison"
-FORMAT_VERSION = 1
-JSON_NAME = "comparison.json"
-TABLE_NAME = "comparison.md"
-PLOT_NAME = "comparison.png"
+__all__ = ["compare", "read_comparison"]
+
+IMAGES_PER_STEP = 2048
+PATIENCE = timedelta(days=7)  # the other ranks wait while the first fits the probes
+# Nearly all of an evaluation on a CPU is the encoder, and the probes gain more from objects than from views.
+TABLE_PRESETS = {"light": replace(PRESETS["quick"], train_objects=2000, train_views=2)}
+RESULTS = ("scores", "chance", "skipped", "sets")
 
 
 def compare(
-    recipes: tuple[str, ...],
+    recipes: tuple[str, ...] = (),
     /,
     *,
     out: Path,
-    steps: int,
+    table: str | None = None,
+    steps: int | None = None,
     data: tuple[str, ...] = ("builtin",),
     up: Up = "y",
-    images_per_step: int = 2048,
+    images_per_step: int | None = None,
     encoder: str | None = None,
     encoder_weights: str | None = None,
+    frozen: tuple[str, ...] = (),
     image_size: int | None = None,
     capsules: int | None = None,
     projector_width: int | None = None,
+    settings: tuple[str, ...] = (),
+    vary: tuple[str, ...] = (),
     seed: int = 0,
-    preset: Literal["quick", "paper"] = "quick",
+    seeds: tuple[int, ...] = (),
+    preset: Literal["quick", "paper"] | None = None,
     tasks: tuple[str, ...] = (),
+    evaluate_every: int | None = None,
+    evaluate_objects: int = 200,
     device: str = "auto",
 ) -> None:
-    """Train recipes on the same number of images, score them, and write a table and a plot.
+    """Train recipes on the same number of images, score them, and write a table, a plot and their curves.
 
-    The same command resumes. Naming other recipes with the same settings adds them to the table.
+    The same command resumes. Other recipes, seeds, varied values and tables with the same settings are added to what
+    the folder holds. Under torchrun all the ranks train each run together.
 
     Args:
-        recipes: Names of recipes, as `capsie-train pretrain --help` lists them.
-        out: The folder for each recipe's run, and for comparison.json, .md and .png.
-        steps: The number of training steps of every recipe.
+        recipes: Names of recipes, as `capsie-train pretrain --help` lists them. With --table, rows to add to it.
+        out: The folder for each run, and for comparison.json, .md and .png, curves.png and any table-N.md.
+        table: Make the paper's table 1, 2, 3, 4, 8, 9 or 10; or `frozen`, its methods on frozen DINOv2 features.
+            The recipes keep their own length, batch, starting weights and frozen parts, unless a flag replaces them.
+        steps: The number of training steps of every recipe. Needed without --table.
         data: The data to train on. Its held-out objects are scored.
         up: The axis that points up in the mesh files of the data.
-        images_per_step: The batch size in images. Each recipe keeps its own number of views of an object.
+        images_per_step: The batch size in images, by default 2048. Each recipe keeps its number of views of an object.
         encoder: Use this encoder in every recipe.
         encoder_weights: Start every encoder from these timm weights. By default all start at random.
+        frozen: Parts of every encoder that keep their starting weights, as in `pretrain`. With `all`, the runs share
+            the encoder's features.
         image_size: Use this image size in every recipe.
         capsules: Use this number of capsules in every recipe that has them.
         projector_width: Use this width for the MLP projectors of the baselines.
+        settings: Any of `pretrain`'s settings for every recipe, such as learning-rate=0.01 mirror=True.
+        vary: A setting and its values, such as model.capsules 16 32 64. Each recipe gets a row for each value.
         seed: The random seed of every training run.
-        preset: The evaluation's preset, as in `capsie-train evaluate`.
+        seeds: Train each row with each of these seeds, and report the mean and the standard deviation.
+        preset: The evaluation's preset, as in `capsie-train evaluate`. By default quick, and for a table its own.
         tasks: Score only these tasks, as in `capsie-train evaluate`.
+        evaluate_every: Steps between the points of the curves, as in `pretrain`.
+        evaluate_objects: Held-out objects for the curves, as in `pretrain`. 0 leaves the curves out.
         device: Where to train and score.
     """
-    if not recipes:
-        raise CapsIEError("No recipe was given. Name some, such as: compare sie paper-32 --out DIR --steps 1000.")
-    if int(launch_environment(dict(os.environ)).get("WORLD_SIZE", 1)) > 1:
-        raise CapsIEError("compare runs as one process. Start it without torchrun, or use pretrain and evaluate.")
-    sizes = {"encoder": encoder, "image_size": image_size, "capsules": capsules, "projector_width": projector_width}
-    model = {name: value for name, value in sizes.items() if value is not None}
-    shared = {"steps": steps, "encoder_weights": encoder_weights, "seed": seed}
-    plans = {name: _at_budget(name, images_per_step, model, shared) for name in recipes}
+    if table is None and not (recipes and steps is not None):
+        raise CapsIEError("Name recipes and a length, as in `compare sie paper-32 --steps 1000`, or give a --table.")
+    if seeds and seed:
+        raise CapsIEError("--seed and --seeds were both given. Name all the seeds in --seeds.")
+    if table is not None and vary:
+        raise CapsIEError("A --table has its own rows. Leave out --vary, or name recipes in place of the table.")
+    layout = None if table is None else named_table(table := str(table)).with_rows(recipes)
+    training = {
+        "data": list(data),
+        "up": up,
+        "images_per_step": IMAGES_PER_STEP if images_per_step is None and layout is None else images_per_step,
+        "steps": steps,
+        "encoder_weights": encoder_weights,
+        "frozen": list(frozen),
+        "seed": _first_seed(out, seeds or (seed,)),
+        "encoder": encoder,
+        "image_size": image_size,
+        "capsules": capsules,
+        "projector_width": projector_width,
+        "settings": list(settings),
+    }
+    wanted = dict.fromkeys(recipes, tasks) if layout is None else _tasks_of_table(layout, tasks)
+    plans = plan_runs(wanted, training, vary=vary, seeds=seeds or (seed,), keep_start=bool(layout))
     with torch.device("meta"):  # a wrong encoder or task should show now, not after hours of training
-        for recipe in plans.values():
-            select_tasks(CapsIE(recipe.model), tasks, ())
-    _warn_of_unused_sizes(plans, model)
-    training = {"data": list(data), "up": up, "images_per_step": images_per_step, **shared, **sizes}
-    with locked(out / "comparison", out):  # a second command waits, and then adds its rows to these
-        comparison = _resume(out, training, {"preset": preset, "tasks": list(tasks)})
-        if encoder is None and _began_with_timm_resnet(out):
-            plans = {name: with_timm_resnet(recipe) for name, recipe in plans.items()}
-        _train_and_score(plans, comparison, out, device)
+        for config, names in {(plan.recipe.model, plan.tasks) for plan in plans.values()}:
+            select_tasks(CapsIE(config), [name for name in names if name != SIZE], ())
+
+    evaluation = {"preset": preset or (layout.preset if layout else "quick"), "tasks": None if layout else list(tasks)}
+    files = [record.TABLE_NAME, record.PLOT_NAME, record.CURVES_NAME, *([record.table_name(table)] if table else [])]
+    options = RunOptions(
+        data=tuple(data), up=up, device=device, evaluate_every=evaluate_every, evaluate_objects=evaluate_objects
+    )
+    # A second command waits, and then adds its rows to these.
+    with join_world(device, PATIENCE) as world, locked(out / "comparison", out) if world.is_first else nullcontext():
+        comparison = record.resume(out, training, evaluation, files) if world.is_first else None
+        comparison, began_with_timm = world.from_first((comparison, encoder is None and _began_with_timm_resnet(out)))
+        if began_with_timm:
+            plans = {name: plan._replace(recipe=with_timm_resnet(plan.recipe)) for name, plan in plans.items()}
+        if layout is not None:
+            plans = _suited_to_data(plans, options, world)
+        _train_and_score(plans, Bench(comparison, out, options, world, table, layout))
 
 
-def _warn_of_unused_sizes(plans: dict[str, Recipe], sizes: Iterable[str]) -> None:
-    unused = [dict(unused_in_model(recipe)) for recipe in plans.values()]
-    names = [name for name in sizes if all(f"model.{name}" in reasons for reasons in unused)]
-    warn_of_unused(dict.fromkeys(names, "none of these recipes' projectors has such a setting"))
+def _first_seed(out: Path, seeds: Sequence[int]) -> int:
+    """The one whose runs have no seed in their folders' names. It stays when more seeds are added."""
+    path = out / record.JSON_NAME
+    began = read_comparison(path)["training"].get("seed") if path.exists() else None
+    return began if began in seeds else seeds[0]
+
+
+def _tasks_of_table(table: Table, only: Sequence[str]) -> dict[str, Sequence[str]]:
+    def is_named(task: str, names: Sequence[str]) -> bool:
+        return any(f"{task}/".startswith(f"{name}/") for name in names)
+
+    tasks = table.tasks()
+    offered = list(dict.fromkeys(task for names in tasks.values() for task in names))
+    if unknown := [name for name in only if not any(is_named(task, [name]) for task in offered)]:
+        raise CapsIEError(f"The table has no task {unknown[0]!r}. Choose from: {', '.join(offered)}.")
+    kept = {recipe: [task for task in names if is_named(task, only or offered)] for recipe, names in tasks.items()}
+    return {recipe: names for recipe, names in kept.items() if names}
+
+
+def _suited_to_data(plans: dict[str, Plan], options: RunOptions, world: World) -> dict[str, Plan]:
+    """Without the rows that stored images such as 3DIEBench's cannot give. The table's note explains them."""
+    if not (needy := [plan.recipe for plan in plans.values() if plan.recipe.same_rotation]):
+        return plans
+    with world.first_rank_first():
+        views = open_views(options.data, "train", image_size=needy[0].model.image_size, up=options.up)
+    has_meshes = all(views.draws_afresh(index) for index in range(len(views)))
+    return {name: plan for name, plan in plans.items() if has_meshes or not plan.recipe.same_rotation}
 
 
 def _began_with_timm_resnet(out: Path) -> bool:
@@ -109,73 +182,101 @@ def _recipe_of_run(folder: Path) -> dict[str, Any]:
     return json.loads((folder / RECIPE_NAME).read_bytes())["recipe"]
 
 
-def _train_and_score(plans: dict[str, Recipe], comparison: dict[str, Any], out: Path, device: str) -> None:
-    data = tuple(comparison["training"]["data"])
-    up = comparison["training"]["up"]
-    failed = comparison["failed"] = {}
-    for number, (name, recipe) in enumerate(plans.items(), 1):
-        print(f"\n{name} ({number} of {len(plans)})", flush=True)
+@dataclass
+class Bench:
+    """A comparison in its folder. Every rank trains and encodes; only the first keeps the scores and writes."""
+
+    comparison: Comparison
+    out: Path
+    options: RunOptions
+    world: World
+    table: str | None
+    layout: Table | None
+
+    def train(self, name: str, plan: Plan) -> None:
+        is_finished = self.world.from_first((self.out / name / "model").exists())
+        options = replace(self.options, out=self.out / name, flags=Flags(plan.typed, plan.recipe))
+        pretrain(plan.recipe, replace(options, evaluate_objects=0) if is_finished else options)
+
+    def score(self, name: str, plan: Plan) -> None:
+        """Only the tasks that these weights have no scores for yet."""
+        model = self.out / name / "model"
+        run = self.world.from_first(self._record(name, plan) if self.world.is_first else None)
+        missing = [task for task in plan.tasks if task not in (run["tasks"] or ())]
+        scored = [task for task in missing if task != SIZE]
+        if scored or (run["tasks"] is None and not plan.tasks):
+            preset = self.comparison["evaluation"]["preset"]
+            results = evaluate_model(
+                model,
+                self.options.data,
+                up=self.options.up,
+                preset=TABLE_PRESETS.get(preset, preset),
+                tasks=scored,
+                device=self.options.device,
+                workers=None,
+                frozen_encoder=plan.recipe.freezes_encoder,
+            )
+            if results:
+                run |= {part: run[part] | results[part] for part in RESULTS} | {"warnings": results["warnings"]}
+        if self.world.is_first:
+            if SIZE in missing:
+                run["scores"][SIZE] = model_sizes(CapsIE.from_pretrained(model))
+            self.comparison["recipes"][name] = run | {"tasks": [*(run["tasks"] or ()), *missing]}
+
+    def _record(self, name: str, plan: Plan) -> dict[str, Any]:
+        """The stored one if it is of the run's present weights, or else one with no scores."""
+        folder = self.out / name
+        checksums = find_model(folder / "model").checksums
+        if (stored := self.comparison["recipes"].get(name, {})).get("checksums") == checksums:
+            return stored
+        log = read_records(folder / LOG_NAME)
+        points = {curve: {line["step"]: line[curve] for line in log if curve in line} for curve in CURVES}
+        curves = {curve: list(found.items()) for curve, found in points.items() if found}
+        run = {"row": plan.row, "recipe": _recipe_of_run(folder), "checksums": checksums, "curves": curves}
+        return run | {"tasks": None, "warnings": []} | {part: {} for part in RESULTS}
+
+    def write(self) -> str:
+        """Returns the main table."""
+        comparison, out = self.comparison, self.out
+        if not (self.world.is_first and (comparison["recipes"] or self.world.size > 1)):
+            return ""
+        write_text(out / record.JSON_NAME, json.dumps(comparison, indent=2) + "\n")
+        if not comparison["recipes"]:
+            return ""
+        write_text(out / record.TABLE_NAME, markdown(comparison))
+        draw_plot(comparison, out / record.PLOT_NAME)
+        draw_curves(comparison, out / record.CURVES_NAME)
+        if self.table is None or self.layout is None:
+            return markdown(comparison, whole=False)
+        write_text(out / record.table_name(self.table), text := paper_table(comparison, self.layout))
+        return text
+
+
+def _train_and_score(plans: dict[str, Plan], bench: Bench) -> None:
+    """A run that diverges, or that the data does not suit, must not stop the others.
+
+    Ranks cannot recover together from an error on one of them. There it ends the command, and is tried last next time.
+    """
+    failed_before = bench.comparison["failed"]
+    failed = bench.comparison["failed"] = {}
+    summary = ""
+    for number, name in enumerate(sorted(plans, key=lambda name: name in failed_before), 1):
+        if bench.world.is_first:
+            print(f"\n{name} ({number} of {len(plans)})", flush=True)
         try:
-            pretrain(recipe, RunOptions(out=out / name, data=data, up=up, device=device, evaluate_objects=0))
-            checksums = find_model(out / name / "model").checksums
-            if comparison["recipes"].get(name, {}).get("checksums") != checksums:
-                results = evaluate_model(
-                    out / name / "model", data, up=up, **comparison["evaluation"], device=device, workers=None
-                )
-                scores = {part: results[part] for part in ("scores", "chance", "skipped", "warnings", "sets")}
-                comparison["recipes"][name] = {"recipe": _recipe_of_run(out / name), "checksums": checksums, **scores}
-        except CapsIEError as error:  # one that diverges, or that the data does not suit, must not stop the others
-            print(error, flush=True)
+            bench.train(name, plans[name])
+            bench.score(name, plans[name])
+        except CapsIEError as error:
             failed[name] = str(error)
-        if comparison["recipes"]:
-            write_text(out / JSON_NAME, json.dumps(comparison, indent=2) + "\n")
-            write_text(out / TABLE_NAME, markdown(comparison))
-            draw_plot(comparison, out / PLOT_NAME)
-    if comparison["recipes"]:
-        print(f"\n{markdown(comparison, whole=False)}\nEvery score is in {out / TABLE_NAME}.")
+            if bench.world.size > 1:
+                bench.comparison["failed"] = failed_before | failed
+                bench.write()
+                raise
+            print(error, flush=True)
+        summary = bench.write()
+    bench.world.barrier()  # a launcher may stop the first rank when the others exit
+    if summary:
+        print(f"\n{summary}\nEvery score is in {bench.out / record.TABLE_NAME}.")
     if failed:
         reasons = " ".join(f"{name}: {reason}" for name, reason in failed.items())
         raise CapsIEError(f"{len(failed)} of {len(plans)} recipes failed. {reasons}")
-
-
-def _at_budget(name: str, images: int, model: dict[str, Any], shared: dict[str, Any]) -> Recipe:
-    recipe = named_recipe(name)
-    objects, spare = divmod(images, views := recipe.views_per_object)
-    if spare or objects < 2:
-        raise CapsIEError(
-            f"--images-per-step is {images}, and {name} takes {views} views of each object. "
-            f"Choose a multiple of {views}, at least {2 * views}."
-        )
-    config = replace(recipe.model, **model)
-    recipe = replace(recipe, classes=(), rotation_range=90.0)  # all learn from the data that they are scored on
-    recipe = replace(recipe, extra_capsules=(), frozen=(), int8_encoder=False, follows=None)
-    return replace(recipe, model=config, objects_per_step=objects, **shared)
-
-
-def _resume(out: Path, training: dict[str, Any], evaluation: dict[str, Any]) -> dict[str, Any]:
-    """The comparison that `out` holds, or a new one. Rows that were scored in another way are left out."""
-    fresh = {"format": FORMAT, "format_version": FORMAT_VERSION, "training": training, "evaluation": evaluation}
-    path = out / JSON_NAME
-    if not path.exists():
-        for other in (out / TABLE_NAME, out / PLOT_NAME):
-            if other.exists():
-                raise FileExistsError(f"{other} exists, with no {JSON_NAME} to resume from. Choose another --out.")
-        return fresh | {"recipes": {}}
-    stored = read_comparison(path)
-    began = {"up": "y"} | stored["training"]  # the first release had no --up
-    if changed := [name for name, value in training.items() if began.get(name) != value]:
-        before = ", ".join(f"--{name.replace('_', '-')} was {began.get(name)}" for name in changed)
-        raise CapsIEError(f"{out} holds another comparison: {before}. Repeat its settings, or choose another --out.")
-    return fresh | {"recipes": stored["recipes"] if stored["evaluation"] == evaluation else {}}
-
-
-def read_comparison(path: Path) -> dict[str, Any]:
-    try:
-        stored = json.loads(path.read_bytes())
-        version = int(stored["format_version"]) if stored["format"] == FORMAT else None
-    except (ValueError, TypeError, KeyError):
-        version = None
-    refuse_newer_format(path, version or 0, FORMAT_VERSION)
-    if version is None or not all(isinstance(stored.get(part), dict) for part in ("training", "evaluation", "recipes")):
-        raise CapsIEError(f"{path} is damaged, or is no comparison. Move it away, or choose another --out.")
-    return stored

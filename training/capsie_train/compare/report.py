@@ -1,17 +1,15 @@
-"""A comparison of recipes as Markdown tables and as a plot."""
+"""A comparison of recipes as Markdown tables."""
 
-import math
-from collections.abc import Mapping
-from pathlib import Path
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from matplotlib.figure import Figure
-
-from capsie_hub.store.files import atomic_path
+from capsie_train.compare.plans import SIZES
+from capsie_train.compare.record import Comparison
+from capsie_train.compare.tables import EMPTY, SIZE, UNPUBLISHED, Cell, Score, Table
 from capsie_train.evaluation.report import escaped, format_figure, format_table
 
-Comparison = Mapping[str, Any]
-Score = tuple[str, str]  # task, metric
+Run = Mapping[str, Any]
 
 HEADLINES = {
     ("classification/embedding", "top1"): "Class top-1",
@@ -21,23 +19,32 @@ HEADLINES = {
     ("retrieval", "h@1"): "H@1",
     ("pre/val-val", "pre"): "PRE (lower is better)",
 }
-PANELS_IN_A_ROW = 3
-LABEL_BACKING = {"facecolor": "white", "edgecolor": "none", "pad": 1}  # or the line of chance strikes the number out
+# Where every encoder is frozen, only the projectors' outputs differ between the rows.
+FROZEN_HEADLINES = {
+    ("classification/poses", "top1"): "Class top-1 from poses",
+    ("rotation/poses", "r2_paper"): "Rotation R^2 from poses",
+    **{score: title for score, title in HEADLINES.items() if not score[0].endswith("/embedding")},
+}
+AS_IN_THE_PAPER: dict[str, Callable[[float], str]] = {
+    "top1": lambda value: format_figure(100 * value, 2),
+    "parameters": lambda value: f"{value / 1e6:.1f}M",
+    "multiply_adds": lambda value: f"{value / 1e9:.2f}G",
+    **dict.fromkeys(("invariant", "equivariant"), lambda value: format_figure(value, 0)),
+}
 
 
 def markdown(comparison: Comparison, *, whole: bool = True) -> str:
     """The main scores with a row for each recipe and, if `whole`, every score with a column for each."""
-    rows = comparison["recipes"]
-    headlines = _headlines(comparison)
-    main = [[name, *(_cell(row, score) for score in headlines)] for name, row in rows.items()]
-    chance = ["*chance*", *(_chance_cell(comparison, score) for score in headlines)]
-    parts = [escaped(_budget(comparison)), _table(["Recipe", *headlines.values()], [*main, chance])]
-    notes = [f"- {name}: {warning}" for name, row in rows.items() for warning in row["warnings"]]
-    notes += [f"- {name} failed: {escaped(reason)}" for name, reason in comparison["failed"].items()]
-    parts += ["\n".join(notes)] if notes else []
+    rows = {escaped(name): runs for name, runs in rows_of(comparison).items()}
+    everyone = comparison["recipes"].values()
+    shown = headlines(comparison)
+    main = [[name, *(figure(runs, score) for score in shown)] for name, runs in rows.items()]
+    chance = ["*chance*", *(_chance_cell((everyone, score)) for score in shown)]
+    parts = [escaped(budget(comparison, everyone)), _table(["Recipe", *shown.values()], [*main, chance])]
+    parts += _notes(comparison)
     if whole:
         every = [
-            [" ".join(score), _chance_cell(comparison, score), *(_cell(row, score) for row in rows.values())]
+            [" ".join(score), _chance_cell((everyone, score)), *(figure(runs, score) for runs in rows.values())]
             for score in _scores(comparison)
         ]
         parts += [
@@ -48,71 +55,122 @@ def markdown(comparison: Comparison, *, whole: bool = True) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def draw_plot(comparison: Comparison, path: Path) -> None:
-    rows = comparison["recipes"]
-    headlines = _headlines(comparison)
-    across = max(1, min(PANELS_IN_A_ROW, len(headlines)))
-    down = max(1, math.ceil(len(headlines) / across))
-    figure = Figure(figsize=(max(9, 3.2 * across + 2), 0.6 + down * (0.9 + 0.25 * len(rows))), layout="constrained")
-    figure.suptitle(f"{_budget(comparison)}\nDashed: chance.", fontsize=9, wrap=True)
-    for index, (score, title) in enumerate(headlines.items()):
-        panel = figure.add_subplot(down, across, index + 1)
-        values = [_value(row, "scores", score) for row in rows.values()]
-        bars = panel.barh(range(len(rows)), [value or 0 for value in values], color="#4878a8")
-        panel.bar_label(bars, [_number(value) for value in values], padding=3, fontsize=8, bbox=LABEL_BACKING)
-        for level in _chances(comparison, score):
-            panel.axvline(level, color="#c44e52", linestyle="--", linewidth=1)
-        panel.set_yticks(range(len(rows)), list(rows) if index % across == 0 else [""] * len(rows))
-        panel.set_title(title, fontsize=10)
-        panel.margins(x=0.25)
-        panel.invert_yaxis()
-        panel.spines[["top", "right"]].set_visible(False)
-    with atomic_path(path) as partial:
-        figure.savefig(partial, dpi=110)
+def paper_table(comparison: Comparison, table: Table) -> str:
+    """In the paper's layout, with its figure in brackets after each of ours."""
+    found = rows_of(comparison)
+    lines = []
+    columns: list[list[tuple[Sequence[Run], Score]]] = [[] for _ in table.columns]
+    for section, rows in table.sections.items():
+        lines += [[f"*{section}*", *[""] * len(table.columns)]] if section else []
+        for row in rows:
+            cells = list(table.cells(row))
+            lines.append([escaped(row.title), *(_beside_paper(cell, found) for cell in cells)])
+            for column, cell in zip(columns, cells, strict=True):
+                column += [(found.get(cell.recipe, []), cell.score)] if cell else []
+    formats = [AS_IN_THE_PAPER.get(column.metric, _number) for column in table.columns]
+    lines.append(["*chance*", *(_chance_cell(*cells, form=form) for cells, form in zip(columns, formats, strict=True))])
+    runs = [run for recipe in table.tasks() for run in found.get(recipe, [])]
+    parts = [
+        f"# {table.title}",
+        escaped(f"Data: {', '.join(comparison['training']['data'])}. {budget(comparison, runs)}"),
+        _table(["Method", *(column.title for column in table.columns)], lines),
+        f"The figures in brackets are the paper's, from its first version, on 3DIEBench. {escaped(table.note)}".strip(),
+        *_notes(comparison),
+    ]
+    return "\n\n".join(parts) + "\n"
 
 
-def _budget(comparison: Comparison) -> str:
+def rows_of(comparison: Comparison) -> dict[str, list[Run]]:
+    """Each row's runs, one for each seed."""
+    rows: dict[str, list[Run]] = {}
+    for run in comparison["recipes"].values():
+        rows.setdefault(run["row"], []).append(run)
+    return rows
+
+
+def budget(comparison: Comparison, runs: Iterable[Run]) -> str:
+    """How these runs were trained and scored, as a sentence."""
     training = comparison["training"]
-    models = [row["recipe"]["model"] for row in comparison["recipes"].values()]
-    encoders = ", ".join(dict.fromkeys(f"{model['encoder']} at {model['image_size']} px" for model in models))
-    return (
-        f"{training['steps']:,} steps of {training['images_per_step']:,} images each; {encoders}, from "
-        f"{training['encoder_weights'] or 'random'} weights; one seed; {comparison['evaluation']['preset']} evaluation."
-    )
+    runs = list(runs)
+    recipes = [run["recipe"] for run in runs]
+    counts = [len(seeds) for seeds in rows_of({"recipes": dict(enumerate(runs))}).values()]
+    seeds = "one seed"
+    if max(counts, default=1) > 1:
+        seeds = f"the mean ± standard deviation of {_either(map(str, sorted(counts)))} seeds"
+    changed = [f"{size}={training[size]}" for size in SIZES[2:] if training.get(size) is not None]
+    parts = [
+        _either(map(_length, recipes)),
+        _either(_start(recipe, training["encoder_weights"]) for recipe in recipes),
+        ", ".join([*changed, *training["settings"]]),
+        seeds,
+        f"{comparison['evaluation']['preset']} evaluation",
+    ]
+    return "; ".join(filter(None, parts)) + "."
+
+
+def is_frozen(comparison: Comparison) -> bool:
+    return all("all" in run["recipe"]["frozen"] for run in comparison["recipes"].values())
+
+
+def headlines(comparison: Comparison) -> dict[Score, str]:
+    """Where none of the usual ones was asked for, all that were."""
+    scores = _scores(comparison)
+    usual = FROZEN_HEADLINES if is_frozen(comparison) else HEADLINES
+    return {score: title for score, title in usual.items() if score in scores} or {s: " ".join(s) for s in scores}
+
+
+def values(runs: Iterable[Run], score: Score, part: str = "scores") -> list[float]:
+    found = (run[part].get(score[0], {}).get(score[1]) for run in runs)
+    return [value for value in found if value is not None]
+
+
+def _number(value: float) -> str:
+    return format_figure(value, 3)
+
+
+def figure(runs: Iterable[Run], score: Score, form: Callable[[float], str] = _number) -> str:
+    if not (found := values(runs, score)):
+        return EMPTY
+    mean = form(statistics.fmean(found))
+    return f"{mean} ± {form(statistics.stdev(found))}" if len(found) > 1 and score[0] != SIZE else mean
+
+
+def _beside_paper(cell: Cell | None, rows: Mapping[str, list[Run]]) -> str:
+    if cell is None:
+        return EMPTY
+    ours = figure(rows.get(cell.recipe, []), cell.score, AS_IN_THE_PAPER.get(cell.score[1], _number))
+    return ours if cell.paper == UNPUBLISHED else f"{ours} ({cell.paper})"
+
+
+def _chance_cell(*cells: tuple[Iterable[Run], Score], form: Callable[[float], str] = _number) -> str:
+    """Usually one value, but chance can depend on the model, as on its frame."""
+    return _either(map(form, sorted(value for cell in cells for value in values(*cell, "chance")))) or EMPTY
+
+
+def _length(recipe: Run) -> str:
+    length = f"{recipe['steps']:,} steps" if recipe["steps"] else f"{recipe['epochs']:,} epochs in steps"
+    return f"{length} of {recipe['objects_per_step'] * recipe['views_per_object']:,} images"
+
+
+def _start(recipe: Run, given_weights: str | None) -> str:
+    weights = recipe["encoder_weights"] or given_weights or "random"
+    frozen = f", with {' '.join(recipe['frozen'])} frozen" if recipe["frozen"] else ""
+    return f"{recipe['model']['encoder']} at {recipe['model']['image_size']} px, from {weights} weights{frozen}"
+
+
+def _either(texts: Iterable[str]) -> str:
+    return " or ".join(dict.fromkeys(texts))
+
+
+def _notes(comparison: Comparison) -> list[str]:
+    notes = [f"- {escaped(name)}: {text}" for name, run in comparison["recipes"].items() for text in run["warnings"]]
+    notes += [f"- {escaped(name)} failed: {escaped(reason)}" for name, reason in comparison["failed"].items()]
+    return ["\n".join(notes)] if notes else []
 
 
 def _scores(comparison: Comparison) -> list[Score]:
-    tables = [row["scores"] for row in comparison["recipes"].values()]
-    return sorted({(task, metric) for table in tables for task in table for metric in table[task]})
-
-
-def _headlines(comparison: Comparison) -> dict[Score, str]:
-    """Where none of the usual ones was asked for, all that were."""
-    scores = _scores(comparison)
-    usual = {score: title for score, title in HEADLINES.items() if score in scores}
-    return usual or {score: " ".join(score) for score in scores}
-
-
-def _value(row: Mapping[str, Any], part: str, score: Score) -> float | None:
-    return row[part].get(score[0], {}).get(score[1])
-
-
-def _chances(comparison: Comparison, score: Score) -> list[float]:
-    """Usually one value, but chance can depend on the model, as on its frame."""
-    values = (_value(row, "chance", score) for row in comparison["recipes"].values())
-    return sorted({round(value, 3) for value in values if value is not None})
-
-
-def _cell(row: Mapping[str, Any], score: Score) -> str:
-    return _number(_value(row, "scores", score))
-
-
-def _chance_cell(comparison: Comparison, score: Score) -> str:
-    return " or ".join(map(_number, _chances(comparison, score))) or "-"
-
-
-def _number(value: float | None) -> str:
-    return "-" if value is None else format_figure(value, 3)
+    tables = [run["scores"] for run in comparison["recipes"].values()]
+    return sorted({(task, metric) for table in tables for task in table if task != SIZE for metric in table[task]})
 
 
 def _table(headings: list[str], rows: list[list[str]]) -> str:

@@ -83,16 +83,20 @@ def encode_objects(
     for index, seen in zip(objects, shown, strict=True):
         with torch.no_grad():
             parts = [read_features(model, model.normalize(p), names) for p in torch.tensor(seen.images).split(BATCH)]
-        rows = {name: torch.cat([part[name] for part in parts]).float().cpu().numpy() for name in parts[0]}
-        with np.errstate(over="ignore"):
-            rows = {name: values.astype(stored_dtype(name), copy=False) for name, values in rows.items()}
-        if broken := [name for name, values in rows.items() if not np.isfinite(values).all()]:
-            raise NonFiniteFeatures(
-                f"The model gives NaN or infinity in its {broken[0]} of {views.names[index]}. Check its training."
-            )
+        rows = stored_rows(parts, views.names[index])
         latents = np.full((len(seen.images), LATENT_COLUMNS), np.nan) if seen.latents is None else seen.latents
         known = {"rotations": seen.rotations, "latents": latents[:, :LATENT_COLUMNS]}
         yield rows | {name: values.astype(np.float32) for name, values in known.items()}
+
+
+def stored_rows(parts: list[dict[str, Tensor]], owner: str) -> dict[str, np.ndarray]:
+    """The features of one object's views, joined, in the formats that they are kept in."""
+    rows = {name: torch.cat([part[name] for part in parts]).float().cpu().numpy() for name in parts[0]}
+    with np.errstate(over="ignore"):
+        rows = {name: values.astype(stored_dtype(name), copy=False) for name, values in rows.items()}
+    if broken := [name for name, values in rows.items() if not np.isfinite(values).all()]:
+        raise NonFiniteFeatures(f"The model gives NaN or infinity in its {broken[0]} of {owner}. Check its training.")
+    return rows
 
 
 def features_in_memory(model: CapsIE, views: ViewSet, names: Collection[str]) -> Features:

@@ -1,12 +1,14 @@
-"""Held-out scores during and after pretraining: a small part of the evaluation, in memory and on one rank."""
+"""Held-out scores during and after pretraining: a small part of the evaluation, on one rank."""
 
 import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from capsie_hub import CapsIE
-from capsie_train.evaluation.features import NonFiniteFeatures, features_in_memory
+from capsie_hub import CapsIE, CapsIEError
+from capsie_train.distributed import World
+from capsie_train.evaluation.features import Features, NonFiniteFeatures, features_in_memory
+from capsie_train.evaluation.frozen import from_shared_encoder, shares_encoder
 from capsie_train.evaluation.presets import Preset, choose
 from capsie_train.evaluation.tasks.invariance import capsules_in_use, collapse_warnings, identity
 from capsie_train.evaluation.tasks.probes import Probes
@@ -36,10 +38,17 @@ class Report:
 class Monitor:
     """The final score uses `objects` held-out objects, and those on the way a fifth of them."""
 
-    def __init__(self, train: ViewSet, val: ViewSet | None, objects: int) -> None:
+    def __init__(self, train: ViewSet, val: ViewSet | None, objects: int, *, frozen_encoder: bool = False) -> None:
         self.train = choose(train, 2 * objects, TRAIN_VIEWS)
         self.val = val
         self.objects = objects
+        self.frozen_encoder = frozen_encoder
+
+    def _features(self, model: CapsIE, views: ViewSet, names: tuple[str, ...]) -> Features:
+        if self.frozen_encoder and shares_encoder(model, views):
+            with suppress(OSError, CapsIEError):  # a full cache must not end the run
+                return from_shared_encoder(model, views, names, World(model.device))
+        return features_in_memory(model, views, names)
 
     def score(self, model: CapsIE, *, final: bool) -> Report:
         """Changes neither the model nor any random stream."""
@@ -47,8 +56,8 @@ class Monitor:
             return Report({}, "no objects are held out, so there is nothing to score", [])
         chosen = choose(self.val, self.objects if final else math.ceil(self.objects / 5))
         try:
-            val = features_in_memory(model, chosen, ("embedding", "activations", "poses"))
-            probes = Probes(features_in_memory(model, self.train, ("embedding",)), val, HEADS, model.device)
+            val = self._features(model, chosen, ("embedding", "activations", "poses"))
+            probes = Probes(self._features(model, self.train, ("embedding",)), val, HEADS, model.device)
         except NonFiniteFeatures as error:
             return Report({}, "the model could not be scored", [str(error)])
 

@@ -13,11 +13,12 @@ from tqdm import tqdm
 
 from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.inference import require_masks
-from capsie_hub.probe.features import CAPSULE_GRID, CELLS
+from capsie_hub.probe.features import CAPSULE_GRID, CELLS, HIDDEN, INVARIANT
 from capsie_train.data.sources import open_views
 from capsie_train.distributed import World, join_world
 from capsie_train.evaluation.cache import cached_features, model_key
 from capsie_train.evaluation.features import VECTORS, Features
+from capsie_train.evaluation.frozen import from_shared_encoder, shares_encoder
 from capsie_train.evaluation.inputs import Inputs, first_table, open_inputs
 from capsie_train.evaluation.pictures import draw_pictures
 from capsie_train.evaluation.presets import PRESETS, Preset
@@ -53,12 +54,14 @@ def evaluate_model(
     pictures: str | Path | None = None,
     device: str = "auto",
     workers: int | None = 0,
+    frozen_encoder: bool = False,
 ) -> dict[str, Any]:
     """`results["scores"][task][metric]`, the same in `results["chance"]`, and `results["skipped"][task]`: the reason.
 
     The arguments are those of `capsie-train evaluate`; `pictures` is the folder to draw into. Under torchrun every rank
     must call this, and all but the first get an empty dict. `workers=None` chooses as the command does; a script that
-    uses workers needs an `if __name__ == "__main__"` guard.
+    uses workers needs an `if __name__ == "__main__"` guard. `frozen_encoder` saves time where several models have
+    the same encoder, by caching its own features too.
     """
     data = [data] if isinstance(data, str | os.PathLike) else list(data)
     if not data and photographs is None and print_photographs is None:
@@ -94,7 +97,8 @@ def evaluate_model(
         lacking = lacking_in(subject) | inputs.lacking
         reasons = {name: [lacking[need] for need in task.needs if need in lacking] for name, task in chosen.items()}
         possible = {name: task for name, task in chosen.items() if not reasons[name]}
-        sets = _extract(subject, inputs, possible, world, 0 if crop else workers)  # cropping runs the model
+        workers = 0 if crop else workers  # cropping runs the model
+        sets = _extract(subject, inputs, possible, world, workers, frozen_encoder)
     if not world.is_first:
         return {}
 
@@ -131,17 +135,18 @@ def evaluate_model(
 
 
 def _extract(
-    model: CapsIE, inputs: Inputs, tasks: dict[str, Task], world: World, workers: int | None
+    model: CapsIE, inputs: Inputs, tasks: dict[str, Task], world: World, workers: int | None, frozen_encoder: bool
 ) -> dict[str, Features]:
-    """All the vectors, so that a later evaluation finds them cached; the large grids only if a task reads them."""
+    """All the vectors, so that a later evaluation finds them cached; the others only if a task reads them."""
     if workers is None:
         workers = 0 if model.device.type == "cpu" else min(GPU_WORKERS, os.cpu_count() or 1)
     sets = {}
     for name, views in inputs.sets.items():
         needs = {need for task in tasks.values() if name in task.needs for need in task.needs}
         if needs:
-            features = [*VECTORS, *(grid for grid in (CAPSULE_GRID, CELLS) if grid in needs)]
-            sets[name] = cached_features(model, views, features, world, workers=workers)
+            features = (*VECTORS, *(other for other in (CAPSULE_GRID, CELLS, INVARIANT, *HIDDEN) if other in needs))
+            extract = from_shared_encoder if frozen_encoder and shares_encoder(model, views) else cached_features
+            sets[name] = extract(model, views, features, world, workers=workers)
     return sets
 
 

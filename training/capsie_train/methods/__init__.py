@@ -1,4 +1,4 @@
-"""The objectives. A new one costs a file and an entry in METHODS."""
+"""The objectives. A new one is an entry in METHODS, or a plug-in."""
 
 from dataclasses import replace
 
@@ -6,6 +6,8 @@ import torch
 from torch import nn
 
 from capsie_hub import CapsIE, CapsIEError
+from capsie_hub.layers.predictors import Hypernetwork
+from capsie_hub.plugins import Registry
 from capsie_train.methods.base import Method
 from capsie_train.methods.baselines.equicaps import EquiCaps
 from capsie_train.methods.baselines.equimod import EquiMod
@@ -18,7 +20,7 @@ from capsie_train.methods.capsie_contrastive import ContrastiveCapsIE
 from capsie_train.methods.geometric import GeometricMethod
 from capsie_train.recipe import ALL_PARTS, Recipe
 
-METHODS: dict[str, type[Method]] = {
+BUILT_IN: dict[str, type[Method]] = {
     "capsie": CapsIEMethod,
     "capsie-contrastive": ContrastiveCapsIE,
     "geometric": GeometricMethod,
@@ -33,12 +35,12 @@ METHODS: dict[str, type[Method]] = {
     "supervised-rotation": SupervisedRotation,
     "supervised-colour": SupervisedColour,
 }
+METHODS = Registry("method", lambda entry: isinstance(entry, type) and issubclass(entry, Method), BUILT_IN)
 
 
 def create_method(recipe: Recipe, classes: int) -> Method:
     """The recipe's method and models, with seeded random weights."""
-    if recipe.method not in METHODS:
-        raise CapsIEError(f"There is no method {recipe.method!r}. Choose from: {', '.join(METHODS)}.")
+    method = METHODS[recipe.method]
     torch.manual_seed(recipe.seed)
     models = [CapsIE(replace(recipe.model, capsules=n)) for n in (recipe.model.capsules, *recipe.extra_capsules)]
     encoder = models[0].encoder
@@ -46,9 +48,11 @@ def create_method(recipe: Recipe, classes: int) -> Method:
         model.encoder = encoder
         if recipe.routing_noise:
             nn.init.normal_(model.projector.routing.route_weight, std=recipe.routing_noise)
+        for hypernetwork in (part for part in model.children() if isinstance(part, Hypernetwork)):
+            hypernetwork.weight.data.mul_(recipe.hypernetwork_scale)
     for name in recipe.frozen:
         _freeze(encoder, name)
-    return METHODS[recipe.method](models, recipe, classes)
+    return method(models, recipe, classes)
 
 
 def _freeze(encoder: nn.Module, part: str) -> None:

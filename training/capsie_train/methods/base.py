@@ -13,10 +13,10 @@ from capsie_hub.layers.encoders.backbones import Features
 from capsie_hub.layers.routing import routing_penalty
 from capsie_hub.precision import at_least_float32, autocast, compute_dtype
 from capsie_train.methods.batches import Batch
-from capsie_train.recipe import Objective, Recipe
+from capsie_train.recipe import Objective, Recipe, objective_of
 
 Terms = dict[str, tuple[float, Tensor]]  # name: (weight, value)
-LossSettings = Mapping[str, Any]  # field of Objective: default
+LossSettings = Mapping[str, Any]  # name: default
 
 # An evidence bound divides the summed KL by the size of the data: in the paper's setting, 2,048 inputs by 2M images.
 ROUTING_PENALTY_WEIGHT = 1e-3
@@ -26,12 +26,14 @@ class Method(nn.Module, ABC):
     """Turns a batch into a loss and detached metrics. A subclass gives `terms`, and says what its models must have."""
 
     loss_settings: LossSettings = asdict(Objective())
-    """The fields of `Objective` that the method reads, with its defaults. One that declares none may read any."""
+    """The settings that the method reads from `self.objective`, with its defaults. One that declares none may read any
+    field of `Objective`. Any other name is a setting of the method's own, and becomes a flag as those fields do."""
     projectors: tuple[str, ...] = ("capsule",)
     predictors: tuple[str, ...] = ("hypernetwork", "wigner")
     transformations: tuple[str, ...] = ("rotation",)
     takes_extra_capsules = True
     reads_embedding = True  # otherwise the encoder's blocks after those that the projector reads are not run
+    terms_read_embedding = True  # otherwise the same holds for a model with a `map_size`, whose projector does not
 
     def __init__(self, models: Sequence[CapsIE], recipe: Recipe, classes: int) -> None:
         super().__init__()
@@ -47,12 +49,14 @@ class Method(nn.Module, ABC):
             raise CapsIEError(f"The method {recipe.method!r} trains one model. Leave extra_capsules out.")
         self.models = cast(Sequence[CapsIE], nn.ModuleList(models))  # they all share one encoder
         self.recipe = recipe
-        self.objective = recipe.objective
+        if config.map_size and not self.terms_read_embedding:
+            self.reads_embedding = False
+        self.objective = recipe.objective.including(self.loss_settings)
         self.features: Callable[..., Features] = CapsIE.features  # the loop may compile it
 
     @classmethod
     def default_objective(cls) -> Objective:
-        return Objective(**cls.loss_settings)
+        return objective_of(cls.loss_settings)
 
     @property
     def grid(self) -> tuple[int, int] | None:

@@ -23,6 +23,7 @@ ACTIVATION_SETTINGS: LossSettings = {
 class CapsIEMethod(PairMethod):
     loss_settings = {**ACTIVATION_SETTINGS, "equivariance": 5.0, "prediction_variance": 5.0, **VARIANCE_SETTINGS}
     transformations = ("rotation", "hue")
+    terms_read_embedding = False
 
     def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
         weights = self.objective

@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from capsie_hub.config import PAPER_MODEL, ModelConfig
-from capsie_hub.errors import CapsIEError
+from capsie_hub.plugins import Registry
 from capsie_train.methods.capsie_contrastive import ContrastiveCapsIE
 from capsie_train.methods.geometric import GeometricMethod
 from capsie_train.recipe import Recipe
 from capsie_train.recipes.baselines import BASELINES, PAPER
+from capsie_train.recipes.frozen import ON_FROZEN_DINO
 
 FAST = Recipe(
     method="capsie-contrastive",
@@ -122,7 +123,7 @@ DINO_224 = replace(
     warmup=0.02,
 )
 
-RECIPES = {
+BUILT_IN = {
     "quick": replace(
         FAST,
         model=replace(FAST.model, encoder="resnet10t", image_size=48, primary_kernel=1),
@@ -143,12 +144,12 @@ RECIPES = {
     ),
     **{f"paper-{count}": replace(PAPER, model=replace(PAPER_MODEL, capsules=count)) for count in (16, 32, 64)},
     **BASELINES,
+    **ON_FROZEN_DINO,
 }
+RECIPES = Registry("recipe", lambda entry: isinstance(entry, Recipe), BUILT_IN)
 
 
 def named_recipe(name: str) -> Recipe:
-    if name not in RECIPES:
-        raise CapsIEError(f"There is no recipe {name!r}. Choose from: {', '.join(RECIPES)}.")
     return RECIPES[name]
 
 

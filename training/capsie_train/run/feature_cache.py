@@ -163,13 +163,14 @@ class CachedBatches:
 
     def _key(self) -> str:
         """What decides the files' contents. Runs that differ in their heads, losses or length share them."""
-        recipe, config = self.batches.recipe, self.model.config
+        recipe, config, views = self.batches.recipe, self.model.config, self.batches.views
+        seed = recipe.seed if any(map(views.draws_afresh, range(len(views)))) else None  # it only picks stored views
         return fingerprint_of(
             CACHE_VERSION,
             weights_key(self.model.encoder),
             [config.encoder, config.blocks, config.mean, config.std, self.method.reads_embedding],
-            [self.batches.views.fingerprint, self.batches.grid],
-            [recipe.seed, recipe.views_per_object, recipe.same_rotation, recipe.mirror, recipe.pool is None],
+            [views.fingerprint, self.batches.grid, *self.model.map_shape],
+            [seed, recipe.views_per_object, recipe.same_rotation, recipe.mirror, recipe.pool is None],
             [str(compute_dtype(self.model.device, recipe.precision)), self.in_int8],
         )
 

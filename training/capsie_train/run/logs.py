@@ -22,7 +22,7 @@ class RunLog:
     def __init__(self, folder: Path, step: int, steps: int, *, tensorboard: bool = False) -> None:
         self.path = folder / LOG_NAME
         # Steps after the saved state are about to be taken again. A run that starts anew also scores its start anew.
-        self.records = [record for record in _read_records(self.path) if step and record["step"] <= step]
+        self.records = [record for record in read_records(self.path) if step and record["step"] <= step]
         write_text(self.path, "".join(json.dumps(record) + "\n" for record in self.records))
         self.board = _open_tensorboard(folder / "tensorboard", step) if tensorboard else None
         interval = 0.5 if sys.stderr.isatty() else 15  # a cluster's log file keeps every redraw
@@ -60,7 +60,7 @@ class RunLog:
             self.board.close()
 
 
-def _read_records(path: Path) -> list[dict[str, Any]]:
+def read_records(path: Path) -> list[dict[str, Any]]:
     lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
     return [json.loads(line) for line in lines if line.endswith("}\n")]  # a kill can cut the last line short
 

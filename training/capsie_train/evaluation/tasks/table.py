@@ -8,8 +8,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from capsie_hub import CapsIE, CapsIEError
-from capsie_hub.probe.features import CAPSULE_GRID, CELLS
-from capsie_train.evaluation.features import HALVES, VECTORS, Features, array_shapes
+from capsie_hub.probe.features import CAPSULE_GRID, CELLS, HIDDEN, INVARIANT
+from capsie_train.evaluation.features import HALVES, Features, array_shapes
 from capsie_train.evaluation.presets import Preset
 from capsie_train.evaluation.tasks.invariance import capsules_in_use, identity, one_shot_identity
 from capsie_train.evaluation.tasks.probes import Probes
@@ -24,6 +24,8 @@ from capsie_train.evaluation.tasks.scores import Scores
 from capsie_train.evaluation.tasks.uncertainty import error_detection
 
 PRINTED_TASK = "printed/relative-rotation"
+TRAINING_RETRIEVAL = "train/retrieval"
+ON_REQUEST = (TRAINING_RETRIEVAL, INVARIANT, *HIDDEN)  # the ends of the tasks that only the paper's tables need
 
 
 @dataclass
@@ -61,7 +63,7 @@ class Evaluation:
         return error_detection(self.model, self.sets["photographs"])
 
     def _pairs(self, source: str) -> Tensor:
-        return (moderate_turns if source != "val" else from_first_view)(self.sets[source])
+        return (from_first_view if source in ("train", "val") else moderate_turns)(self.sets[source])
 
 
 class Task(NamedTuple):
@@ -71,7 +73,7 @@ class Task(NamedTuple):
 
 def _table() -> dict[str, Task]:
     tasks = {}
-    regressed = ("embedding", *HALVES, "primary", "poses")
+    regressed = ("embedding", *HALVES, "primary", "poses", INVARIANT, *HIDDEN)
     for method, features, needs in (
         (Probes.classification, (*regressed, "activations", CAPSULE_GRID), ("labels",)),
         (Probes.rotation, regressed, ()),
@@ -85,6 +87,7 @@ def _table() -> dict[str, Task]:
         galleries = ("val", "train") if gallery == "all" else (gallery,)
         run = partial(Evaluation.pre, source=source, galleries=galleries)
         tasks[f"pre/{source}-{gallery}"] = Task((*galleries, "predictor"), run)
+    tasks[TRAINING_RETRIEVAL] = Task(("train", "predictor"), partial(Evaluation.retrieval, source="train"))
     tasks["capsules"] = Task(("val", "activations"), Evaluation.capsules)
     for source, prefix in (("val", ""), ("photographs", "photographs/")):
         for name, measure in (("retrieval", Evaluation.retrieval), ("relative-rotation", Evaluation.relative_rotation)):
@@ -106,7 +109,7 @@ TASKS = _table()
 
 
 def select_tasks(model: CapsIE, wanted: Sequence[str], unwanted: Sequence[str]) -> dict[str, Task]:
-    """A name stands for the tasks below it too. The halves are listed only where there are any, or if asked for."""
+    """A name stands for the tasks below it too. Those on request, and halves that the model lacks, go by full name."""
 
     def named(names: Sequence[str]) -> set[str]:
         found = set()
@@ -117,8 +120,8 @@ def select_tasks(model: CapsIE, wanted: Sequence[str], unwanted: Sequence[str]) 
         return found
 
     chosen = (named(wanted) if wanted else set(TASKS)) - named(unwanted)
-    if model.config.projector != "split":
-        chosen = {name for name in chosen if not name.endswith(HALVES) or name in wanted}
+    unusual = ON_REQUEST if model.config.projector == "split" else (*ON_REQUEST, *HALVES)
+    chosen = {name for name in chosen if not name.endswith(unusual) or name in wanted}
     return {name: task for name, task in TASKS.items() if name in chosen}
 
 
@@ -126,7 +129,9 @@ def lacking_in(model: CapsIE) -> dict[str, str]:
     """The needs that this model cannot meet, each with the reason."""
     reasons = dict.fromkeys(("activations", "primary", CAPSULE_GRID), "the model has no capsules")
     reasons["poses"] = "the model has no equivariant output"
-    present = array_shapes(model, (*VECTORS, CAPSULE_GRID))
+    reasons[INVARIANT] = "the model has no invariant output"
+    reasons |= dict.fromkeys(HIDDEN, "the model has no such MLP")
+    present = array_shapes(model, list(reasons))
     lacking = {need: reason for need, reason in reasons.items() if need not in present}
     if model.config.projector != "split":
         lacking |= dict.fromkeys(HALVES, "the model's embedding is not split")

@@ -18,6 +18,7 @@ from capsie_train.views.view_set import TRANSLATION
 class EquiCaps(PairMethod):
     loss_settings = {**ACTIVATION_SETTINGS, "equivariance": 5.0, **VARIANCE_SETTINGS}
     predictors = ("matrix",)
+    terms_read_embedding = False
 
     def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
         assert model.predictor is not None

@@ -12,6 +12,7 @@ class EquiMod(SimCLR):
     loss_settings = {**SimCLR.loss_settings, "equivariance": 1.0}
     projectors = ("dual",)
     predictors = ("mlp", "hypernetwork")
+    terms_read_embedding = False
 
     def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
         weights = self.objective

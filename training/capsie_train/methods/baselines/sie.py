@@ -9,9 +9,10 @@ from capsie_train.methods.pairs import VARIANCE_SETTINGS, PairMethod, prediction
 
 class SIE(PairMethod):
     loss_settings = {"invariance": 10.0, "equivariance": 4.5, "prediction_variance": 5.0, **VARIANCE_SETTINGS}
-    projectors = ("split",)
+    projectors = ("split", "dual")
     predictors = ("hypernetwork", "mlp")
     transformations = ("rotation", "hue")
+    terms_read_embedding = False
 
     def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
         weights = self.objective
@@ -28,6 +29,7 @@ class OnlyEquivariance(PairMethod):
     projectors = ("mlp",)
     predictors = ("hypernetwork", "mlp")
     transformations = ("rotation", "hue")
+    terms_read_embedding = False
 
     def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
         weights = self.objective
