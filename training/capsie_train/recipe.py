@@ -98,7 +98,7 @@ def objective_of(settings: Mapping[str, Any]) -> Objective:
     for name, value in own.items():
         if not isinstance(value, int | float | str | None):
             raise CapsIEError(f"The loss setting {name} is {value!r}. Make it a number, a bool, a string or None.")
-    types = tuple((name, float | None if value is None else type(value)) for name, value in own.items())
+    types: Any = tuple((name, float | None if value is None else type(value)) for name, value in own.items())
     return (_objective_with(types) if own else Objective)(**settings)
 
 
@@ -182,8 +182,9 @@ class Recipe:
 
     def __post_init__(self) -> None:
         views = 1 if self.method == "supervised-class" else 2
-        least = {"objects_per_step": 2, "views_per_object": views, "epochs": 1, "steps": 1, "renders_per_object": 1}
-        least |= {"pool": self.objects_per_step, "pool_uses": 1, "fixed_views": self.views_per_object}
+        least: dict[str, float] = {"objects_per_step": 2, "views_per_object": views, "epochs": 1, "steps": 1}
+        least |= {"pool": self.objects_per_step, "pool_uses": 1}
+        least |= {"renders_per_object": 1, "fixed_views": self.views_per_object}
         own = vars(self.objective).keys() - vars(Objective()).keys()  # a method's own settings may be negative
         least |= {f"objective.{name}": -math.inf for name in own}
         for name, value in _leaves(self.to_dict() | {"model": {}}):

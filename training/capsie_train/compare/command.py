@@ -133,7 +133,7 @@ def compare(
     )
     # A second command waits, and then adds its rows to these.
     with join_world(device, PATIENCE) as world, locked(out / "comparison", out) if world.is_first else nullcontext():
-        comparison = record.resume(out, training, evaluation, files) if world.is_first else None
+        comparison = record.resume(out, training, evaluation, files) if world.is_first else {}
         comparison, began_with_timm = world.from_first((comparison, encoder is None and _began_with_timm_resnet(out)))
         if began_with_timm:
             plans = {name: plan._replace(recipe=with_timm_resnet(plan.recipe)) for name, plan in plans.items()}
@@ -145,7 +145,7 @@ def compare(
 def _first_seed(out: Path, seeds: Sequence[int]) -> int:
     """The one whose runs have no seed in their folders' names. It stays when more seeds are added."""
     path = out / record.JSON_NAME
-    began = read_comparison(path)["training"].get("seed") if path.exists() else None
+    began = read_comparison(path)["training"].get("seed") if path.exists() else seeds[0]
     return began if began in seeds else seeds[0]
 
 
@@ -201,7 +201,7 @@ class Bench:
     def score(self, name: str, plan: Plan) -> None:
         """Only the tasks that these weights have no scores for yet."""
         model = self.out / name / "model"
-        run = self.world.from_first(self._record(name, plan) if self.world.is_first else None)
+        run = self.world.from_first(self._record(name, plan) if self.world.is_first else {})
         missing = [task for task in plan.tasks if task not in (run["tasks"] or ())]
         scored = [task for task in missing if task != SIZE]
         if scored or (run["tasks"] is None and not plan.tasks):

@@ -28,7 +28,7 @@ def resume(out: Path, training: dict[str, Any], evaluation: dict[str, Any], file
     Runs that were scored in another way are left out.
     """
     path = out / JSON_NAME
-    empty = {"training": training, "evaluation": evaluation, "recipes": {}, "failed": {}, "files": []}
+    empty: Comparison = {"training": training, "evaluation": evaluation, "recipes": {}, "failed": {}, "files": []}
     stored = read_comparison(path) if path.exists() else empty
     for name in files:
         if name not in stored["files"] and (out / name).exists():
@@ -56,7 +56,9 @@ def read_comparison(path: Path) -> Comparison:
     except (ValueError, TypeError, KeyError):
         version = None
     refuse_newer_format(path, version or 0, FORMAT_VERSION)
-    if version is None or not all(isinstance(stored.get(part), dict) for part in ("training", "evaluation", "recipes")):
+    parts: dict[str, type] = dict.fromkeys(("training", "evaluation", "recipes"), dict)
+    parts |= {} if version == 1 else {"failed": dict, "files": list}
+    if version is None or not all(isinstance(stored.get(part), kind) for part, kind in parts.items()):
         raise CapsIEError(f"{path} is damaged, or is no comparison. Move it away, or choose another --out.")
     return _from_version_1(stored) if version == 1 else stored
 
