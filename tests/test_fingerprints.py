@@ -9,6 +9,7 @@ from PIL import Image
 
 from capsie_train.data.readers import folder
 from capsie_train.data.sources import open_views
+from capsie_train.render.meshes import cache
 from capsie_train.views import file_digests
 from data_samples import write_layout
 
@@ -76,3 +77,19 @@ def test_a_cache_that_cannot_be_written_changes_no_digest(tmp_path, monkeypatch)
     monkeypatch.setattr(file_digests, "SETTLED_SECONDS", -1000)
     monkeypatch.setenv("CAPSIE_CACHE", str(files[0]))
     assert file_digests.digest_of_files(files) == expected
+
+
+@pytest.mark.parametrize("damage", [lambda whole: whole[:-40] + bytes(40), lambda whole: whole[:-40]])
+def test_a_damaged_mesh_in_the_cache_is_made_again_and_a_whole_one_is_not(damage, tmp_path, monkeypatch):
+    monkeypatch.setenv("CAPSIE_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "a.obj").write_text("v 0 0 0\nv 1 0 0\nv 0 2 0\nv 0 0 1\nf 1 2 3\nf 1 2 4\nf 1 3 4")
+    (entry,) = open_views([tmp_path / "a.obj"], "all", image_size=32).entries
+    (file,) = tmp_path.glob("cache/meshes-*/*.safetensors")
+    whole = file.read_bytes()
+    with monkeypatch.context() as patch:
+        patch.delattr(cache, "prepare")
+        expected = {name: np.copy(values) for name, values in vars(cache.read_mesh(entry, 32)).items()}
+    file.write_bytes(damage(whole))
+    os.utime(file, (0, 0))  # the file system's clock may not have ticked
+    np.testing.assert_equal(vars(cache.read_mesh(entry, 32)), expected)
+    assert file.read_bytes() == whole

@@ -1,9 +1,11 @@
 """Parsed meshes on disk, one file each. Writes are atomic, so any number of processes can fill and read it."""
 
+import functools
 import hashlib
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -16,6 +18,7 @@ from capsie_train.render.meshes.entry import MeshEntry
 from capsie_train.views.splits import reading_of
 
 MISSING = "missing"
+_UNREADABLE = (OSError, SafetensorError, ValueError, KeyError)
 
 
 @dataclass(frozen=True)
@@ -34,9 +37,8 @@ def stamp(path: Path) -> str:
 
 def look_up(entry: MeshEntry, image_size: int) -> Prepared | None:
     try:
-        with safe_open(_path(entry, image_size), "np") as file:
-            record = json.loads(file.metadata()["record"])
-    except (OSError, SafetensorError):
+        record = _record(_path(entry, image_size))
+    except _UNREADABLE:
         return None
     if any(stamp(Path(asset)) != before for asset, before in record["assets"].items()):
         return None
@@ -51,26 +53,45 @@ def prepare(entry: MeshEntry, image_size: int) -> Prepared:
         return Prepared(error=str(error))
     except MemoryError:
         return Prepared(error="there is not enough memory to read it. Decimate it.")
-    fields = vars(loaded.mesh).items()
-    arrays = {name: np.ascontiguousarray(value) for name, value in fields if value is not None and value is not False}
-    digest = hashlib.sha256()
-    for array in arrays.values():
-        digest.update(array.data)
+    values = vars(loaded.mesh).items()
+    arrays = {name: np.ascontiguousarray(value) for name, value in values if value is not None and value is not False}
+    digest = _digest(arrays)
     assets = {asset: stamp(Path(asset)) for asset in loaded.assets}
-    record = {"digest": digest.hexdigest(), "problems": loaded.problems, "assets": assets}
+    record = {"digest": digest, "problems": loaded.problems, "assets": assets}
     with atomic_path(_path(entry, image_size)) as partial:
         save_file(arrays, partial, metadata={"record": json.dumps(record)})
-    return Prepared(digest.hexdigest(), loaded.problems)
+    return Prepared(digest, loaded.problems)
 
 
 def read_mesh(entry: MeshEntry, image_size: int) -> Mesh:
-    """Nothing is kept in the process: the operating system's page cache is the one copy that workers share."""
+    """No mesh is kept in the process: the operating system's page cache is the one copy that workers share."""
     path = _path(entry, image_size)
-    if not path.exists() and (error := prepare(entry, image_size).error):
+    if not _is_intact(path, stamp(path)) and (error := prepare(entry, image_size).error):
         raise CapsIEError(f"Cannot read {entry.origin}: {error}")
     arrays = load_file(path)
     is_wound = arrays.pop("is_wound", None) is not None
     return Mesh(**arrays, is_wound=is_wound)
+
+
+@functools.cache
+def _is_intact(path: Path, version: str) -> bool:
+    """A process checks each `version` of a file once."""
+    try:
+        return _digest(load_file(path)) == _record(path)["digest"]
+    except _UNREADABLE:
+        return False
+
+
+def _record(path: Path) -> dict[str, Any]:
+    with safe_open(path, "np") as file:
+        return json.loads(file.metadata()["record"])
+
+
+def _digest(arrays: dict[str, np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for name in (each.name for each in fields(Mesh) if each.name in arrays):
+        digest.update(arrays[name].data)
+    return digest.hexdigest()
 
 
 def _texture_side(image_size: int) -> int:
