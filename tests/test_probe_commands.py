@@ -10,6 +10,7 @@ from capsie_hub.cli import main
 from capsie_hub.commands.probe.confusion import CELL, MAX_CLASSES, RIGHT_COLOUR, WRONG_COLOUR, draw_confusion
 from capsie_hub.commands.probe.examples import read_examples
 from command_lines import overridden
+from data_samples import workbook
 from tiny import random_images, tiny_model
 
 FILES = [f"photos/{name}/{number}.png" for name in ("=dark", "clär") for number in range(10)]
@@ -69,6 +70,9 @@ def test_a_folder_for_each_class_then_a_table_of_numbers_in_its_place(model, cap
         ("file,label\n{0},0.5\n{1},x", {"task": "classification"}, ["0.5", "x"]),
         ("file;label\n{0};1,200\n{1};0,5", {}, [1.2, 0.5]),
         ("file,label\n{0},1.250\n{1},2.125", {}, [1.25, 2.125]),
+        ("file,label,note\n{0},1.250,red; worn\n{1},2.125,", {}, [1.25, 2.125]),
+        ("Path,D:\\shots\nfile,label\n{0},a\n{1},b", {}, ["a", "b"]),
+        (workbook(f"file,note\n{FILES[0]},blurred", f"file,label\n{FILES[0]},a"), {}, ["a"]),
         ("file,label\nphotos\\clär\\0.png,é".encode("cp1252"), {}, ["é"]),
     ],
 )

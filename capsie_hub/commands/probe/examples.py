@@ -14,6 +14,7 @@ from capsie_hub.store.spreadsheet import Row, locate, parse_number, read_rows, r
 LABEL_HEADINGS = ("label", "labels", "class", "category", "target")  # the earliest that a table has is taken
 FILE_HEADINGS = ("file", "filename", "filepath", "path", "image")
 SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test"}
+SPLIT_BY_SEMICOLONS = re.compile(rb';[ "]*[^\s;,]?[0-9]+\.[0-9]{3}|[0-9]\.[0-9]{3}[ "]*;')  # a number beside one
 MISSING_VALUE = re.compile(r"-|na|n/a|nan|null|#n/a|#[a-z/0]+[!?]")  # as pandas, R and spreadsheets write one
 
 
@@ -60,7 +61,7 @@ def _refuse_thousands(source: Path, labels: Collection[str]) -> None:
 
     A point in every label is a decimal point too, except beside semicolons, which go with decimal commas.
     """
-    has_semicolons = source.is_file() and b";" in source.read_bytes()
+    has_semicolons = source.is_file() and SPLIT_BY_SEMICOLONS.search(source.read_bytes().replace(b"\0", b""))
     for mark in ".,":
         marked = [label for label in labels if mark in label]
         pattern = re.compile(rf"\D?[1-9][0-9]{{0,2}}[{mark}][0-9]{{3}}")
@@ -101,18 +102,20 @@ def _from_table(path: Path, column: str | None, role: str = "label") -> dict[Pat
     headings = LABEL_HEADINGS if column is None else (column.strip().casefold(),)
 
     def header_score(cells: list[str]) -> int:
-        """A table without a known heading starts at its first image."""
+        """The labels' heading counts for more than the files'. A table without either starts at its first image."""
         if len(cells) < 2:
             return 0
         if image := next(filter(_is_image, cells), None):
             is_badly_split = any(delimiter in image for delimiter in ";\t|") and not (path.parent / image).exists()
             return 0 if is_badly_split else 1
         known = [cell for cell in cells if cell.casefold() in headings + FILE_HEADINGS]
-        return 1 if any(_is_file(path.parent, cell) for cell in cells if cell not in known) else 2 * bool(known)
+        if any(_is_file(path.parent, cell) for cell in cells if cell not in known):
+            return 1
+        return 3 if any(cell.casefold() in headings for cell in known) else 2 * bool(known)
 
     refuse_large_description(str(path), path.stat().st_size)
     rows = read_rows(path.read_bytes(), str(path), header_score)
-    header = [cell.casefold() for cell in rows.pop(0)[1]] if rows and header_score(rows[0][1]) == 2 else []
+    header = [cell.casefold() for cell in rows.pop(0)[1]] if rows and header_score(rows[0][1]) >= 2 else []
     if rows and not header and (first := rows[0][0]) > 2:
         note(f"Warning: {path} is read from line {first}, since the lines above it name no image.")
     file_column, label_column = _columns(path, header, rows, headings, column, role)
