@@ -51,16 +51,16 @@ class GeometricMethod(AllPairsMethod):
             with no_autocast(model.device):
                 maps = disguised(maps, masks, model.projector.input_norm.running_mean)
         parts = model.projector.parts(maps)
-        outputs = model.projector.route(parts)
+        activations, poses = model.projector.route(parts)
         with no_autocast(model.device):
             terms = self._part_terms(parts, batch) if self.recipe.scene in CLUTTERED_SCENES else {}
             if model.config.pair_layers:
-                errors = pair_errors(model, parts.packed(), *outputs, batch)
+                errors = pair_errors(model, parts.packed(), activations, poses, batch)
                 terms |= {
                     name: (PAIR_WEIGHT, batch.gather(error).mean())
                     for name, error in zip(PAIR_TERMS, errors, strict=True)
                 }
-        return outputs, terms
+        return (activations, poses), terms
 
     def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
         weights = self.objective
