@@ -90,6 +90,14 @@ def test_a_picture_stays_whole_unless_the_closer_look_finds_the_object(peaks):
     assert crop_to_objects(pictures, pictures.shape[1], lambda _: next(masks)).equal(pictures)
 
 
+def test_a_picture_whose_mask_is_scattered_specks_stays_whole():
+    specks = torch.zeros(1, 16, 16)
+    specks[:, 2::5, 2::5] = 0.5
+    specks[:, 2, 2] = 0.9
+    pictures = torch.from_numpy(random_images(1))
+    assert crop_to_objects(pictures, pictures.shape[1], lambda _: specks).equal(pictures)
+
+
 def test_every_call_crops(model, monkeypatch):
     corner = torch.zeros(4, 4)
     corner[:2, :2] = 1

@@ -12,6 +12,7 @@ DETAIL = 6  # pictures are read at this multiple of the model's size, so that a 
 LOOKS = 2  # the second corrects the first, which sees a small object in only a few cells
 MARGIN = 1.15  # the crop's side, as a multiple of the object's longer one
 FAINTEST = 0.2  # where no cell of a mask reaches this, no object was found
+LEAST_SHARE = 0.45  # of a mask, inside the crop. An object that fills the picture shows as scattered specks
 SMALLEST_STEP = 0.2  # of one look's crop, as a part of the picture before it
 WHOLE = torch.tensor([0.0, 0.0, 1.0])  # left, top and side, as parts of the picture
 
@@ -26,8 +27,9 @@ def crop_to_objects(pictures: Tensor, size: int, masks_of: Callable[[Tensor], Te
         sides = (boxes[:, 2:] * found[:, 2:]).clamp_max(1)
         centres = boxes[:, :2] + boxes[:, 2:] * (found[:, :2] + found[:, 2:] / 2)
         corners = (centres - sides / 2).clamp_min(0).minimum(1 - sides)
-        is_found = masks.amax((1, 2)).unsqueeze(1) >= FAINTEST  # a closer look can show that the first was wrong
-        boxes = torch.cat([corners, sides], dim=1).where(is_found, WHOLE)
+        # A closer look can show that the first was wrong.
+        is_found = (masks.amax((1, 2)) >= FAINTEST) & (_share_inside(masks, found) >= LEAST_SHARE)
+        boxes = torch.cat([corners, sides], dim=1).where(is_found.unsqueeze(1), WHOLE)
     return _cut(images, boxes, size)
 
 
@@ -48,6 +50,15 @@ def object_squares(masks: Tensor) -> Tensor:
     low, high = torch.stack(spans, dim=1).unbind(2)  # (N, x and y)
     sides = (MARGIN * (high - low).amax(1, keepdim=True)).clamp_min(SMALLEST_STEP)
     return torch.cat([(low + high - sides) / 2, sides], dim=1)
+
+
+def _share_inside(masks: Tensor, squares: Tensor) -> Tensor:
+    left, top, side = squares.unsqueeze(2).unbind(1)
+    rows, columns = ((torch.arange(count) + 0.5) / count for count in masks.shape[1:])
+    is_inside = ((rows >= top) & (rows <= top + side)).unsqueeze(2) & (
+        (columns >= left) & (columns <= left + side)
+    ).unsqueeze(1)
+    return (masks * is_inside).sum((1, 2)) / masks.sum((1, 2))
 
 
 def _cut(images: list[Image.Image], boxes: Tensor, size: int) -> Tensor:

@@ -22,6 +22,7 @@ MATCH_TEMPERATURE = 0.05
 GUIDANCE = 2.0  # a guided match loses this much logit for each square radius from where the capsules expect it
 FURTHEST = 9.0  # in square radii; beyond it the softmax would give subnormal numbers, which are slow
 SMALL_TURN = 0.02  # the sine of a quarter of the angle: about 5 degrees
+CLEAR_MASK = 0.45
 GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
@@ -89,7 +90,10 @@ class PairStage(nn.Module):
         """The mean of the answers from a to b and from b to a, so that swapping the views inverts the rotation."""
         there, bound = self(a, b, rotations, cues)
         back, other_bound = self(b, a, inverse(rotations), cues)
-        return canonical(normalize(there + inverse(back))), (bound * other_bound).sqrt()
+        # Training always shows an object, so it says nothing of blank pictures or noise.
+        clarity = torch.minimum(_clarity(a[..., :1]), _clarity(b[..., :1]))[:, 0]
+        without_object = 180 * (1 - clarity / CLEAR_MASK)
+        return canonical(normalize(there + inverse(back))), (bound * other_bound).sqrt().maximum(without_object)
 
     def _cells(self, packed: Tensor, roll: Tensor) -> tuple[Cells, Tensor]:
         """Also (N, 2): the size of the outline, and how clearly there is an object."""
@@ -100,7 +104,7 @@ class PairStage(nn.Module):
         radius = ((shares * places.square()).sum((1, 2), keepdim=True) + 1e-3).sqrt()
         vectors = torch.stack([places / radius, vectors[..., :3] / radius, vectors[..., 3:]], dim=2)
         rolled = (vectors.flatten(1, 2) @ to_matrix(roll).mT).view_as(vectors)
-        summary = torch.cat([radius[:, 0].log(), (shares * seen).sum(1)], dim=1)
+        summary = torch.cat([radius[:, 0].log(), _clarity(seen)], dim=1)
         return Cells(seen, confidence, rolled, descriptors), summary
 
 
@@ -138,6 +142,11 @@ def _affine_fit(vectors: Tensor, shifts: Tensor, weights: Tensor) -> tuple[Tenso
     ridge = 0.01 * torch.eye(4, dtype=inputs.dtype, device=inputs.device)
     coefficients = torch.linalg.solve_ex(weighted @ inputs + ridge, weighted @ shifts).result
     return coefficients.flatten(1), shifts - inputs @ coefficients
+
+
+def _clarity(seen: Tensor) -> Tensor:
+    """(N, 1): near 1 for a sharp mask, and near 0 where no object shows."""
+    return (_shares(seen) * seen).sum(1)
 
 
 def _shares(weights: Tensor) -> Tensor:
