@@ -1,6 +1,7 @@
 """`RUN` bundles a finished run, `calibrate MODELS` fits their uncertainty, and `score MODELS` writes their cards.
 
-`cards` and `samples FURNITURE` write only those again.
+`cards` and `samples FURNITURE` write only those again. `keep RUN` and `restore FOLDER` store and fetch the head of
+a model that is still in training.
 """
 
 import sys
@@ -16,6 +17,8 @@ if __name__ == "__main__":
         "score": ("capsie_release.scoring:score", ""),
         "cards": ("capsie_release.cards:write_cards", ""),
         "samples": ("capsie_release.bundle:write_samples", ""),
+        "keep": ("capsie_release.checkpoints:keep", ""),
+        "restore": ("capsie_release.checkpoints:restore", ""),
         "calibrate": ("capsie_release.calibration:calibrate", ""),
     }
     is_named = len(sys.argv) > 1 and sys.argv[1] in commands

@@ -17,7 +17,10 @@ CARDS_FOLDER = Path(__file__).parents[2] / "model_cards"
 GALLERY_VIEW = "066-027"
 RIVALS_FILE = CARDS_FOLDER / "rivals.json"
 PROPOSALS = "proposals"
+CAPTURE_TASKS = {f"photographs/{task}": f"captures/{task}" for task in ("relative-rotation", "uncertainty")}
 TASK_TITLES = {
+    "captures/relative-rotation": "Captures: `relative_rotation`",
+    "captures/uncertainty": "Captures: `uncertainty`",
     "photographs/retrieval": "ETH-80: view retrieval",
     "photographs/relative-rotation": "ETH-80: `relative_rotation`",
     "photographs/upside-down/relative-rotation": "ETH-80 upside down: `relative_rotation`",
@@ -32,7 +35,7 @@ TASK_TITLES = {
     "identity/activations": "Meshes: identity by `activations`",
     "capsules": "Meshes: activations",
 }
-TASKS = [task for task in TASK_TITLES if task != PROPOSALS]
+TASKS = [task for task in TASK_TITLES if task not in (PROPOSALS, *CAPTURE_TASKS.values())]
 CARD_METRICS = METRICS | {f"within_{degrees}": (f"within {degrees} degrees", 3) for degrees in (15, 30)}
 
 _TEMPLATES = Environment(

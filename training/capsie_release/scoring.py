@@ -7,15 +7,33 @@ from typing import Any
 from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.store.files import write_text
 from capsie_hub.store.zoo import ZOO
-from capsie_release.cards import CARDS_FOLDER, GALLERY_VIEW, PROPOSALS, RIVALS_FILE, TASKS, read_record, write_card
+from capsie_release.cards import (
+    CAPTURE_TASKS,
+    CARDS_FOLDER,
+    GALLERY_VIEW,
+    PROPOSALS,
+    RIVALS_FILE,
+    TASKS,
+    read_record,
+    write_card,
+)
 from capsie_train.evaluation.bop.proposals import score_proposals
+from capsie_train.evaluation.cache import model_key
 from capsie_train.evaluation.protocol import evaluate_model
 
 
 def score(
-    names: list[str], /, *, furniture: Path, eth80: Path, lmo: Path, photographs: Path, rivals: bool = False
+    names: list[str],
+    /,
+    *,
+    furniture: Path | None = None,
+    eth80: Path | None = None,
+    lmo: Path | None = None,
+    photographs: Path | None = None,
+    captures: Path | None = None,
+    rivals: bool = False,
 ) -> None:
-    """Score zoo models, and write their cards.
+    """Score zoo models, and write their cards. The scores on sets that are not named stay, so new weights need all.
 
     Args:
         names: The models.
@@ -23,35 +41,53 @@ def score(
         eth80: ETH-80.
         lmo: LM-O's test set, in BOP's layout.
         photographs: The pictures whose held-out fifth is printed on cans and boxes.
+        captures: The objects photographed from all round.
         rivals: Score the rivals again too. All the cards share their scores.
     """
     if unknown := [name for name in names if name not in ZOO]:
         raise CapsIEError(f"There is no model {unknown[0]!r} in the zoo. Choose from: {', '.join(ZOO)}.")
+    if rivals and not (eth80 and lmo):
+        raise CapsIEError("The rivals are scored on ETH-80 and LM-O. Pass --eth80 and --lmo.")
     for name in names:
         model = CapsIE.from_pretrained(name)
         with_rivals = rivals and name == names[0]
-        results = evaluate_model(
-            model,
-            furniture,
-            tasks=TASKS,
-            photographs=eth80,
-            gallery_view=GALLERY_VIEW,
-            rivals=with_rivals,
-            print_photographs=photographs,
-        )
-        proposals = score_proposals(model, lmo, rivals=with_rivals)
-        ours, *others = proposals["methods"]
-        results["scores"][PROPOSALS] = proposals["methods"][ours]
-        results["sets"]["lmo"] = {key: proposals[key] for key in ("targets", "templates")}
+        record = read_record(ZOO[name])
+        blank = {"model": {"source": None, "key": model_key(model)}, "sets": {}, "scores": {}, "chance": {}}
+        stored = record["results"].setdefault(name, blank)
+        if furniture or eth80 or photographs:
+            results = evaluate_model(
+                model,
+                furniture or (),
+                tasks=TASKS,
+                photographs=eth80,
+                gallery_view=eth80 and GALLERY_VIEW,
+                rivals=with_rivals,
+                print_photographs=photographs,
+            )
+            for key in ("sets", "scores", "chance"):
+                stored[key] |= results[key]
+        if lmo:
+            proposals = score_proposals(model, lmo, rivals=with_rivals)
+            ours, *others = proposals["methods"]
+            stored["scores"][PROPOSALS] = proposals["methods"][ours]
+            stored["sets"]["lmo"] = {key: proposals[key] for key in ("targets", "templates")}
         if with_rivals:
             _write(
                 RIVALS_FILE,
                 {rival: results["rivals"][rival] | {PROPOSALS: proposals["methods"][rival]} for rival in others},
             )
-        record = read_record(ZOO[name])
-        record["results"][name] = {key: results[key] for key in ("model", "sets", "scores", "chance")}
+        if captures:
+            _score_captures(model, captures, stored)
         _write(CARDS_FOLDER / ZOO[name].scores, record)
         write_card(ZOO[name])
+
+
+def _score_captures(model: CapsIE, captures: Path, stored: dict[str, Any]) -> None:
+    crop = model.config.projector == "geometric"
+    results = evaluate_model(model, tasks=list(CAPTURE_TASKS), photographs=captures, crop=crop)
+    stored["sets"]["captures"] = results["sets"]["photographs"] | {"crop": crop}
+    for key in ("scores", "chance"):
+        stored[key] |= {CAPTURE_TASKS[task]: figures for task, figures in results[key].items()}
 
 
 def _write(path: Path, values: dict[str, Any]) -> None:
