@@ -1,4 +1,4 @@
-"""The head of a model that is still in training. It is kept in the checkout, without its backbone, and is not shipped."""
+"""The head of a model that is still in training. The checkout keeps it without its backbone; it is not shipped."""
 
 from dataclasses import replace
 from pathlib import Path
