@@ -37,8 +37,8 @@ __all__ = ["compare", "read_comparison"]
 
 IMAGES_PER_STEP = 2048
 PATIENCE = timedelta(days=7)  # the other ranks wait while the first fits the probes
-# Nearly all of an evaluation on a CPU is the encoder, and the probes gain more from objects than from views.
-TABLE_PRESETS = {"light": replace(PRESETS["quick"], train_objects=2000, train_views=2)}
+# On a CPU nearly all of an evaluation is the encoder, so this has fewer training views for the probes than quick.
+TABLE_PRESETS = {"light": replace(PRESETS["quick"], train_objects=800, train_views=6)}
 RESULTS = ("scores", "chance", "skipped", "sets")
 
 
