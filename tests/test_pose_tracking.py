@@ -1,5 +1,7 @@
 """`refine`, `track`, `estimate_all`, depth and symmetries."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,7 @@ from capsie_hub import CapsIE, CapsIEError, PoseEstimator, SearchSettings
 from capsie_hub.mesh import TriangleMesh, render
 from capsie_hub.pose.camera import degrees_between, rigid
 from capsie_hub.pose.depth import read_depth
+from capsie_train.benchmarks import tracking
 from pose_samples import INTRINSICS, SIZE, bracket, placed, tiny_model
 from tiny import skip_offline
 
@@ -163,3 +166,21 @@ def test_declared_symmetries_choose_the_least_turned_pose_and_are_saved(tmp_path
 def test_wrong_symmetries_are_refused(untrained, symmetries, cause):
     with pytest.raises(CapsIEError, match=cause):
         PoseEstimator(untrained.model, bracket(), symmetries=symmetries, templates=1)
+
+
+def test_the_benchmark_scores_poses_against_the_rendered_truth(monkeypatch, capsys):
+    class Still:
+        """It never moves from the first pose, and finds nothing in a bin."""
+
+        def __init__(self, model, mesh):
+            self.estimate = self.estimate_all = lambda image, **options: []
+
+        def track(self, frames, pose, **options):
+            return (SimpleNamespace(matrix=pose, box=None) for _ in frames)
+
+    monkeypatch.setattr(tracking, "PoseEstimator", Still)
+    monkeypatch.setattr(tracking, "CLASSES", ("house", "piano"))
+    tracking.benchmark_tracking(model="capsie-16", frames=5)
+    rows = [[cell.strip() for cell in line.split("|")[1:3]] for line in capsys.readouterr().out.splitlines()[4:]]
+    assert float(dict(rows)["Frames within 5 degrees and a tenth of the diameter"]) <= 0.25
+    assert dict(rows)["Bins: well visible instances found"] == "0"

@@ -19,11 +19,12 @@ from capsie_hub.pose.search.scoring import confidence, score
 from capsie_hub.pose.search.surface import depth_evidence, fit_depth, measured_ratio, onto_depth
 from capsie_hub.pose.search.target import Target
 from capsie_hub.pose.search.verifying import verify
-from capsie_hub.pose.search.voting import voted_poses
+from capsie_hub.pose.search.voting import is_on_shape, voted_poses
 from capsie_hub.pose.shape import Shape
 
-FITTED = 150  # voted poses in a frame, at most
-LEAST_SUPPORT = 0.2  # by the depth, of a voted pose that is worth the network's time
+FITTED = 120  # voted poses in a frame, at most
+LEAST_SUPPORT = 0.25  # by the depth, of a voted pose that is worth the network's time
+SURE_SUPPORT = 0.8  # of one whose points need no other explanation
 SUPPORT_GAP = 0.12  # below the best, of the poses that are verified
 MOST_MISSES = 4  # places in a row without an instance, after which no more are tried
 OTHER_UNIT = 1.8  # a ratio of distances that is no error of the estimate
@@ -55,7 +56,7 @@ def find_one(target: Target, photograph: Photograph, box: Box | None) -> Finding
     """Depth leads if there is any. The picture alone still finds what the sensor missed, such as a shiny part."""
     findings = []
     if photograph.depth is not None:
-        seeds = _seeds(target.shape, photograph, box)
+        seeds = _seeds(target, photograph, box)
         if box is not None:
             findings.append(_find_at(target, photograph, photograph.place(box), seeds, target.settings.candidates))
         for seed in seeds[: target.settings.places] if box is None else []:
@@ -84,7 +85,7 @@ def find_all(target: Target, photograph: Photograph) -> list[Finding]:
         return finding.confidence >= CONFIDENT
 
     misses = 0
-    for seed in [] if photograph.depth is None else _seeds(shape, photograph, None):
+    for seed in [] if photograph.depth is None else _seeds(target, photograph, None):
         misses = 0 if keep(_find_around(target, photograph, seed)) else misses + 1
         if misses == MOST_MISSES:
             break
@@ -127,19 +128,23 @@ def _checked_by_depth(target: Target, photograph: Photograph, finding: Finding) 
     return find_from(target, photograph, finding.camera_from_shape)
 
 
-def _seeds(shape: Shape, photograph: Photograph, box: Box | None) -> list[np.ndarray]:
+def _seeds(target: Target, photograph: Photograph, box: Box | None) -> list[np.ndarray]:
     """Voted poses that fit the depth, best first, each on another object."""
-    tried = np.zeros((0, 4, 4))
+    shape = target.shape
+    poses, voters = voted_poses(shape, photograph, box)
+    is_open = np.array([photograph.allows(pose) and (target.up is None or target.stands(pose)) for pose in poses], bool)
+    turns = np.arange(1.0, len(poses) + 1)
     fitted: list[tuple[float, np.ndarray]] = []
-    for pose in voted_poses(shape, photograph, box):
-        is_near = np.linalg.norm((tried - pose)[:, :3, 3], axis=1) < 0.3
-        if not photograph.allows(pose) or is_near.sum() >= 4 or (degrees_between(tried[is_near], pose) < 20).any():
-            continue
-        tried = np.concatenate([tried, pose[None]])
-        pose = fit_depth(shape, photograph, pose)
-        fitted.append((depth_evidence(shape, photograph, pose).support, pose))
-        if len(tried) == (FITTED if box is None else FITTED // 5):
-            break
+    while is_open.any() and len(fitted) < (FITTED if box is None else FITTED // 5):
+        index = np.where(is_open, turns, np.inf).argmin()
+        pose = fit_depth(shape, photograph, poses[index], is_close=True)
+        support = depth_evidence(shape, photograph, pose).support
+        fitted.append((support, pose))
+        turns[np.linalg.norm(voters - voters[index], axis=1) < 0.5] *= 1.5  # so that other parts get their turn
+        is_near = np.linalg.norm((poses - poses[index])[:, :3, 3], axis=1) < 0.3
+        is_open &= ~is_near | (degrees_between(poses, poses[index]) > 20)
+        if support > SURE_SUPPORT:
+            is_open &= ~is_on_shape(shape, pose, voters)
     seeds: list[np.ndarray] = []
     for support, pose in sorted(fitted, key=lambda pair: -pair[0]):
         if support > LEAST_SUPPORT and not any(_is_same(shape, pose, seed) for seed in seeds):
@@ -159,8 +164,9 @@ def _find_at(target: Target, photograph: Photograph, place: Place, seeds: list[n
     slid = [onto_depth(shape, photograph, pose) for pose in proposals.camera_from_shape]
     poses = np.stack([*(fit_depth(shape, photograph, pose) for pose in slid), *seeds])
     supports = np.array([depth_evidence(shape, photograph, pose).support for pose in poses])
-    # A neighbour's pose may fit the depth better, but its centre is not in this place.
-    supports -= np.abs(place.window.project(poses[:, :3, 3])).max(1) > 0.6
+    # A neighbour's pose may fit the depth better, but it leaves much of this box empty.
+    outlines = place.window.project(moved(poses, shape.extremes))
+    supports -= (place.sides / 2 - np.minimum(outlines.max(1), -outlines.min(1)) - 0.25).max(1).clip(0)
     order = np.argsort(-supports, kind="stable")[: min((supports >= supports.max() - SUPPORT_GAP).sum(), count)]
     verified = verify(
         target, photograph, proposals._replace(camera_from_shape=poses[order], rank_scores=supports[order])

@@ -15,7 +15,7 @@ PRECISION = 2.0  # of each, which is that of a sharp edge
 SIZE = 64  # of the drawings that are made here
 MARGIN = 1.3
 TOLERANCES = ((0.3, 0.2, 0.15), (0.15, 0.1, 0.07), (0.07, 0.05))  # of the steps after each drawing
-CLOSE = 0.05  # in radii: surfaces that are nearer than this agree, if the noise is small
+CLOSE = 0.07  # in radii: surfaces that are nearer than this agree, if the noise is small
 DOUBT = 0.15  # of the logarithm of a distance that was judged from the picture
 
 
@@ -38,17 +38,17 @@ class DepthEvidence(NamedTuple):
 
     agreeing: float
     seen_through: float  # the measured surface lies behind the drawn one, which is impossible
-    apart: float  # of the outline: the depth steps there, so the shape is not merely sunk into a table
+    apart: float  # 1 if a third of the outline stands before what is around it, and 0 for a shape sunk into a table
     flat: float  # lies in one plane with its surroundings, as a poster does, although the shape is thick
     known: float  # of all the drawing's pixels
 
     @property
     def support(self) -> float:
-        return self.agreeing * min(self.apart, 1 - self.flat) - 2 * self.seen_through
+        return self.agreeing * min(0.3 + 0.7 * self.apart, 1 - self.flat) - 2 * self.seen_through
 
     def confidence(self, by_picture: float) -> float:
         """Depth that fits well outweighs a doubtful picture, and depth that cannot be outweighs any picture."""
-        gain = 14 * max(self.support - 0.4, 0) - 30 * max(self.seen_through - 0.04, 0)
+        gain = 14 * max(self.support - 0.35, 0) - 30 * max(self.seen_through - 0.04, 0)
         gain -= 16 * max(0.5 - self.agreeing, 0) + 25 * max(self.flat - 0.6, 0)
         weight = min(2 * self.known, 1)
         odds = logit(np.clip(by_picture, 1e-6, 1 - 1e-6))
@@ -100,8 +100,10 @@ def onto_depth(shape: Shape, photograph: Photograph, camera_from_shape: np.ndarr
     return rigid(camera_from_shape[:3, :3], ratio * camera_from_shape[:3, 3])
 
 
-def fit_depth(shape: Shape, photograph: Photograph, camera_from_shape: np.ndarray) -> np.ndarray:
-    for tolerances in TOLERANCES:
+def fit_depth(
+    shape: Shape, photograph: Photograph, camera_from_shape: np.ndarray, *, is_close: bool = False
+) -> np.ndarray:
+    for tolerances in TOLERANCES[is_close:]:
         drawing = _drawn(shape, camera_from_shape)
         camera_from_shape = robust_fit(camera_from_shape, depth_terms(photograph, drawing), drawing.window, tolerances)
     return camera_from_shape
@@ -109,16 +111,17 @@ def fit_depth(shape: Shape, photograph: Photograph, camera_from_shape: np.ndarra
 
 def depth_evidence(shape: Shape, photograph: Photograph, camera_from_shape: np.ndarray) -> DepthEvidence:
     drawing = _drawn(shape, camera_from_shape)
-    spread = np.where(drawing.mask, drawing.depth, ndimage.maximum_filter(drawing.depth, 5))
+    spread = np.where(drawing.mask, drawing.depth, ndimage.maximum_filter(drawing.depth, 9))
     points = _in_camera(drawing, spread)
     gaps = np.where(spread > 0, depth_gaps(photograph, points), np.nan)
     is_known = np.isfinite(gaps)
     own, ring = gaps[drawing.mask & is_known], gaps[~drawing.mask & is_known]
     if len(own) < 10:
         return DepthEvidence(0, 0, 0, 0, 0)
-    close = max(CLOSE, 2.5 * float(np.median(np.abs(own[2:] - own[:-2]))))
     inner = gaps[ndimage.minimum_filter(drawing.mask, 3) & is_known]  # depth is seldom aligned to the last pixel
     measured = points * (1 + gaps / points[..., 2])[..., None]
+    roughness = np.abs(np.diff(measured[drawing.mask & is_known, 2], 2))
+    close = max(CLOSE, 1.5 * float(np.median(roughness)))  # 2.5 standard deviations of white noise
     plane = np.linalg.lstsq(measured[~drawing.mask & is_known], np.ones(len(ring)), rcond=None)[0]
     length = np.linalg.norm(plane)
     is_in_plane = np.abs(measured @ plane - 1) < close * length
@@ -126,7 +129,7 @@ def depth_evidence(shape: Shape, photograph: Photograph, camera_from_shape: np.n
     return DepthEvidence(
         float((np.abs(own) < close).mean()),
         float((inner > 1.5 * close).sum() / max(len(inner), len(own) / 2)),
-        float(1 - (np.abs(ring) < close + CLOSE).sum() / max(len(ring), 1)),
+        float(min(3 * (ring > 1.5 * close).sum() / (len(ring) + 1), 1)),
         float(
             is_thick
             * min(is_in_plane[drawing.mask].sum() / len(own), is_in_plane[~drawing.mask].sum() / (len(ring) + 1))

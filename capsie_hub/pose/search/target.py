@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from capsie_hub.pose.camera import facing
 from capsie_hub.pose.network import Network
 from capsie_hub.pose.search.colours import mesh_histogram
 from capsie_hub.pose.search.ranking import Ranker
@@ -34,6 +35,10 @@ class Target:
         self.is_allowed = np.ones(len(self.ranker.rotations), bool)  # for each of the ranker's rotations
         if up is not None and (is_upright := _is_upright(self.ranker.rotations @ up)).any():
             self.is_allowed = is_upright
+
+    def stands(self, camera_from_shape: np.ndarray) -> bool:
+        """Whether a pose agrees with `up`."""
+        return bool(_is_upright((facing(camera_from_shape[:3, 3]) @ camera_from_shape[:3, :3] @ self.up)[None])[0])
 
 
 def _is_upright(ups: np.ndarray) -> np.ndarray:

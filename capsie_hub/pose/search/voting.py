@@ -15,13 +15,14 @@ from capsie_hub.pose.templates import draw_template, upright_views
 SPACING = 0.1  # of the points, in the shape's radii
 STEPS = 15  # the longest pair, in spacings
 ANGLES = 12  # bins in half a turn
-VOTERS = 3000  # at most, among the measured points
-MOST_PAIRS = 150  # of the shape with one feature. More would say little, and cost much
+TABLE = 3000  # points in one plane. No face of the shape has more than about 400
+VOTERS = 2000  # at most, among the measured points
+MOST_PAIRS = 400  # of the shape with one feature. More would say little, and cost much
 FEWEST_PIXELS = 24  # across an object that depth can find
 
 
-def voted_poses(shape: Shape, photograph: Photograph, box: Box | None) -> np.ndarray:
-    """(N, 4, 4) `camera_from_shape`, best first: one for each point that voted."""
+def voted_poses(shape: Shape, photograph: Photograph, box: Box | None) -> tuple[np.ndarray, np.ndarray]:
+    """(N, 4, 4) `camera_from_shape`, best first, and the (N, 3) measured points that chose them."""
     assert photograph.depth is not None
     depth = photograph.depth
     rows, columns = np.nonzero((depth > 0) & (depth < 2 * photograph.intrinsics[0, 0] / FEWEST_PIXELS))
@@ -29,8 +30,9 @@ def voted_poses(shape: Shape, photograph: Photograph, box: Box | None) -> np.nda
     if box is not None:
         corners = corners[((corners >= box[:2]) & (corners < box[2:])).all(1)]
     if len(corners) < FEWEST_PIXELS:
-        return np.zeros((0, 4, 4))
-    points, normals = _oriented(photograph.rays(corners + 0.5) * depth[corners[:, 1], corners[:, 0], None])
+        return np.zeros((0, 4, 4)), np.zeros((0, 3))
+    points = _voxels(photograph.rays(corners + 0.5) * depth[corners[:, 1], corners[:, 0], None])
+    points, normals = _oriented(_without_tables(points))
     voters = np.random.default_rng(0).permutation(len(points))[: VOTERS if box is None else VOTERS // 10]
     own_frames, *table = _pair_table(shape)
     frames = _frames(points, normals)
@@ -43,7 +45,13 @@ def voted_poses(shape: Shape, photograph: Photograph, box: Box | None) -> np.nda
     gaps = np.where(is_facing, depth_gaps(photograph, placed), np.nan)
     fits = ((np.abs(gaps) < 1.5 * SPACING).sum(1) - (gaps > 2 * SPACING).sum(1)) / (is_facing.sum(1) + 1)
     scores = np.sqrt(votes) * fits
-    return poses[np.argsort(-scores, kind="stable")[: (scores > 0).sum()]]
+    order = np.argsort(-scores, kind="stable")[: (scores > 0).sum()]
+    return poses[order], points[voters[order]]
+
+
+def is_on_shape(shape: Shape, camera_from_shape: np.ndarray, points: np.ndarray) -> np.ndarray:
+    surface = moved(camera_from_shape, _pair_table(shape)[0][:, :3, 3])
+    return np.asarray(KDTree(surface).query(points)[0] < SPACING)
 
 
 @lru_cache(maxsize=8)
@@ -54,7 +62,7 @@ def _pair_table(shape: Shape) -> tuple[np.ndarray, ...]:
         drawing = draw_template(shape, view)
         depth = drawing.depth[1::3, 1::3].ravel()
         places = cell_places(len(drawing.depth)).reshape(*drawing.depth.shape, 2)[1::3, 1::3].reshape(-1, 2)
-        points, normals = _oriented((drawing.window.rays(places) * depth[:, None])[depth > 0])
+        points, normals = _oriented(_voxels((drawing.window.rays(places) * depth[:, None])[depth > 0]))
         views.append(np.hstack([(points - drawing.camera_from_shape[:3, 3]) @ view, normals @ view]))
     surface = np.concatenate(views)
     sides = np.abs(surface[:, 3:]).argmax(1)
@@ -68,10 +76,30 @@ def _pair_table(shape: Shape) -> tuple[np.ndarray, ...]:
     return frames, np.searchsorted(features, np.arange(STEPS * ANGLES**3 + 1)), owners, turns
 
 
-def _oriented(cloud: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean point in each voxel, and its normal towards the camera."""
+def _voxels(cloud: np.ndarray) -> np.ndarray:
+    """The mean point in each."""
     _, voxels, counts = np.unique((cloud // SPACING) @ [1, 1e5, 1e10], return_inverse=True, return_counts=True)
-    points = np.stack([np.bincount(voxels, values) / counts for values in cloud.T], axis=1)
+    return np.stack([np.bincount(voxels, values) / counts for values in cloud.T], axis=1)
+
+
+def _without_tables(points: np.ndarray) -> np.ndarray:
+    """RANSAC removes planes that are far larger than the shape, since they would attract most of the votes."""
+    rng = np.random.default_rng(0)
+    while len(points) > TABLE:
+        first, second, third = points[rng.integers(len(points), size=(3, 200))]
+        normals = np.cross(second - first, third - first)
+        normals /= np.linalg.norm(normals, axis=1, keepdims=True) + 1e-12
+        offsets = (normals * first).sum(1)
+        counts = (np.abs(points[:: len(points) // 1000] @ normals.T - offsets) < SPACING).sum(0) * normals.any(1)
+        is_off = np.abs(points @ normals[counts.argmax()] - offsets[counts.argmax()]) > SPACING
+        if (~is_off).sum() < TABLE or not is_off.any():
+            break
+        points = points[is_off]
+    return points
+
+
+def _oriented(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """With their normals towards the camera."""
     nearby = points[KDTree(points).query(points, range(1, min(10, len(points)) + 1))[1]]
     nearby -= nearby.mean(1, keepdims=True)
     normals = np.linalg.eigh(nearby.swapaxes(1, 2) @ nearby)[1][:, :, 0]

@@ -1,13 +1,14 @@
 """From one frame's pose to the next one's, without the network.
 
 As in ICG+ (Stoiber et al., 2023), one fit joins sparse lines across the outline, whose colour statistics carry over
-between frames, with the object's texture in a keyframe and with the measured depth.
+between frames, with the object's texture in a keyframe, the measured depth and a prior on the step.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
+from scipy.spatial.distance import cdist
 from scipy.spatial.transform import Rotation
 
 from capsie_hub.pose.camera import Photograph, Window, degrees_between, moved, rigid
@@ -19,11 +20,15 @@ from capsie_hub.pose.tracking.patches import UNKNOWN, patch_matches, reproject
 
 MARGIN = 1.5
 SIZE = DRAWN_SIZE // 2  # of the pictures whose patches are matched
-PASSES = ((2, 2.0), (1, 1.0), (1, 0.6))  # how much each reduces the pictures, and its stride across the outline
+# How much each pass reduces the pictures, and its stride across the outline. They end once the pose has settled.
+PASSES = ((2, 0.036), (1, 0.018), (1, 0.012), (1, 0.012))
+SLOW = (0.005, 0.025)  # steps of an object that counts as still, and as moving, in half widths of the window
+PRIOR = (3, 30)  # the precision of the expected pose when it moves, and when it is still. A sharp edge has 2
 TOLERANCES = np.array([4, 2, 1.5])  # in strides
 MOMENTUM = 0.6  # the share of the last step that is expected again
-LEARNING_RATE = 0.15  # of the colours
+LEARNING_RATE = 0.2  # of the colours
 KEYFRAME_CHANGE = (12, 0.15)  # the degrees, or the share of the distance, after which another keyframe is taken
+NEARBY = 0.12  # in half widths of the window
 HELD = 0.15  # the least evidence that the object is still there
 
 
@@ -47,6 +52,7 @@ class Follower:
         self.camera_from_shape = self._earlier = camera_from_shape
         window = self._window(camera_from_shape)
         self.keyframe = Keyframe(shape.draw(camera_from_shape, window), photograph.crop(window, DRAWN_SIZE))
+        self.matches_keyframe = True
         self._histograms = colour_histograms(self.keyframe.picture, self.keyframe.drawing.mask)
 
     def follow(self, photograph: Photograph) -> bool:
@@ -57,19 +63,29 @@ class Follower:
         window = self._window(pose)
         edges = Edges(photograph, window, self._histograms)
         seen = np.asarray(Image.fromarray(edges.picture).reduce(DRAWN_SIZE // SIZE), np.float32)
-        for reduction, stride in PASSES:
+        ends = self._shape.extremes[:: 1 + len(self._shape.extremes) // 12]
+        expected, stopped = (window.project(moved(one, ends)) for one in (pose, last))
+        stillness = np.interp(np.abs(expected - stopped).max(), SLOW, (1, 0))
+        precision = np.interp(stillness, (0, 1), PRIOR) / len(ends)
+        prior = Matches(ends, expected, np.tile(precision * np.eye(2), (len(ends), 1, 1)))
+        for number, (reduction, stride) in enumerate(PASSES):
             drawing = self._shape.draw(pose, window, SIZE)
             remembered = patch_matches(drawing, self.keyframe.expected(drawing), seen, reduction)
-            colours = np.where(drawing.mask[..., None], drawing.colours, UNKNOWN)
-            drawn = patch_matches(drawing, colours, seen, reduction)
-            outline = edges.matches(drawing, stride * 2 / SIZE)
-            joined = Matches._make(map(np.concatenate, zip(outline, remembered, drawn, strict=True)))
-            pose = robust_fit(pose, [joined, *depth_terms(photograph, drawing)], window, TOLERANCES * stride * 2 / SIZE)
+            # The mesh's own colours and creases do not drift, as one keyframe after another would.
+            drawn = patch_matches(drawing, np.where(drawing.mask[..., None], drawing.colours, UNKNOWN), seen, reduction)
+            absolute = _joined(edges.matches(drawing, stride), drawn)
+            # Only on a still object do lost patches mean that something is in front: a turn changes the light too.
+            joined = _joined(absolute.scaled(_visibility(absolute, remembered) ** (3 * stillness)), remembered, prior)
+            pose = robust_fit(pose, [joined, *depth_terms(photograph, drawing)], window, stride * TOLERANCES)
+            before, after = (window.project(moved(one, ends)) for one in (drawing.camera_from_shape, pose))
+            if number and np.abs(after - before).max() < stride:
+                break
 
         self._earlier = last
         histograms = colour_histograms(edges.picture[::2, ::2], drawing.mask)
         contrast = (histograms[0] - histograms[1]) @ (self._histograms[0] / self._histograms.sum(0))
-        if max(_share_met(remembered, pose, window), contrast / 2) < HELD:
+        self.matches_keyframe = _share_met(remembered, pose, window) >= HELD
+        if not self.matches_keyframe and contrast < 2 * HELD:
             return False
         self.camera_from_shape = pose
         self._histograms += LEARNING_RATE * (histograms - self._histograms)
@@ -81,6 +97,19 @@ class Follower:
 
     def _window(self, camera_from_shape: np.ndarray) -> Window:
         return Window.around(moved(camera_from_shape, self._shape.extremes), MARGIN)
+
+
+def _joined(*terms: Matches) -> Matches:
+    return Matches._make(map(np.concatenate, zip(*terms, strict=True)))
+
+
+def _visibility(matches: Matches, remembered: Matches) -> np.ndarray:
+    """For each match: the share of the keyframe's patches around it that were found, over that share of them all."""
+    is_found = remembered.weights > 0
+    usual = (is_found.sum() + 1) / (len(is_found) + 1)
+    nearness = np.exp(-cdist(matches.places, remembered.places, "sqeuclidean") / (2 * NEARBY**2))
+    share = (nearness @ is_found + 0.3 * usual) / (nearness.sum(1) + 0.3)
+    return np.asarray(np.minimum(share / usual, 1))
 
 
 def _share_met(matches: Matches, camera_from_shape: np.ndarray, window: Window) -> float:

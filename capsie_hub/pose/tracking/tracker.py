@@ -9,7 +9,7 @@ from capsie_hub.pose.search.instances import confidence_of, find_from, find_one
 from capsie_hub.pose.search.target import Target
 from capsie_hub.pose.tracking.following import Follower
 
-CHECK_EVERY = 15  # frames, while the view changes
+CHECK_EVERY = 20  # frames, while the view changes
 LONGEST_WAITS = {False: 4, True: 60}  # frames between searches, by whether the follower still holds on to something
 SAME_DEGREES = 45
 ALIKE = 1.5  # between the logits of two poses that fit about equally
@@ -38,7 +38,8 @@ class Tracker:
         self._is_held = not self._is_guess and self._follower.follow(photograph)
         self._age += 1
         # A keyframe that was checked vouches for the pose for as long as it matches, even if most of it is hidden.
-        is_vouched = self._is_held and self._follower.keyframe is self._checked and self.confidence >= CONFIDENT
+        is_checked = self._follower.keyframe is self._checked and self.confidence >= CONFIDENT
+        is_vouched = is_checked and self._follower.matches_keyframe
         if self._is_held == was_held and (is_vouched or self._age < self._wait):
             return
         self._age = 0
