@@ -53,6 +53,12 @@ def test_only_trained_weights_match_a_colourless_mesh_to_the_painted_object(mode
     assert is_right(found, sample) == is_trained
 
 
+def test_the_fast_setting_finds_the_pose_in_a_box(model, sample):
+    estimator = PoseEstimator(model, sample.mesh, templates=20, settings=SearchSettings.fast())
+    found = estimator.estimate(sample.image, box=sample.box, intrinsics=sample.intrinsics)
+    assert is_right(found, sample) and found.confidence > 0.5
+
+
 def test_a_pen_is_right_or_has_a_low_confidence(model):
     folder = Path(__file__).with_name("fixtures") / "pose"
     estimator = PoseEstimator(model, folder / "pen.ply", templates=12, settings=QUICK)
