@@ -81,8 +81,9 @@ def normal_equations(
     total = 0.0
     for term in terms:
         in_camera = moved(camera_from_shape, term.points)
-        arrays = in_camera - centre, *term.linearised(in_camera, window), term.precisions, shifts
-        total += _accumulate(sums, *(np.ascontiguousarray(array, float) for array in arrays), float(tolerance))
+        arrays = *term.linearised(in_camera, window), term.precisions
+        residuals, slopes, precisions = (np.ascontiguousarray(array, float) for array in arrays)
+        total += _accumulate(sums, in_camera - centre, residuals, slopes, precisions, shifts, float(tolerance))
     return sums[:, :6], sums[:, 6], total
 
 

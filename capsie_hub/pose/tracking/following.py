@@ -24,6 +24,9 @@ SIZE = DRAWN_SIZE // 2  # of the pictures whose patches are matched
 PASSES = ((2, 0.036), (1, 0.018), (1, 0.012), (1, 0.012))
 SLOW = (0.005, 0.025)  # steps of an object that counts as still, and as moving, in half widths of the window
 PRIOR = (3, 30)  # the precision of the expected pose when it moves, and when it is still. A sharp edge has 2
+# Shading does not turn with the object, and is not that of the drawing, so such patches count less than the outline.
+TURNING_SHARE = 0.3
+DRAWN_SHARE = 0.3
 TOLERANCES = np.array([4, 2, 1.5])  # in strides
 MOMENTUM = 0.6  # the share of the last step that is expected again
 LEARNING_RATE = 0.2  # of the colours
@@ -73,9 +76,10 @@ class Follower:
             remembered = patch_matches(drawing, self.keyframe.expected(drawing), seen, reduction)
             # The mesh's own colours and creases do not drift, as one keyframe after another would.
             drawn = patch_matches(drawing, np.where(drawing.mask[..., None], drawing.colours, UNKNOWN), seen, reduction)
-            absolute = _joined(edges.matches(drawing, stride), drawn)
+            absolute = _joined(edges.matches(drawing, stride), drawn.scaled(DRAWN_SHARE))
             # Only on a still object do lost patches mean that something is in front: a turn changes the light too.
-            joined = _joined(absolute.scaled(_visibility(absolute, remembered) ** (3 * stillness)), remembered, prior)
+            absolute = absolute.scaled(_visibility(absolute, remembered) ** (3 * stillness))
+            joined = _joined(absolute, remembered.scaled(np.interp(stillness, (0, 1), (TURNING_SHARE, 1))), prior)
             pose = robust_fit(pose, [joined, *depth_terms(photograph, drawing)], window, stride * TOLERANCES)
             before, after = (window.project(moved(one, ends)) for one in (drawing.camera_from_shape, pose))
             if number and np.abs(after - before).max() < stride:

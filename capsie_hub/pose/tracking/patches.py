@@ -99,7 +99,7 @@ def _match(expected: np.ndarray, seen: np.ndarray, width: int, out: np.ndarray) 
             starts[count] = (int(out[1]) + down) * width + 3 * (int(out[0]) + across)
             count += expected[starts[count]] >= 0
     starts = starts[:count]
-    own, norm = _normalised(expected, starts, np.int64(0))
+    own, norm = _normalised(expected, starts, 0)
     if count < 2 * RADIUS**2 or norm**2 < FAINTEST * own.size:
         return 0
     best = -2.0
@@ -114,7 +114,7 @@ def _match(expected: np.ndarray, seen: np.ndarray, width: int, out: np.ndarray) 
                 product += r * own[index, 0] + g * own[index, 1] + b * own[index, 2]
             correlation = product / math.sqrt(abs(squares - (red * red + green * green + blue * blue) / count) + count)
             if correlation - PULL * (down * down + across * across) > best:
-                best = correlation - PULL * (down * down + across * across)
+                best = float(correlation - PULL * (down * down + across * across))
                 out[2], out[3], out[4] = across, down, correlation
 
     shift = int(out[3]) * width + 3 * int(out[2])

@@ -7,7 +7,7 @@ from capsie_hub.pose.camera import Box, Photograph, degrees_between, rigid
 from capsie_hub.pose.found import CONFIDENT
 from capsie_hub.pose.search.instances import confidence_of, find_from, find_one
 from capsie_hub.pose.search.target import Target
-from capsie_hub.pose.tracking.following import Follower
+from capsie_hub.pose.tracking.following import Follower, Keyframe
 
 CHECK_EVERY = 20  # frames, while the view changes
 LONGEST_WAITS = {False: 4, True: 60}  # frames between searches, by whether the follower still holds on to something
@@ -17,6 +17,11 @@ ALIKE = 1.5  # between the logits of two poses that fit about equally
 
 class Tracker:
     """The state of one video, which does not grow with its length."""
+
+    confidence: float
+    _checked: Keyframe  # the follower's, when the network last looked
+    _age: int  # frames since then
+    _wait: int  # the age at which it looks again
 
     def __init__(self, target: Target, photograph: Photograph, start: np.ndarray | None, box: Box | None) -> None:
         self._target = target
