@@ -45,6 +45,6 @@ class SearchSettings:
         for field in fields(self):
             value = getattr(self, field.name)
             least, most = (56, 896) if field.name.endswith("_size") else (1, LARGEST)
-            if isinstance(value, bool) or not isinstance(value, Integral) or not least <= value <= most:
+            if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
                 raise CapsIEError(f"{field.name} is {value!r}. Give a whole number from {least} to {most:,}.")
             object.__setattr__(self, field.name, int(value))  # NumPy's integers cannot be saved as JSON
