@@ -11,6 +11,7 @@ from capsie_hub.pose.tracking.following import Follower, Keyframe
 
 CHECK_EVERY = 20  # frames, while the view changes
 LONGEST_WAITS = {False: 4, True: 60}  # frames between searches, by whether the follower still holds on to something
+SURE = 0.9  # a confidence that spares the search. A lower one may belong to a part of the object that has moved on
 SAME_DEGREES = 45
 ALIKE = 1.5  # between the logits of two poses that fit about equally
 
@@ -76,9 +77,9 @@ class Tracker:
     def _recovered(self, photograph: Photograph) -> tuple[np.ndarray, float]:
         """Nearby first, and then anywhere. Of poses that fit alike, the one that has turned least is taken."""
         near = find_from(self._target, photograph, self.camera_from_shape)
-        if near.confidence >= CONFIDENT:
+        found = near if near.confidence >= SURE else find_one(self._target, photograph, None)
+        if near.confidence >= found.confidence:
             return near.camera_from_shape, near.confidence
-        found = find_one(self._target, photograph, None)
         options = [(found.camera_from_shape, found.confidence), *found.alternatives]
         trusted = self._trusted
         if trusted is None or found.confidence < CONFIDENT:
