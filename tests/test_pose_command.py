@@ -114,6 +114,7 @@ def test_an_interrupted_run_keeps_its_poses_and_resumes(saved, calls, capsys, ou
     refused(capsys, saved[0], *command)
     assert [Path(record["image"]).name for record in records(out)] == ["1_rgb.png", "2_rgb.png"]
     assert out.endswith("csv") or json.loads(Path(out).read_text())["complete"] is False
+    assert not Path("kept").exists()
     for name in (out, f".{out}.progress"):  # as a kill in the middle of a write leaves them
         with Path(name).open("a") as file:
             file.write('{"files": [["fra')

@@ -105,8 +105,6 @@ def pose(
         if not overwrite and not results.began(overlay):
             for path in drawn:
                 refuse_existing(path)
-        if save:
-            estimators[mesh].save(save, overwrite=overwrite or results.began(save))
         if results.resumed:
             note(f"Resuming an interrupted run, with the poses of its first {results.resumed} frames.")
 
@@ -126,6 +124,8 @@ def pose(
                     tqdm.write(printable(f"{frame.label}{search.label(finding)}: {describe(finding.pose)}"))
                 if write_overlay:
                     write_overlay(frame, search.overlay(frame, records))
+        if save:  # last, or a run that fails at its first frame would leave it in the way
+            estimators[mesh].save(save, overwrite=overwrite or results.began(save))
         results.finish()
     for remark in results.remarks():
         note(remark)
