@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from capsie_hub import PoseEstimator
+from capsie_hub import PoseEstimator, SearchSettings
 from capsie_hub.cli import main
 from capsie_hub.commands.pose_frames import frames_to_check, video_frames
 from capsie_hub.commands.pose_search import declared_symmetries
@@ -194,6 +194,13 @@ def test_a_picture_is_paired_with_itself_only_if_there_is_no_other_file():
     assert frames_to_check([picture], None, Path("frames"))[0].depth == Path("frames/depth/1_depth.png")
     Path("frames/depth/1_depth.png").unlink()
     assert frames_to_check([picture], Path("frames"), None)[0].mask == picture
+
+
+def test_fast_replaces_the_saved_settings(saved, monkeypatch):
+    used = []
+    monkeypatch.setattr(PoseEstimator, "estimate_all", lambda self, *args, **options: used.append(self.settings))
+    run(saved[0], "--fast", "--all", source="frames/1_rgb.png")
+    assert used == [SearchSettings.fast()]
 
 
 def test_an_absent_object_is_said_and_marked(saved, calls, capsys, monkeypatch):

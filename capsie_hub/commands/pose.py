@@ -29,6 +29,7 @@ def pose(
     depth_scale: float | None = None,
     track: bool = False,
     all: bool = False,
+    fast: bool = False,
     distance: Annotated[tuple[float, float] | None, tyro.conf.arg(metavar="NEAR FAR")] = None,
     colour: str | None = None,
     up: str | None = None,
@@ -56,6 +57,7 @@ def pose(
             metres. By default 1.
         track: Follow the object from frame to frame, starting from --box or a search. This is far faster.
         all: Find every instance in each picture, and not only the best.
+        fast: Trade some accuracy for speed, with SearchSettings.fast().
         distance: The nearest and the furthest that the object can be, in the mesh's units.
         colour: The object's one colour, in place of the mesh's own: a name, or a code such as '#e0a020'.
         up: The mesh's axis that points up, if the object always stands that way: such as z, or --up=-y.
@@ -78,7 +80,7 @@ def pose(
     meshes, images = split_meshes(mesh, images)
     flags: dict[str, Any] = {"box": box, "mask": mask, "intrinsics": intrinsics, "camera": camera, "track": track}
     flags |= {"all": all, "depth": depth, "depth_scale": depth_scale, "distance": distance}
-    flags |= {"colour": colour, "up": up, "symmetries": symmetries}
+    flags |= {"colour": colour, "up": up, "symmetries": symmetries, "fast": fast}
     pose_checks.check_flags(meshes, **flags, model=model, save=save)
     files = pose_frames.named_files(images, overlay, mask, depth)
     video = files[0] if pose_frames.is_video(files[0]) else None
@@ -95,7 +97,7 @@ def pose(
         if journal and output:
             stack.enter_context(locked(journal, output))  # which also shows that its folder can be written to
         frames = pose_checks.usable_frames(frames, box, camera or intrinsics, skip_unreadable=skip_unreadable)
-        estimators = load_estimators(meshes, model or POSE_MODEL, device, symmetries, up=up, colour=colour)
+        estimators = load_estimators(meshes, model or POSE_MODEL, device, symmetries, fast=fast, up=up, colour=colour)
         scale = (depth_scale or 1) if depth else None
         search = Search(estimators, meshes, box, camera or intrinsics, scale, distance, track, all)
         results = Results(out, journal, str(mesh), search.fingerprint(flags), frames, [overlay, save])

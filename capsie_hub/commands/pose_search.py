@@ -26,6 +26,7 @@ from capsie_hub.pose.depth import read_depth
 from capsie_hub.pose.estimator import PoseEstimator
 from capsie_hub.pose.found import Pose
 from capsie_hub.pose.search.instances import sharing_one_frame
+from capsie_hub.pose.settings import SearchSettings
 from capsie_hub.store.files import sha256
 
 
@@ -49,13 +50,14 @@ def split_meshes(mesh: Path, paths: list[Path]) -> tuple[list[Path], list[Path]]
 
 
 def load_estimators(
-    meshes: list[Path], model: str, device: str, symmetries: Path | None, **options: Any
+    meshes: list[Path], model: str, device: str, symmetries: Path | None, *, fast: bool, **options: Any
 ) -> dict[Path, PoseEstimator]:
     files = [path for path in dict.fromkeys(meshes) if not path.is_dir()]
     loaded = [
         (path, load_mesh(path), symmetries and declared_symmetries(symmetries, path, len(files))) for path in files
     ]
-    estimators = {path: PoseEstimator.load(path, device=device) for path in meshes if path.is_dir()}
+    options["settings"] = settings = SearchSettings.fast() if fast else None
+    estimators = {path: PoseEstimator.load(path, device=device, settings=settings) for path in meshes if path.is_dir()}
     if loaded:  # only now, so that a mistake in the files shows before any download
         network = CapsIE.from_pretrained(model, device=device)
         estimators |= {path: PoseEstimator(network, mesh, symmetries=entry, **options) for path, mesh, entry in loaded}
