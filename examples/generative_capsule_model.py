@@ -163,9 +163,14 @@ def main(
         seed: Seeds the scenes and the starts.
         out: The folder that gets the picture.
     """
-    if scenes < 1 or starts < 1 or not noise or not all(0 <= level <= 1 for level in noise):
-        raise SystemExit("--scenes and --starts must be at least 1, and --noise takes numbers from 0 to 1.")
-    out.mkdir(parents=True, exist_ok=True)
+    if scenes < 1 or starts < 1 or seed < 0:
+        raise SystemExit("--scenes and --starts must be at least 1, and --seed at least 0.")
+    if not noise or not all(0 <= level <= 1 for level in noise):
+        raise SystemExit("--noise takes numbers from 0 to 1.")
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SystemExit(f"--out must name a folder that can be made ({error}).") from error
     shown = []
     print(f"Points given to the right object, in {scenes} scenes (and in those with all three objects):")
     for level in noise:

@@ -45,7 +45,10 @@ def load_digits(folder: Path | None) -> tuple[Tensor, Tensor, Tensor]:
     if folder is None:
         from torchvision.datasets import MNIST
 
-        folder = Path(MNIST("data", download=True).raw_folder)
+        try:
+            folder = Path(MNIST("data", download=True).raw_folder)
+        except (OSError, RuntimeError) as error:
+            raise SystemExit(f"{error}\nMNIST could not be downloaded. Name a folder of it with --mnist.") from error
     images = read_idx(folder, "t10k-images", (28, 28))[:, None] / 255
     labels = read_idx(folder, "t10k-labels", ())
     if len(labels) != len(images):
@@ -78,7 +81,7 @@ def distort(images: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def noisy(logits: Tensor) -> Tensor:
-    """The paper's noise. Only a presence near 0 or 1 survives it, so a presence cannot encode brightness."""
+    """Only a presence near 0 or 1 survives this noise, so a presence cannot encode brightness."""
     return logits + torch.rand_like(logits) * 4 - 2
 
 
@@ -175,7 +178,7 @@ class ObjectCapsules(nn.Module):
         # The image is a mixture over the objects. Annealing lets them find their poses before they compete.
         weights = F.logsigmoid(noisy(logits)).log_softmax(1)
         log_likelihood = (weights + min(1.0, 0.02 + 2 * progress) * evidence).logsumexp(1).mean()
-        # The paper's prior sparsity: an image uses one class's share of the objects, and an object one class's images.
+        # Sparsity: an image uses one class's share of the objects, and an object one class's images.
         within = (logits.sigmoid().sum(1) - len(self.seeds) / self.classes).square().mean()
         between = (logits.sigmoid().mean(0) * self.classes - 1).square().mean()
         return 0.2 * within + between - log_likelihood
@@ -230,7 +233,10 @@ def main(mnist: Path | None = None, steps: int = 4000, seed: int = 0, out: Path 
     if steps < 4:
         raise SystemExit("--steps must be at least 4.")
     seen, unseen, labels = load_digits(mnist)
-    out.mkdir(parents=True, exist_ok=True)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SystemExit(f"--out must name a folder that can be made ({error}).") from error
     torch.manual_seed(seed)
     parts = PartCapsules()
     fit(parts, lambda progress: parts.loss(seen[torch.randint(len(seen), (32,))], progress), steps, rate=4e-3)

@@ -44,7 +44,10 @@ def load_digits(folder: Path | None) -> tuple[Tensor, Tensor]:
     if folder is None:
         from torchvision.datasets import MNIST
 
-        folder = Path(MNIST("data", download=True).raw_folder)
+        try:
+            folder = Path(MNIST("data", download=True).raw_folder)
+        except (OSError, RuntimeError) as error:
+            raise SystemExit(f"{error}\nMNIST could not be downloaded. Name a folder of it with --mnist.") from error
     images = read_idx(folder, "t10k-images", (28, 28))[:, None] / 255
     if any(folder.glob("train-images*")):
         return read_idx(folder, "train-images", (28, 28))[:, None] / 255, images
@@ -171,7 +174,10 @@ def main(
     if steps < 1:
         raise SystemExit("--steps must be at least 1.")
     seen, unseen = load_digits(mnist)
-    out.mkdir(parents=True, exist_ok=True)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SystemExit(f"--out must name a folder that can be made ({error}).") from error
     torch.manual_seed(seed)
     model = TransformingAutoencoder(motion)
     train(model, seen, steps)

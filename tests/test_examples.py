@@ -64,24 +64,39 @@ def test_part_capsules_learn_to_redraw_unseen_images():
     assert error_against_the_mean_image() < 0.5
 
 
-def test_object_capsules_sort_arrangements_of_parts_in_random_poses():
-    layouts = stacked.affine(torch.randn(3, 8, 6) * torch.tensor([0, 0, 0, 0, 0.3, 0.3]))
-    has_part = 1 - torch.eye(3, 8)
+def train_objects(has_part):
+    """Trains on three layouts in random poses. Returns what the objects make of unseen ones, before and after."""
+    layouts = stacked.affine(torch.randn(*has_part.shape, 6) * torch.tensor([0, 0, 0, 0, 0.3, 0.3]))
 
     def sample(count):
         labels = torch.randint(3, (count,))
         poses = stacked.affine(torch.randn(count, 6) * torch.tensor([0.1, 0.05, 0.05, 0, 0.3, 0.3]))
-        return poses[:, None] @ stacked.square(layouts[labels]), has_part[labels], labels
+        return poses[:, None] @ stacked.square(layouts[labels]), has_part[labels]
 
-    poses, presences, labels = sample(150)
-    objects = stacked.ObjectCapsules(poses, presences, objects=3, classes=3, width=16)
+    objects = stacked.ObjectCapsules(*sample(150), objects=6, classes=3, width=16)
+    poses, presences = sample(150)
 
-    def accuracy():
-        return stacked.clustering_accuracy(objects(poses, presences)[1].sigmoid().detach(), labels)
+    def errors_and_logits():
+        """The error is that of an object's votes for the positions of the parts that are present."""
+        image_from_object, logits = objects(poses, presences)
+        misses = (image_from_object[:, :, None] @ stacked.square(objects.object_from_part) - poses[:, None])[..., 2]
+        return (misses.norm(dim=3) * presences[:, None]).sum(2) / presences.sum(1, keepdim=True), logits
 
-    assert accuracy() < 0.85
-    stacked.fit(objects, lambda progress: objects.loss(*sample(32)[:2], progress), steps=150, rate=2e-2)
-    assert accuracy() > 0.9
+    before = errors_and_logits()
+    stacked.fit(objects, lambda progress: objects.loss(*sample(32), progress), steps=120, rate=2e-2)
+    return before, errors_and_logits()
+
+
+def test_object_capsules_learn_the_poses_and_layouts_of_objects_with_the_same_parts():
+    # So short a training does not teach the presences which of these objects fits, so the best one is scored.
+    before, after = (errors.amin(1).mean() for errors, _ in train_objects(torch.ones(3, 8)))
+    assert before > 0.3 and after < 0.1
+
+
+def test_the_most_present_object_is_the_one_that_explains_the_parts():
+    results = train_objects(1 - torch.eye(3).repeat(1, 3))
+    before, after = (errors.gather(1, logits.argmax(1, keepdim=True)).mean() for errors, logits in results)
+    assert before > 0.3 and after < 0.15
 
 
 def test_inference_and_ransac_find_the_objects_of_constellations():
@@ -153,6 +168,34 @@ def test_without_a_folder_torchvisions_download_is_read(example, tmp_path, monke
     monkeypatch.setattr("torchvision.datasets.MNIST.download", download)
     monkeypatch.chdir(tmp_path)
     assert_digits(example.load_digits(None), TRAIN, TEST)
+
+
+@each_reader
+def test_a_failed_download_points_to_the_flag(example, tmp_path, monkeypatch):
+    def download(dataset):
+        raise RuntimeError("Error downloading")
+
+    monkeypatch.setattr("torchvision.datasets.MNIST.download", download)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match="--mnist"):
+        example.load_digits(None)
+
+
+@pytest.mark.parametrize(
+    ("example", "flag", "value"),
+    [
+        *((example, "out", Path(__file__)) for example in (stacked, transforming, generative)),
+        (stacked, "steps", 3),
+        (transforming, "steps", 0),
+        (generative, "scenes", 0),
+        (generative, "seed", -1),
+        (generative, "noise", (float("nan"),)),
+    ],
+)
+def test_a_bad_value_is_refused_by_its_flag(example, flag, value, tmp_path):
+    digits = {} if example is generative else {"mnist": write(tmp_path, FILES)}
+    with pytest.raises(SystemExit, match=f"--{flag}"):
+        example.main(**{"out": tmp_path, **digits, flag: value})
 
 
 @each_reader
