@@ -65,7 +65,7 @@ def _fields(content: bytes) -> dict[str, Any]:
         elif text.startswith("{"):
             fields = json.loads(re.sub(r"(?<=\d)\.(?!\d)", ".0", text))  # OpenCV writes 1.0 as "1."
         else:  # OpenCV's first line is no valid YAML, and the base loader passes over its tags
-            fields = next(yaml.load_all(re.sub(r"\A%YAML.*", "", text), yaml.BaseLoader), None)
+            fields = next(yaml.load_all(re.sub(r"\A%YAML.*", "", text), yaml.BaseLoader), {})
     except (ValueError, RecursionError, ElementTree.ParseError, yaml.YAMLError) as error:
         raise CapsIEError(f"It cannot be read ({' '.join(str(error).split())}). {EXPECTED}") from None
     return {_plain(name): value for name, value in fields.items()} if isinstance(fields, dict) else {}

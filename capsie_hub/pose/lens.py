@@ -138,5 +138,5 @@ def _grid(columns: np.ndarray, rows: np.ndarray) -> np.ndarray:
 
 
 def _bounds(corners: np.ndarray) -> Box:
-    left, top, right, bottom = *corners.min(0).tolist(), *corners.max(0).tolist()
+    left, top, right, bottom = np.concatenate([corners.min(0), corners.max(0)]).tolist()
     return left, top, right, bottom

@@ -60,7 +60,7 @@ def score(
                 furniture or (),
                 tasks=TASKS,
                 photographs=eth80,
-                gallery_view=eth80 and GALLERY_VIEW,
+                gallery_view=GALLERY_VIEW if eth80 else None,
                 rivals=with_rivals,
                 print_photographs=photographs,
             )
