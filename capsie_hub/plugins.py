@@ -68,4 +68,4 @@ class Registry(dict[str, Entry]):
         return entry
 
     def choices(self) -> str:
-        return f"Choose from {', '.join(map(repr, self.names()))}, or install the plug-in that has it."
+        return f"Choose from: {', '.join(self.names())}, or install the plug-in that has it."

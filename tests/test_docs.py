@@ -97,7 +97,7 @@ def without_launcher(words):
     program, *arguments = words
     if program == "torchrun":
         launch = parse_torchrun(arguments)
-        return ["python", launch.training_script, *launch.training_script_args]
+        return [*([] if launch.no_python else ["python"]), launch.training_script, *launch.training_script_args]
     if program == "srun":
         return words[words.index("python") :]
     if program == "sbatch":

@@ -3,6 +3,7 @@
 import copy
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -10,10 +11,12 @@ from torch.nn.functional import interpolate, normalize
 
 from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.layers.pairs import PairStage
-from capsie_hub.rotations import angle_between, inverse, multiply, to_matrix
+from capsie_hub.rotations import angle_between, inverse, multiply, relative, to_matrix
+from capsie_hub.samples import load_samples
+from capsie_release.checkpoints import restore
 from capsie_train.methods.pair_losses import bound_error
 from capsie_train.run.growing import grow_head
-from tiny import random_images, tiny_config, tiny_model
+from tiny import random_images, skip_offline, tiny_config, tiny_model
 
 GEOMETRIC = {"encoder": "test_vit", "blocks": (1, 2), "projector": "geometric", "projector_width": 32, "capsules": 6}
 IMAGES = random_images(4)
@@ -125,3 +128,24 @@ def test_a_grown_head_starts_with_the_poses_of_its_source():
     grow_head(CapsIE(replace(source.config, image_size=64)), source)
     with pytest.raises(CapsIEError, match="--grows-from None"):
         grow_head(CapsIE(replace(source.config, capsules=5)), source)
+
+
+@pytest.fixture(scope="module")
+def kept(tmp_path_factory):
+    skip_offline(restore, folder := tmp_path_factory.mktemp("kept"))
+    return CapsIE.from_pretrained(folder)
+
+
+def test_the_kept_head_turns_near_views_of_an_unseen_chair(kept):
+    chair = load_samples()["chair"]
+    rotations = torch.from_numpy(chair.rotations)
+    apart, nearest = (values[:, 1] for values in angle_between(rotations[:8, None], rotations).topk(2, largest=False))
+    found = kept.relative_rotation(chair.images[:8], chair.images[nearest])
+    errors = angle_between(found, relative(rotations[:8], rotations[nearest], "camera"))
+    assert errors.median() < min(20, 0.7 * apart.median())
+
+
+@pytest.mark.xfail(reason="Training shows no noise, and this head sees an object in it.", strict=True)
+def test_the_kept_head_doubts_noise(kept):
+    noise = np.random.default_rng(0).integers(256, size=(2, 224, 224, 3), dtype=np.uint8)
+    assert kept.relative_rotation(noise[0], noise[1], modes=1).uncertainty > 45

@@ -92,7 +92,12 @@ def test_a_faulty_plug_in_is_named_and_affects_only_its_users(tmp_path, monkeypa
     monkeypatch.syspath_prepend(tmp_path)
     things = Registry("thing", callable, {"own": abs})
     assert things["mine"](0) == 0 and things["own"] is abs and "'own' is a built-in thing" in caplog.text
-    faults = {"broken": "no_such_module:x .ModuleNotFound", "wrong": "is no thing", "twice": "Uninstall", "x": "'mine'"}
+    faults = {
+        "broken": "no_such_module:x .ModuleNotFound",
+        "wrong": "is no thing",
+        "twice": "Uninstall",
+        "x": "own, mine",
+    }
     for name, message in faults.items():
         with pytest.raises(CapsIEError, match=message):
             things[name]

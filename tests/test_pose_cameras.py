@@ -43,7 +43,7 @@ D: [-0.25, 0.04, 0.001, -2e-05, 0.0]
 K: [300.0, 0.0, 158.5, 0.0, 305.0, 121.0, 0.0, 0.0, 1.0]
 ---
 """
-FISHEYE = ROS.replace("plumb_bob", "equidistant").replace(", 0]", "]")
+FISHEYE = ROS.replace("plumb_bob", "equidistant").replace("cols: 5", "cols: 4").replace(", 0]", "]")
 
 
 def written(folder, text, encoding="utf-8"):
