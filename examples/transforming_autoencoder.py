@@ -183,8 +183,8 @@ def main(
     train(model, seen, steps)
 
     print(f"Mean squared error on {len(unseen)} unseen digits, after training on {len(seen)}:")
-    for name, error in errors(model, unseen).items():
-        print(f"  {name:12}{error:.4f}")
+    for name, squared_error in errors(model, unseen).items():
+        print(f"  {name:12}{squared_error:.4f}")
     shifts, changes, correlations = responses(model, unseen)
     median, capsule = correlations.median(0)
     print("Correlation of the change in a capsule's x output with the true shift:")
