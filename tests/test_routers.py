@@ -266,7 +266,7 @@ def test_wrong_shapes_are_named(name):
 
 
 def test_wrong_settings_are_named():
-    with pytest.raises(CapsIEError, match=r"routing is 'EM'.*'em'"):
+    with pytest.raises(CapsIEError, match=r"routing is 'EM'.*Choose from: .*\bem,"):
         tiny_config(routing="EM")
     with pytest.raises(CapsIEError, match="has no capsules"):
         tiny_config(routing="em", projector="mlp", predictor="none")

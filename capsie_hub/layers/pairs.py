@@ -90,7 +90,7 @@ class PairStage(nn.Module):
         """The mean of the answers from a to b and from b to a, so that swapping the views inverts the rotation."""
         there, bound = self(a, b, rotations, cues)
         back, other_bound = self(b, a, inverse(rotations), cues)
-        # Training always shows an object, so it says nothing of blank pictures or noise.
+        # Training shows few pictures without an object, so the mask has the last word on them.
         clarity = torch.minimum(_clarity(a[..., :1]), _clarity(b[..., :1]))[:, 0]
         without_object = 180 * (1 - clarity / CLEAR_MASK)
         return canonical(normalize(there + inverse(back))), (bound * other_bound).sqrt().maximum(without_object)

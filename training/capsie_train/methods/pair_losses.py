@@ -8,6 +8,7 @@ from capsie_hub.rotation_search import search_rotations
 from capsie_hub.rotations import angle_between, relative
 from capsie_hub.uncertainty import COVERAGE, likeness
 from capsie_train.methods.batches import Batch
+from capsie_train.views.view_set import MASK
 
 GUESS_DEGREES = 150  # the error of an unrelated pair: a random rotation is nearer in 68% of the cases
 SMALL_DEGREES = 10  # added to angles before their logarithm, which keeps rare half turns from ruling a mean
@@ -40,6 +41,15 @@ def pair_errors(
     rotations = batch.rotations.flatten(0, 1)
     errors = angle_between(corrected, relative(rotations[first], rotations[second], "camera")).view(objects, -1)
     owners = batch.objects.repeat_interleave(views)
-    is_related = (owners[first] == owners[second]).view(objects, -1)
+    is_shown = _shows_object(batch).flatten()
+    is_related = ((owners[first] == owners[second]) & is_shown[first] & is_shown[second]).view(objects, -1)
     bound_losses = bound_error(bounds.view(objects, -1), errors.detach().where(is_related, GUESS_DEGREES))
-    return (errors[:, :-1] / SMALL_DEGREES).log1p().mean(1), bound_losses.mean(1)
+    return ((errors / SMALL_DEGREES).log1p() * is_related)[:, :-1].mean(1), bound_losses.mean(1)
+
+
+def _shows_object(batch: Batch) -> Tensor:
+    """(objects, views). Stored images have no mask in any view, and are trusted to show theirs."""
+    if batch.geometry is None:
+        return batch.rotations.new_ones(batch.rotations.shape[:2], dtype=torch.bool)
+    has_mask = batch.geometry[..., MASK].any(2)
+    return has_mask | ~has_mask.any(1, keepdim=True)

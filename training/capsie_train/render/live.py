@@ -174,7 +174,8 @@ class MeshViews(ViewSet):
             drawn = cluttered.random_rotations(among, count, rng)
             if same_rotation:
                 return cluttered.views(among, [drawn[0]] * count, size, [rng] * count)
-            return cluttered.views(among, drawn, size, cluttered.view_generators(among, count, rng))
+            views = cluttered.views(among, drawn, size, cluttered.view_generators(among, count, rng))
+            return cluttered.sometimes_missed(views, among.style, rng)
         if scene == "random" or (scene == "mixed" and rng.random() >= STUDIO_SHARE):
             subject = random_scene.random_subject(rng)
             if rng.random() < ALL_ROUND_SHARE:

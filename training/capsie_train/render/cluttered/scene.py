@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from PIL import ImageFilter
+from PIL import Image, ImageFilter
 from scipy.spatial.transform import Rotation
 
 from capsie_train.render.backgrounds import random_background
@@ -87,6 +87,20 @@ def views(subject: Subject, rotations: Sequence[Rotation], size: int, rngs: Sequ
     drawn = [_picture(subject, rotation, size, rng) for rotation, rng in zip(rotations, rngs, strict=True)]
     images, geometry = map(np.stack, zip(*drawn, strict=True))
     return Views(images, np.array([rotation.as_quat() for rotation in rotations], dtype=np.float32), None, geometry)
+
+
+def sometimes_missed(drawn: Views, style: Style, rng: np.random.Generator) -> Views:
+    """A model that never sees a picture without an object finds one in noise, and is certain of its rotation."""
+    if style.missed and rng.random() < style.missed:
+        assert drawn.geometry is not None
+        for image, geometry in zip(drawn.images[1:][-2:], drawn.geometry[1:][-2:], strict=True):
+            cells = int(len(image) * rng.choice([1, rng.uniform(0.25, 1)]))
+            noise = rng.uniform(-1, 1, (cells, cells, rng.choice([1, 3]))) * min(rng.uniform(0, 1), 0.5)
+            ground = 0.5 if rng.random() < 0.5 else random_background(rng, cells)
+            pixels = np.broadcast_to(255 * (ground + noise * (rng.random() < 0.8)).clip(0, 1), (cells, cells, 3))
+            image[:] = Image.fromarray(pixels.astype(np.uint8)).resize(image.shape[:2])
+            geometry[:] = 0
+    return drawn
 
 
 def _picture(subject: Subject, rotation: Rotation, size: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:

@@ -13,6 +13,7 @@ class Style(NamedTuple):
     hardly_turned: float  # the share of the objects whose views are only a few degrees apart
     steady: float  # the share of the objects whose views have one background, light and lens, as real captures do
     thickened: float  # the share of the objects whose thin axes are stretched, since panels and rods show little depth
+    missed: float  # the share of the objects whose last two training views show only noise or a plain background
 
 
 STYLES = {
@@ -25,6 +26,7 @@ STYLES = {
         hardly_turned=0.0,
         steady=0.0,
         thickened=0.0,
+        missed=0.0,
     ),
     "handheld": Style(
         framings=((0.6, 0.76, 1.0), (0.14, 0.55, 0.8), (0.06, 0.34, 0.6), (0.03, 0.16, 0.34), (0.17, 1.0, 1.8)),
@@ -35,5 +37,6 @@ STYLES = {
         hardly_turned=0.1,
         steady=0.6,
         thickened=0.7,
+        missed=0.025,
     ),
 }
