@@ -23,7 +23,7 @@ DEGREE_SIZES = [1, 3, 5, 7]  # how many of a pose's 16 values each degree has
 INVARIANT_GAIN = 0.1  # of degree 0, which says nothing about the view. Left to learn, it swamps the others
 EVEN_SHARE = 0.3  # a capsule with less than this part of an even share of the votes has a short pose
 ACTIVATION_CONTRAST = 0.5  # the root mean square of an image's activation logits
-PLAIN_ATTENTION_TOKENS = 100  # with fewer, plain attention trains faster than the fused kernel on a CPU
+PLAIN_ATTENTION_TOKENS = 300  # with fewer, plain attention trains faster than the fused kernel on a CPU
 TINY = 1e-6
 
 

@@ -5,7 +5,7 @@ two pictures shows what one picture cannot. Both views are first rolled until th
 y axis, so the stage has nothing to learn about roll.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from timm.models.vision_transformer import Block
@@ -48,6 +48,8 @@ class PairStage(nn.Module):
         self.input_norm = nn.BatchNorm1d(FEATURES, affine=False)
         self.embed = nn.Sequential(nn.Linear(FEATURES, WIDTH), nn.GELU(), nn.Linear(WIDTH, WIDTH))
         blocks = [Block(WIDTH, WIDTH // NECK_HEAD_WIDTH, 2.0, qkv_bias=True) for _ in range(layers)]
+        for block in blocks:  # at this size, plain attention trains faster than the fused kernel on a CPU
+            cast(Any, block.attn).fused_attn = False
         self.blocks = nn.Sequential(*blocks, nn.LayerNorm(WIDTH))
         self.hidden = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU())
         self.answer = nn.Parameter(torch.zeros(WIDTH + 1, 4))  # with its bias; at first it corrects nothing
@@ -70,7 +72,8 @@ class PairStage(nn.Module):
             (second.seen + 1e-6).log().mT, first.descriptors / MATCH_TEMPERATURE, second.descriptors.mT
         )
         nearness = torch.baddbmm(-positions.square().sum(2).unsqueeze(1), 2 * expected[:, :, 0], positions.mT)
-        guided_logits = logits.add(nearness.clamp_min_(-FURTHEST), alpha=GUIDANCE)
+        nearness.detach().clamp_min_(-FURTHEST)  # so far off, the softmax passes no gradient anyway
+        guided_logits = logits.add(nearness, alpha=GUIDANCE)
         free, guided = (_matches(one, first, second, expected) for one in (logits, guided_logits))
         weights = first.seen * self.trust(guided[..., -2:]).sigmoid()
         fit, residuals = _affine_fit(first.vectors, guided[..., :2], weights)

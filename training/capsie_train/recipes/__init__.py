@@ -114,6 +114,7 @@ DINO_224 = replace(
     ),
     objective=replace(DINO.objective, identity=0.3),
     grows_from="capsie-dino",
+    int8_encoder=False,
     scene="handheld",
     objects_per_step=12,
     renders_per_object=None,

@@ -25,7 +25,6 @@ DINO_PAPER = Recipe(
     routing_noise=0.3,
     hypernetwork_scale=0.1,
     frozen=("all",),
-    int8_encoder=True,
     fixed_views=12,
     objects_per_step=128,
     steps=1200,
