@@ -20,7 +20,7 @@ from capsie_hub.mesh import TriangleMesh, render
 from capsie_hub.pose.camera import Photograph, degrees_between, moved, rigid
 from capsie_hub.pose.found import AXIS_COLOURS, OUTLINE_COLOURS, Pose
 from capsie_hub.pose.inputs import assumed_intrinsics, checked_mask
-from capsie_hub.pose.search.colours import FrameColours, mesh_histogram
+from capsie_hub.pose.search.colours import FrameColours, mesh_colours, mesh_histogram
 from capsie_hub.pose.search.fitting import Matches, robust_fit
 from capsie_hub.pose.search.outline import Edges
 from capsie_hub.pose.search.pipeline import find_in_box
@@ -131,9 +131,9 @@ def test_the_box_and_then_the_outline_give_the_true_pose():
 def test_colours_mark_the_object_and_a_grey_mesh_has_none():
     mesh = bracket()
     frame = FrameColours(IMAGE)
-    chances = frame.chances(mesh_histogram(Shape(mesh)), np.array(IMAGE)).numpy()
+    chances = frame.chances(mesh_histogram(mesh_colours(Shape(mesh))), np.array(IMAGE)).numpy()
     assert chances[MASK].mean() > 0.5 and chances[~MASK].max() < 0.05
-    assert not mesh_histogram(Shape(TriangleMesh(mesh.vertices, mesh.faces))).any()
+    assert not mesh_histogram(mesh_colours(Shape(TriangleMesh(mesh.vertices, mesh.faces)))).any()
 
 
 @pytest.mark.parametrize(("up", "axis"), [("z", (0, 0, 1)), ("-y", (0, -1, 0))])

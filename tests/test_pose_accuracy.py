@@ -42,6 +42,16 @@ def test_the_true_pose_is_found_without_a_box_and_another_object_is_not_confiden
     assert estimator.estimate(sample.image, box=(0, 0, 200, 150), intrinsics=sample.intrinsics).confidence < 0.5
 
 
+@pytest.mark.filterwarnings("ignore:The principal point")  # the picture is a crop
+def test_a_colourless_mesh_is_found_where_the_object_fills_the_picture(model, sample):
+    left, top, right, bottom = np.add(sample.box, (-12, -12, 12, 12))
+    intrinsics = sample.intrinsics - [[0, 0, left], [0, 0, top], [0, 0, 0]]
+    colourless = TriangleMesh(sample.mesh.vertices, sample.mesh.faces)
+    estimator = PoseEstimator(model, colourless, templates=20, settings=replace(QUICK, frame_tokens=300))
+    found = estimator.estimate(sample.image.crop((left, top, right, bottom)), intrinsics=intrinsics)
+    assert is_right(found, sample)
+
+
 @pytest.mark.parametrize("is_trained", [True, False])
 def test_only_trained_weights_match_a_colourless_mesh_to_the_painted_object(model, sample, is_trained):
     """With the true colours and many candidates, the outline would find the pose whatever the weights."""

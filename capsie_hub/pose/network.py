@@ -45,17 +45,28 @@ class Network:
         self.side = model.map_shape[1]
         self.cells = model.projector.grid[0]
         self._blocks = model.config.blocks or (len(encoder.blocks),)
-        self._early_blocks = self._blocks[: math.ceil(len(self._blocks) * 2 / 3)]
-        early_channels = len(self._early_blocks) * encoder.embed_dim
-        self.locating_channels = slice(early_channels - encoder.embed_dim, early_channels)  # the last early block
+        # Half way through the encoder, tokens place parts best. At three quarters they depend far less on colour.
+        self._early_blocks = self._blocks_to(len(encoder.blocks) / 2)
+        self._locating_block = self._blocks_to(len(encoder.blocks) * 3 / 4)[-1]
+        start = self._blocks.index(self._locating_block) * encoder.embed_dim
+        self.locating_channels = slice(start, start + encoder.embed_dim)
         self.ranking_channels = slice(-encoder.embed_dim, None)
         self._encoder = for_any_size(in_eval_mode(encoder))
         self._projector = in_eval_mode(model.projector)
 
-    @torch.no_grad()
     def tokens(self, images: np.ndarray, *, early: bool = False) -> Tensor:
         """uint8 (N, H, W, 3) to (N, H / patch, W / patch, channels). Early blocks cost less, and place parts better."""
-        blocks = self._early_blocks if early else self._blocks
+        return self._encoded(images, self._early_blocks if early else self._blocks)
+
+    def locating_tokens(self, image: np.ndarray) -> Tensor:
+        """The `locating_channels` of one picture."""
+        return self._encoded(image[None], [self._locating_block])[0]
+
+    def _blocks_to(self, depth: float) -> Sequence[int]:
+        return [block for block in self._blocks if block <= depth] or self._blocks[:1]
+
+    @torch.no_grad()
+    def _encoded(self, images: np.ndarray, blocks: Sequence[int]) -> Tensor:
         count = max(1, BATCH_TOKENS * self.patch**2 // math.prod(images.shape[1:3]))
         batches = (self.model.normalize(pixels) for pixels in torch.from_numpy(images).split(count))
         with autocast(self.model.device, compute_dtype(self.model.device, "fast")):

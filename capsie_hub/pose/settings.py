@@ -19,8 +19,8 @@ class SearchSettings:
         rounds: Of refining the best finalist.
         verify_size: The pixels across a drawing that is verified.
         refine_size: The pixels across a drawing that is refined and scored.
-        frame_tokens: Without a box: the tokens in the finest copy of the frame. Each further copy has a quarter.
-        windows: Without a box: the parts of the frame in which the model looks for the object.
+        frame_tokens: Without a box: the tokens to which the frame is resized. An object should span two or more.
+        windows: Without a box: the regions of the frame at which the model looks, besides two large ones.
         places: Of those, the most that are verified.
         place_candidates: The rotations that are verified at each such place.
     """
@@ -31,8 +31,8 @@ class SearchSettings:
     rounds: int = 2
     verify_size: int = 112
     refine_size: int = 224
-    frame_tokens: int = 3072
-    windows: int = 20
+    frame_tokens: int = 1728
+    windows: int = 12
     places: int = 4
     place_candidates: int = 4
 

@@ -12,21 +12,30 @@ from capsie_hub.pose.templates import draw_template, upright_views
 BINS = (24, 24, 8)  # of the logarithms of red over green, of blue over green, and of the brightness
 VIEWS = 8
 GREYEST = 10  # grey levels between a colour's channels
-FRAME_SIDE = 320
 FRAME_ODDS = 3  # against the object, for a colour that is as common in the frame as on the mesh
 
 
-def mesh_histogram(shape: Shape) -> np.ndarray:
-    """Grey is left out, since it is also the colour of a mesh whose file gives none."""
+def mesh_colours(shape: Shape) -> np.ndarray:
+    """(N, 3) pixels of drawings from all round."""
     drawings = [draw_template(shape, view) for view in upright_views(VIEWS)]
-    colours = np.concatenate([drawing.colours[drawing.mask] for drawing in drawings])
+    return np.concatenate([drawing.colours[drawing.mask] for drawing in drawings])
+
+
+def mesh_histogram(colours: np.ndarray) -> np.ndarray:
+    """Grey is left out, since it is also the colour of a mesh whose file gives none."""
     return _counts(_bins(colours[np.ptp(colours, axis=1) >= GREYEST]), blur=1) / max(len(colours), 1)
+
+
+def opponent_colours(pixels: np.ndarray) -> np.ndarray:
+    """(..., 3): brightness counts for less than hue, since shading changes it within one object."""
+    red, green, blue = np.moveaxis(np.log(pixels + np.float32(30)), -1, 0)
+    return np.stack([(red + green + blue) / 6, red - green, (red + green) / 2 - blue], axis=-1)
 
 
 class FrameColours:
     def __init__(self, image: Image.Image) -> None:
-        self.pixels = np.asarray(image.resize((FRAME_SIDE, FRAME_SIDE), Image.Resampling.BOX))
-        self._histogram = _counts(_bins(self.pixels), blur=0.7) / FRAME_SIDE**2
+        self.pixels = np.asarray(image)
+        self._histogram = _counts(_bins(self.pixels), blur=0.7) / (image.width * image.height)
 
     def chances(self, histogram: np.ndarray, pixels: np.ndarray) -> Tensor:
         """For (..., 3) pixels of this frame: how likely each is to show a mesh with that histogram."""

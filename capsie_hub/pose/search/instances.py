@@ -91,7 +91,7 @@ def find_all(target: Target, photograph: Photograph) -> list[Finding]:
             break
     misses = 0
     plain = photograph.without_depth()
-    for place in [] if kept else locate(target, _encoded(target, plain)):
+    for place, _ in [] if kept else locate(target, _encoded(target, plain)):
         if not any(place.is_near(Place.around(moved(other.camera_from_shape, shape.extremes))) for other in kept):
             misses = 0 if keep(_checked_by_depth(target, photograph, find_in_box(target, plain, place))) else misses + 1
         if misses == MOST_MISSES:

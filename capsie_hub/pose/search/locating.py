@@ -1,4 +1,4 @@
-"""Places in a frame at which the object may be."""
+"""Places in a frame at which the object may be: those of the frame's own regions that are most like the templates."""
 
 import math
 from collections.abc import Sequence
@@ -8,88 +8,95 @@ import torch
 from PIL import Image
 from scipy import ndimage
 from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool2d, avg_pool2d, interpolate, max_pool2d, normalize
+from torch.nn.functional import adaptive_avg_pool2d, grid_sample, interpolate, normalize
 
 from capsie_hub.pose.camera import Photograph, Place, Window
 from capsie_hub.pose.network import Look, Network
-from capsie_hub.pose.search.colours import FrameColours
+from capsie_hub.pose.search.colours import FrameColours, opponent_colours
+from capsie_hub.pose.search.regions import STEP, Regions, means_by_label, superpixels
 from capsie_hub.pose.search.target import WORDS, Target
 
-LEVELS = 3  # resized copies of the frame, each with a quarter of the last one's tokens
-TILE = 32  # at most, in tokens: attention's cost grows with the square of their number
-SPANS = (3, 5)  # sides, in tokens, of the squares that are scored
-COLOUR_WEIGHT = 0.35  # beside the cosines of tokens
-OBJECT_SIDE = 1.3  # over that of the square that best matches it
-WINDOW_WEIGHT = 0.5  # of a window's score in the frame, beside its best template's
+MERGING_CHANNELS = 96  # the tokens' strongest principal components
+# A hierarchy is made for each. Tokens alone keep a printed object whole, and colour finds the borders of a plain one.
+COLOUR_WEIGHTS = (0, 4)
+SAME_BOX = 0.55  # an intersection over union
+LARGE_AREAS = (0.1, 0.3)  # of the frame. The best region that is larger than each is always looked at
+USUAL_AREA = 0.008  # of the frame
+RANK_WEIGHT = 25  # of the best template's score in a look at a region, beside the region's own
 
 
 class FrameTokens:
-    """A frame's tokens at several scales, which are encoded once and serve for any object."""
+    """A frame's regions and their tokens, which are encoded once and serve for any object."""
 
-    def __init__(self, network: Network, photograph: Photograph, finest: int) -> None:
+    def __init__(self, network: Network, photograph: Photograph, count: int) -> None:
+        image = photograph.image
+        scale = math.sqrt(count / (image.width * image.height))
+        columns, rows = (min(max(round(scale * length), 1), count) for length in image.size)
+        resized = image.resize(
+            (network.patch * columns, network.patch * rows), Image.Resampling.BICUBIC, reducing_gap=2
+        )
         self.photograph = photograph
-        self.colours = FrameColours(photograph.image)
-        counts = [max(finest // 4**level, 1) for level in range(LEVELS)]
-        levels = [_level(network, photograph.image, count)[..., network.locating_channels] for count in counts]
-        tokens = torch.cat([level.flatten(0, 1) for level in levels])
-        self._mean = tokens.mean(0)
-        variances, axes = torch.linalg.eigh(tokens.T.cov())
-        self._whitening = axes * (variances.abs() + variances.mean() + 1e-6).rsqrt()
-        self._levels = [self._whitened(level) for level in levels]
+        self.colours = FrameColours(image.resize((STEP * columns, STEP * rows), Image.Resampling.BOX))
+        colours = opponent_colours(self.colours.pixels)
+        labels = superpixels(colours)
+        self.superpixel_colours = means_by_label(colours, labels)
 
-    def windows(self, words: Tensor, histogram: np.ndarray, count: int) -> list[tuple[Window, float]]:
-        """The best distinct windows for (templates, WORDS, channels) tokens, with their scores. Roll plays no part."""
-        whitened = self._whitened(words.flatten(0, 1))
-        usual = torch.cat([level.flatten(0, 1) for level in self._levels]).mean(0) @ whitened.T
-        chances = self.colours.chances(histogram, self.colours.pixels).unsqueeze(0)
-        peaks = np.concatenate([self._peaks(level @ whitened.T - usual, chances) for level in self._levels])
-        peaks = peaks[np.argsort(-peaks[:, 0], kind="stable")]
-        chosen: list[tuple[Window, float]] = []
-        while len(peaks) and len(chosen) < count:
-            score, x, y, side = peaks[0]
-            box = (x - side / 2, y - side / 2, x + side / 2, y + side / 2)
-            chosen.append((Window.around(self.photograph.side_rays(box), margin=1.3), float(score)))
-            is_apart = np.hypot(peaks[:, 1] - x, peaks[:, 2] - y) > 0.45 * np.maximum(peaks[:, 3], side)
-            peaks = peaks[is_apart | (np.abs(np.log(peaks[:, 3] / side)) > 0.6)]
-        return chosen
+        centres = means_by_label(np.dstack(np.indices(labels.shape)[::-1]) + 0.5, labels) / labels.shape[::-1]
+        grid = torch.from_numpy(2 * centres - 1).float()[None, None]
+        maps = network.locating_tokens(np.array(resized)).permute(2, 0, 1)[None]
+        tokens = grid_sample(maps, grid, padding_mode="border", align_corners=False)[0, :, 0].T
+        self._mean = tokens.mean(0)
+        centred = tokens - self._mean
+        variances, axes = torch.linalg.eigh(centred.T @ centred / len(centred))
+        self._whitening = axes * (variances.abs() + variances.mean() + 1e-6).rsqrt()
+        self._tokens = self._whitened(tokens)
+        strongest = normalize(self._tokens[:, -MERGING_CHANNELS:]).numpy()
+        features = [np.hstack([strongest, weight * self.superpixel_colours]) for weight in COLOUR_WEIGHTS]
+        self.regions = Regions(labels, features)
+        self.boxes = self.regions.boxes * np.tile(np.divide(image.size, labels.shape[::-1]), 2)  # in the photograph
+
+    def cosines(self, words: Tensor) -> np.ndarray:
+        """(superpixels, N) for (N, channels) tokens, less each one's mean over the frame."""
+        return ((self._tokens - self._tokens.mean(0)) @ self._whitened(words).T).numpy()
 
     def _whitened(self, tokens: Tensor) -> Tensor:
         """What is common in this frame counts for less."""
         return normalize((tokens - self._mean) @ self._whitening, dim=-1)
 
-    def _peaks(self, cosines: Tensor, chances: Tensor) -> np.ndarray:
-        """(N, 4) scores, centres and sides in pixels, from (rows, columns, words) cosines and chances by colour."""
-        cell = np.divide(self.photograph.image.size, cosines.shape[1::-1])
-        likeness = cosines.amax(2) + COLOUR_WEIGHT * adaptive_avg_pool2d(chances, (len(cosines), cosines.shape[1]))
-        best_nearby = cosines.unsqueeze(0).permute(0, 3, 1, 2)
-        peaks = []
-        for span in SPANS:
-            # A square scores if it holds all of some templates' words, and if it holds little else.
-            best_nearby = max_pool2d(best_nearby, 3, 1, 1)
-            by_template = best_nearby[0].permute(1, 2, 0).unflatten(2, (-1, WORDS)).mean(3)
-            whole = by_template.topk(min(3, by_template.shape[2])).values.mean(2)
-            scores = whole + _box_mean(likeness, span) - 0.5 * _box_mean(likeness, span + 4)
-            _, rows, columns = (scores == max_pool2d(scores, 3, 1, 1)).nonzero().T.numpy()
-            centres = (np.stack([columns, rows], axis=1) + 0.5) * cell
-            sides = np.full(len(rows), OBJECT_SIDE * span * cell.mean())
-            peaks.append(np.column_stack([scores[0].numpy()[rows, columns], centres, sides]))
-        return np.concatenate(peaks)
 
-
-def locate(target: Target, frame: FrameTokens) -> list[Place]:
-    """Best first. The model boxes what it sees in each window, and looks again to compare it with the templates."""
-    windows, scores = zip(*frame.windows(target.words, target.histogram, target.settings.windows), strict=True)
-    places: list[tuple[Place, float]] = []
-    for place, score in zip(box_objects(target, frame, windows), scores, strict=True):
-        if not any(place.is_near(other) for other, _ in places):
-            places.append((place, score))
-    looks = target.network.look_through(frame.photograph, [place.window for place, _ in places])
-    totals = []
-    for index, (place, score) in enumerate(places):
+def locate(target: Target, frame: FrameTokens) -> list[tuple[Place, float]]:
+    """Places with their log odds, best first. The model looks at the best regions to compare them with templates."""
+    scores = region_scores(target, frame)
+    chosen = _shortlist(frame, scores, _has_possible_size(target, frame), target.settings.windows)
+    places = [frame.photograph.place(tuple(frame.boxes[region])) for region in chosen]
+    looks = target.network.look_through(frame.photograph, [place.window for place in places])
+    located = []
+    for index, (place, score) in enumerate(zip(places, scores[chosen], strict=True)):
         look = Look._make(field[index : index + 1] for field in looks)
-        ranked = target.ranker.scores(look, np.zeros(1), place.sides).combined
-        totals.append(ranked[target.is_allowed].max() + WINDOW_WEIGHT * score)
-    return [places[index][0] for index in np.argsort(totals)[::-1]]
+        ranked = target.ranker.scores(look, np.zeros(1), place.sides).combined[target.is_allowed].max()
+        located.append((place, float(0.75 * score + RANK_WEIGHT * ranked)))
+    return sorted(located, key=lambda pair: -pair[1])
+
+
+def region_scores(target: Target, frame: FrameTokens) -> np.ndarray:
+    """Log odds of being the object. The weights are rounded from a softmax fit to the true boxes of 19 pictures.
+
+    A region scores if it holds all of some templates' words. It loses if what surrounds it is like them too, since it
+    is then only a part of the object. Roll plays no part.
+    """
+    regions = frame.regions
+    cosines = frame.cosines(target.words.flatten(0, 1))
+    by_template = regions.maxima(cosines).reshape(len(regions.boxes), -1, WORDS).mean(2)
+    scores = 50 * np.sort(by_template, axis=1)[:, -3:].mean(1) - 20 * regions.means_around(cosines.max(1))
+    scores += 3.6 * regions.fills - 0.7 * regions.sides_on_border
+    # A larger region holds more words by chance, and a smaller one has too few tokens to judge by.
+    scores -= 0.7 * np.log(regions.shares / USUAL_AREA).clip(max=3) ** 2
+    if not target.shape.is_colourless:
+        by_pixel = frame.colours.chances(target.histogram, frame.colours.pixels).numpy()
+        chances = means_by_label(by_pixel[..., None], regions.labels)[:, 0]
+        scores += 18 * regions.means(chances) - 11 * regions.means_around(chances)
+        scores -= 4.7 * np.linalg.norm(regions.means(frame.superpixel_colours) - target.mean_colour, axis=1)
+    return np.asarray(scores)
 
 
 def box_objects(target: Target, frame: FrameTokens, windows: Sequence[Window]) -> list[Place]:
@@ -101,6 +108,31 @@ def box_objects(target: Target, frame: FrameTokens, windows: Sequence[Window]) -
     return [_foreground_place(*pair) for pair in zip(windows, foregrounds, strict=True)]
 
 
+def _has_possible_size(target: Target, frame: FrameTokens) -> np.ndarray:
+    """For each region, given the range of distances, and that half of the object may be hidden."""
+    nearest, furthest = frame.photograph.distances
+    spans = (frame.boxes[:, 2:] - frame.boxes[:, :2]).max(1) / frame.photograph.intrinsics[0, 0]
+    least = np.median(np.ptp(target.shape.extremes, axis=0))
+    return np.asarray((spans * (nearest - 1) < 2.4) & (spans * furthest > least / 2))
+
+
+def _shortlist(frame: FrameTokens, scores: np.ndarray, is_possible: np.ndarray, count: int) -> list[int]:
+    """The best regions with distinct boxes."""
+    order = np.argsort(-scores, kind="stable")
+    order = order[is_possible[order]] if is_possible.any() else order
+    boxes = frame.boxes
+    areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
+    chosen: list[int] = []
+    for least in (*[0] * count, *LARGE_AREAS):
+        options = order[frame.regions.shares[order] > least]
+        if len(options):
+            chosen.append(best := int(options[0]))
+            shared = np.minimum(boxes[order, 2:], boxes[best, 2:]) - np.maximum(boxes[order, :2], boxes[best, :2])
+            overlaps = shared.clip(0).prod(1)
+            order = order[overlaps < SAME_BOX * (areas[order] + areas[best] - overlaps)]
+    return chosen
+
+
 def _foreground_place(window: Window, foreground: Tensor) -> Place:
     """The box of the largest piece of the model's (cells,) mask."""
     side = math.isqrt(len(foreground))
@@ -110,19 +142,3 @@ def _foreground_place(window: Window, foreground: Tensor) -> Place:
     rows, columns = ndimage.find_objects(pieces)[largest]
     corners = np.array([[columns.start, rows.start], [columns.stop, rows.stop]])
     return Place.around(window.rays(2 * corners / len(chances) - 1))
-
-
-def _box_mean(values: Tensor, span: int) -> Tensor:
-    return avg_pool2d(torch.nn.functional.pad(values, [span // 2] * 4, mode="replicate"), span, 1)
-
-
-def _level(network: Network, image: Image.Image, count: int) -> Tensor:
-    """(rows, columns, channels), with about `count` tokens whatever the picture's size and shape."""
-    scale = math.sqrt(count / (image.width * image.height))
-    tokens = [min(max(round(scale * length), 1), count) for length in image.size]
-    across, down = (math.ceil(number / TILE) for number in tokens)
-    size = (network.patch * (tokens[0] // across) * across, network.patch * (tokens[1] // down) * down)
-    pixels = np.asarray(image.resize(size, Image.Resampling.BICUBIC, reducing_gap=2.0))
-    tiles = np.stack([tile for row in np.split(pixels, down) for tile in np.split(row, across, axis=1)])
-    maps = network.tokens(tiles, early=True).unflatten(0, (down, across))
-    return maps.transpose(1, 2).flatten(2, 3).flatten(0, 1)

@@ -14,8 +14,12 @@ from capsie_hub.pose.search.target import Target
 from capsie_hub.pose.search.verifying import Candidate, Verified, verify
 
 WIDER_MARGIN = 1.9
+ODDS_WEIGHT = 0.02  # of a place's log odds, beside the agreement of its candidates
 ALTERNATIVE_SHARE = 0.8  # of the best candidate's agreement
 FOUND = 0.4  # an agreement that ends the search of a frame
+SURE = 0.9  # a confidence at which a pose is not suspected of showing only a part
+WHOLE_GAP = 4  # in log odds below the best place, of one that may show the whole
+LARGER = 1.4  # the least ratio of a whole's size to its part's
 RIVAL_GAP = 0.03  # below the best score
 RIVAL_DEGREES = 10
 RIVAL_OFFSET = 1  # in the shape's radii
@@ -46,17 +50,39 @@ def find_in_frame(target: Target, frame: FrameTokens) -> Finding:
     photograph = frame.photograph
     count = target.settings.place_candidates
     tried = []
-    for place in locate(target, frame)[: target.settings.places]:
-        tried.append(verify(target, photograph, propose(target, photograph, place, count)))
+    located = locate(target, frame)
+    for place, odds in located[: target.settings.places]:
+        tried.append(verify(target, photograph, propose(target, photograph, place, count), ODDS_WEIGHT * odds))
         first = tried[-1].candidates[0]
         if first.agreement > FOUND and photograph.allows(first.camera_from_shape):
             break
-    # A part of the object may pass for the whole, so the best place is boxed again from further back.
+    # A region may be only a part of the object, so the best place is boxed again from further back.
     best = _ranked(photograph, tried)[0][0]
     wider = Window.around(moved(best.camera_from_shape, target.shape.extremes), WIDER_MARGIN)
     (place,) = box_objects(target, frame, [wider])
-    tried.append(verify(target, photograph, propose(target, photograph, place, count)))
-    return best_finding(target, photograph, tried)
+    tried.append(verify(target, photograph, propose(target, photograph, place, 2 * count), best.prior))
+    return _whole_instead(target, photograph, best_finding(target, photograph, tried), located)
+
+
+def _whole_instead(
+    target: Target, photograph: Photograph, finding: Finding, located: Sequence[tuple[Place, float]]
+) -> Finding:
+    """A corner of a near object can pass for all of a far one, so a pose yields to one that explains what holds it."""
+    own = target.shape.window(finding.camera_from_shape)
+    holders = [
+        place
+        for place, odds in located
+        if odds > located[0][1] - WHOLE_GAP
+        and place.window.reach > LARGER * own.reach
+        and (np.abs(place.window.project(own.turn[2])) < place.sides / 2).all()
+    ]
+    if finding.confidence > SURE or not holders:
+        return finding
+    count = 2 * target.settings.place_candidates
+    tried = [verify(target, photograph, propose(target, photograph, place, count)) for place in holders[:2]]
+    whole = best_finding(target, photograph, tried)
+    is_larger = target.shape.window(whole.camera_from_shape).reach > LARGER * own.reach
+    return whole if is_larger and whole.confidence > min(finding.confidence, 0.5) else finding
 
 
 def find_near(target: Target, photograph: Photograph, camera_from_shape: np.ndarray) -> Finding:

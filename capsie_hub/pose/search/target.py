@@ -6,7 +6,7 @@ import numpy as np
 
 from capsie_hub.pose.camera import facing
 from capsie_hub.pose.network import Network
-from capsie_hub.pose.search.colours import mesh_histogram
+from capsie_hub.pose.search.colours import mesh_colours, mesh_histogram, opponent_colours
 from capsie_hub.pose.search.ranking import Ranker
 from capsie_hub.pose.settings import SearchSettings
 from capsie_hub.pose.shape import Shape
@@ -29,7 +29,9 @@ class Target:
         self.up = up
         self.symmetries = np.eye(4)[None]  # (N, 4, 4) in the shape's frame, if the user declares more
         self.ranker = Ranker(templates, shape.extremes, network.ranking_channels)
-        self.histogram = mesh_histogram(shape)
+        colours = mesh_colours(shape)
+        self.histogram = mesh_histogram(colours)
+        self.mean_colour = opponent_colours(colours).sum(0) / max(len(colours), 1)
         cells = np.stack([spread_cells(cover, WORDS) for cover in templates.cover.numpy()])
         self.words = templates.tokens[np.arange(len(cells))[:, None], cells, network.locating_channels].float()
         self.is_allowed = np.ones(len(self.ranker.rotations), bool)  # for each of the ranker's rotations

@@ -22,10 +22,11 @@ class Candidate(NamedTuple):
     camera_from_shape: np.ndarray
     agreement: float
     rank_score: float
+    prior: float = 0  # of its place, where there are several
 
     @property
     def score(self) -> float:
-        return self.agreement + RANK_WEIGHT * self.rank_score
+        return self.agreement + RANK_WEIGHT * self.rank_score + self.prior
 
 
 class Verified(NamedTuple):
@@ -35,7 +36,7 @@ class Verified(NamedTuple):
     stages: dict[str, np.ndarray]  # the best pose after each
 
 
-def verify(target: Target, photograph: Photograph, proposals: Proposals) -> Verified:
+def verify(target: Target, photograph: Photograph, proposals: Proposals, prior: float = 0) -> Verified:
     shape, window = target.shape, proposals.window
     # A drawing that is 15 degrees off agrees little better than a wrong one, so each is fitted first.
     drawings = [shape.draw(pose, window, DRAWN_SIZE // 2) for pose in proposals.camera_from_shape]
@@ -57,7 +58,7 @@ def verify(target: Target, photograph: Photograph, proposals: Proposals) -> Veri
     pictures = [*(drawing.picture(size, detail=detail) for drawing in drawings), photograph.crop(window, size)]
     *drawn, seen = target.network.tokens(np.stack(pictures), early=True)
     candidates = [
-        Candidate(drawing.camera_from_shape, agreement(drawing, tokens, seen), float(score))
+        Candidate(drawing.camera_from_shape, agreement(drawing, tokens, seen), float(score), prior)
         for drawing, tokens, score in zip(drawings, drawn, proposals.rank_scores, strict=True)
     ]
     candidates.sort(key=lambda candidate: -candidate.score)
