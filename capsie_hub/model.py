@@ -1,4 +1,4 @@
-"""The model: an encoder, a projector and a predictor."""
+"""`CapsIE`: loading, saving, and the calls for users' images."""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -11,23 +11,21 @@ import torch
 from torch import Tensor, nn
 
 from capsie_hub import __version__
-from capsie_hub.config import MAX_PARAMETERS, ModelConfig
+from capsie_hub.config import ModelConfig
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images import Images
 from capsie_hub.images.transform import Transform
-from capsie_hub.inference import in_eval_mode, model_batches, require_masks, run_batches
-from capsie_hub.layers.encoders.backbones import Features, create_encoder, encoder_features, pooled, trial_features
-from capsie_hub.layers.predictors import create_hue_predictor, create_predictor
-from capsie_hub.layers.projectors import PROJECTORS
-from capsie_hub.precision import Precision, resolve_device
-from capsie_hub.provenance import note_origin
-from capsie_hub.relative import look_at, rotations_between
+from capsie_hub.inference.provenance import note_origin
+from capsie_hub.inference.relative import look_at, rotations_between
+from capsie_hub.inference.running import foreground, in_eval_mode, model_batches, require_masks, run_batches
+from capsie_hub.inference.uncertainty import RelativeRotations
+from capsie_hub.layers.architecture import Architecture
+from capsie_hub.layers.precision import Precision, resolve_device
 from capsie_hub.rotations import RotationLike, as_quaternions
 from capsie_hub.store.card import default_card
 from capsie_hub.store.checkpoint import complete_unpickled, first_non_finite, load_model
 from capsie_hub.store.registry import find_model
 from capsie_hub.store.storage import reduce_precision, write_folder
-from capsie_hub.uncertainty import RelativeRotations
 
 PREDICT_BATCH = 4096
 
@@ -40,7 +38,7 @@ class Encoding(NamedTuple):
     poses: Tensor  # (N, C, 4, 4), or (N, D) from an MLP
 
 
-class CapsIE(nn.Module):
+class CapsIE(Architecture):
     """`CapsIE.from_pretrained(name)` loads trained weights; `CapsIE(config)` has random ones.
 
     `images` is a path, a folder, a PIL image, an array, a tensor, or a sequence or iterator of those. The calls that
@@ -49,31 +47,8 @@ class CapsIE(nn.Module):
     """
 
     def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.config = config
+        super().__init__(config)
         self._release = __version__
-        with torch.device("meta"):  # learn the sizes before any memory is taken
-            encoder = create_encoder(config.encoder, config.encoder_size)
-            trial = trial_features(encoder, config.encoder, config.image_size, config.blocks)
-            self.map_shape = pooled(trial, config.map_size).maps.shape[1:]
-            self.embedding_size = trial.embedding.shape[1]
-            self._build(encoder)
-        if (count := sum(parameter.numel() for parameter in self.parameters())) > MAX_PARAMETERS:
-            raise CapsIEError(
-                f"This config needs {count:,} parameters, over the limit of {MAX_PARAMETERS:,}. "
-                "Lower capsules or image_size, or choose a smaller encoder."
-            )
-        if torch.get_default_device().type != "meta":
-            self._build(create_encoder(config.encoder, config.encoder_size))
-
-    def _build(self, encoder: nn.Module) -> None:
-        self.encoder = encoder
-        self.projector = PROJECTORS[self.config.projector](self.config, self.map_shape, self.embedding_size)
-        self.predictor = create_predictor(self.config, self.projector.pose_shape)
-        self.hue_predictor = create_hue_predictor(self.config, self.projector.pose_shape)
-        # Buffers, so that normalising needs no copy to the device.
-        self.pixel_mean = nn.Buffer(255 * torch.tensor(self.config.mean).view(3, 1, 1), persistent=False)
-        self.pixel_std = nn.Buffer(255 * torch.tensor(self.config.std).view(3, 1, 1), persistent=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -115,20 +90,9 @@ class CapsIE(nn.Module):
             return upload_model(folder, repo_id, private=private)
 
     @property
-    def device(self) -> torch.device:
-        return self.pixel_mean.device
-
-    @property
     def transform(self) -> Transform:
         """For a torch Dataset: turns one image into its part of the batch that `forward` takes."""
         return Transform(self.config.image_size, self.config.resize, self.config.mean, self.config.std)
-
-    def normalize(self, pixels: Tensor) -> Tensor:
-        """uint8 (N, S, S, 3) to what `forward` takes: (N, 3, S, S), on the model's device and in its dtype."""
-        if not isinstance(pixels, Tensor) or pixels.dtype != torch.uint8 or pixels.shape[3:] != (3,):
-            raise CapsIEError("normalize takes a uint8 tensor of shape (N, S, S, 3). For other images, call encode.")
-        pixels = pixels.to(self.device, non_blocking=pixels.is_pinned()).permute(0, 3, 1, 2)
-        return (pixels - self.pixel_mean).div_(self.pixel_std)
 
     def forward(self, batch: Tensor) -> Encoding:
         """The differentiable pass, over a normalised (N, 3, S, S) batch."""
@@ -141,14 +105,6 @@ class CapsIE(nn.Module):
         features = self.features(batch)
         invariant, poses = self.head(features)
         return Encoding(features.embedding, cast(Tensor, invariant if self.config.has_capsules else None), poses)
-
-    def features(self, batch: Tensor, *, embed: bool = True) -> Features:
-        """The encoder's part of `forward`. Without `embed`, blocks that only the embedding needs are not run."""
-        return pooled(encoder_features(self.encoder, batch, self.config.blocks, embed=embed), self.config.map_size)
-
-    def head(self, features: Features) -> tuple[Tensor, Tensor]:
-        """The projector's part of `forward`: the invariant and the equivariant output. A baseline may lack either."""
-        return self.projector(*features)
 
     def encode(
         self, images: Images, *, batch_size: int = 64, precision: Precision = "full", crop: bool = False
@@ -188,11 +144,6 @@ class CapsIE(nn.Module):
     ) -> Tensor:
         """(N, h, w) in 0..1: where the object is in the model's square input, which with `crop` is the crop."""
         require_masks(self, "has no masks. Use")
-
-        def foreground(model: CapsIE, batch: Tensor) -> Tensor:
-            parts = model.projector.parts(model.features(batch, embed=False).maps)
-            return parts.foreground.sigmoid().unflatten(1, model.projector.grid)
-
         return self._output(foreground, images, batch_size, precision, crop)
 
     def capsule_maps(

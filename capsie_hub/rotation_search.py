@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.layers.predictors import HypernetworkPredictor, WignerPredictor
+from capsie_hub.layers import predictors
+from capsie_hub.layers.predictors import WignerPredictor
 from capsie_hub.rotations import angle_between, canonical, multiply
 
 MAX_MODES = 64
@@ -55,8 +56,8 @@ def search_rotations(predictor: Predictor, poses_a: Tensor, poses_b: Tensor, *, 
         for start in range(0, len(poses_a), _PAIRS_AT_ONCE):
             rows = slice(start, start + _PAIRS_AT_ONCE)
             a, b = poses_a[rows].float(), poses_b[rows].float()
-            if isinstance(predictor, HypernetworkPredictor):
-                peaks = _solve_linear(predictor, a, b)
+            if isinstance(predictor, predictors.Predictor) and (solved := predictor.solve(a, b)):
+                peaks = RotationModes(*solved)
             else:
                 scorer = _WignerScorer if isinstance(predictor, WignerPredictor) else _Scorer
                 peaks = _find_peaks(scorer(predictor, a, b), modes)  # type: ignore[arg-type]
@@ -113,21 +114,6 @@ class _WignerScorer:
 
     def around(self, pairs: Tensor, centres: Tensor, nudges: Tensor) -> Tensor:
         return (self.correlation[pairs] @ self.matrices(centres).mT).flatten(1) @ self.matrices(nudges).flatten(1).T
-
-
-def _solve_linear(predictor: HypernetworkPredictor, a: Tensor, b: Tensor) -> RotationModes:
-    """A prediction linear in q has one peak, at the least-squares q, or else on the edge w = 0 of the allowed half."""
-    terms = (a.flatten(1) @ predictor.weight.flatten(0, 1).T).view(len(a), 4, -1).cpu().double()
-    terms = normalize(terms, dim=(1, 2))  # type: ignore[arg-type]
-    target = normalize(b.flatten(1)).cpu().double()
-    gram = terms @ terms.mT + 1e-14 * torch.eye(4)
-    overlap = (terms @ target[..., None])[..., 0]
-    free = normalize(torch.linalg.solve(gram, overlap))
-    axis = normalize(torch.linalg.solve(gram[:, :3, :3], overlap[:, :3]))
-    edge = nn.functional.pad(axis, (0, 1), value=1e-6)  # at exactly w = 0 the predictor might flip the sign
-    rotations = normalize(torch.where(free[:, 3:] > 1e-6, free, edge))[:, None]
-    scores = (normalize((rotations @ terms)[:, 0]) * target).sum(1, keepdim=True)
-    return RotationModes(rotations.to(a), scores.to(a))
 
 
 def even_rotations(steps: int) -> Tensor:

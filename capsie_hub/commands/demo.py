@@ -37,7 +37,7 @@ def demo(
     if not overwrite:
         refuse_existing(out)
     if pose or track:
-        from capsie_hub.commands.pose_demo import pose_demo, track_demo
+        from capsie_hub.commands.pose.demo import pose_demo, track_demo
 
         (track_demo if track else pose_demo)(model or POSE_MODEL, out, overwrite=overwrite)
     else:
@@ -48,10 +48,10 @@ def _retrieval_demo(model: str, out: Path, *, overwrite: bool) -> None:
     import torch
 
     from capsie_hub.gallery import Gallery
+    from capsie_hub.images.sheet import Cell, contact_sheet
     from capsie_hub.model import CapsIE
     from capsie_hub.rotations import angle_between, relative
     from capsie_hub.samples import load_samples
-    from capsie_hub.sheet import Cell, contact_sheet
 
     loaded = CapsIE.from_pretrained(model)
     rows: list[list[Cell]] = []

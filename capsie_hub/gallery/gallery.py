@@ -24,11 +24,10 @@ from capsie_hub.gallery.vector_blocks import (
     take_rows,
 )
 from capsie_hub.images import Images
-from capsie_hub.inference import in_eval_mode, model_batches
-from capsie_hub.layers.predictors import comparable
+from capsie_hub.inference.provenance import is_from_another
+from capsie_hub.inference.running import in_eval_mode, model_batches
+from capsie_hub.layers.precision import resolve_device
 from capsie_hub.model import CapsIE, Encoding, checked_model
-from capsie_hub.precision import resolve_device
-from capsie_hub.provenance import is_from_another
 from capsie_hub.rotation_search import search_rotations
 from capsie_hub.rotations import RotationLike, as_quaternions, turn
 from capsie_hub.store.checkpoint import load_model
@@ -144,7 +143,7 @@ class Gallery:
             raise CapsIEError("The gallery is empty. Add images before searching.")
         encoding = self._own(queries, crop) if isinstance(queries, Encoding) else self.model.encode(queries, crop=crop)
         columns = self._checked_columns(encoding)
-        poses = comparable(self.model.predictor, encoding.poses)
+        poses = self.model.comparable(encoding.poses)
         if rotation is None:
             column, targets = "embedding", columns["embedding"]
         else:
@@ -226,7 +225,7 @@ class Gallery:
         """Unit vectors to search. The poses' lengths are kept too, since a predictor need not be linear."""
         columns = {"embedding": normalize(encoding.embedding.detach().to("cpu", torch.float32))}
         if self.model.predictor is not None and encoding.poses is not None:
-            poses = comparable(self.model.predictor, encoding.poses.detach().to("cpu", torch.float32)).flatten(1)
+            poses = self.model.comparable(encoding.poses.detach().to("cpu", torch.float32)).flatten(1)
             columns |= {"poses": normalize(poses), "pose_length": poses.norm(dim=1, keepdim=True)}
         return columns
 

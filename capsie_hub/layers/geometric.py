@@ -5,6 +5,7 @@ harmonics of both. What the part looks like decides only which capsules get its 
 object exactly as the Wigner predictor expects, and nothing about rotation has to be learned.
 """
 
+from collections.abc import Collection
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -14,8 +15,9 @@ from torch.nn.functional import normalize
 
 from capsie_hub.config import NECK_HEAD_WIDTH, ModelConfig
 from capsie_hub.layers.pairs import PairStage
+from capsie_hub.layers.precision import at_least_float32, no_autocast
 from capsie_hub.layers.predictors import harmonics
-from capsie_hub.precision import at_least_float32, no_autocast
+from capsie_hub.layers.projector import CAPSULE_GRID, CELLS, PRIMARY, Projector
 
 CELLS_A_SIDE = 2  # each position of the feature map is divided into 2 x 2 cells
 DESCRIPTOR_SIZE = 48
@@ -44,7 +46,8 @@ class Parts(NamedTuple):
         return torch.cat([weights, self.positions, self.normals, self.descriptors], dim=2)
 
 
-class GeometricProjector(nn.Module):
+class GeometricProjector(Projector):
+    finds_object = True
     routed_activations = False  # for models that were pickled without it
 
     def __init__(self, config: ModelConfig, map_shape: torch.Size, embedding_size: int) -> None:
@@ -153,7 +156,6 @@ class GeometricProjector(nn.Module):
         return self.routed_weights(self.parts(maps)).mT.unflatten(2, self.grid)
 
     def surface_maps(self, maps: Tensor) -> dict[str, Tensor]:
-        """What the cells say of the object's surface, each as (N, h, w, values)."""
         parts = self.parts(maps)
         surfaces = {
             "mask": parts.foreground.sigmoid().unsqueeze(2),
@@ -163,11 +165,22 @@ class GeometricProjector(nn.Module):
         }
         return {name: values.unflatten(1, self.grid) for name, values in surfaces.items()}
 
-    def primary_features(self, maps: Tensor) -> tuple[Tensor, Tensor]:
+    def masks(self, maps: Tensor) -> Tensor:
+        return self.parts(maps).foreground.sigmoid().unflatten(1, self.grid)
+
+    def for_pairs(self, maps: Tensor, embedding: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        parts = self.parts(maps)
+        return *self.route(parts), parts.packed() if hasattr(self, "pairs") else None
+
+    def inner_features(self, maps: Tensor, embedding: Tensor, wanted: Collection[str]) -> dict[str, Tensor]:
+        if not any(name in wanted for name in (PRIMARY, CAPSULE_GRID, CELLS)):
+            return {}
         parts = self.parts(maps)
         seen = parts.foreground.sigmoid()
         values = torch.cat([parts.descriptors, parts.positions, parts.normals], dim=2)
-        return (_shares(seen).unsqueeze(2) * values).sum(1), torch.cat([seen.unsqueeze(2), values], dim=2)
+        pooled = (_shares(seen).unsqueeze(2) * values).sum(1)
+        found = {PRIMARY: pooled, CAPSULE_GRID: torch.cat([seen.unsqueeze(2), values], dim=2)}
+        return found | ({CELLS: parts.packed()} if hasattr(self, "pairs") else {})
 
 
 def _shares(weights: Tensor) -> Tensor:

@@ -5,10 +5,23 @@ import math
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
 from capsie_hub.config import ModelConfig
 from capsie_hub.layers.mlp import mlp
 from capsie_hub.rotations import canonical, to_matrix
+
+
+class Predictor(nn.Module):
+    """What every predictor answers for itself."""
+
+    def comparable(self, poses: Tensor) -> Tensor:
+        """Poses as they should be compared."""
+        return poses
+
+    def solve(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor] | None:
+        """The (N, 1, 4) rotations that best turn poses a into b, and (N, 1) cosines. None if it takes a search."""
+        return None
 
 
 class Hypernetwork(nn.Module):
@@ -25,14 +38,28 @@ class Hypernetwork(nn.Module):
         return (terms * changes.unsqueeze(2)).sum(1).reshape(poses.shape)
 
 
-class HypernetworkPredictor(Hypernetwork):
+class HypernetworkPredictor(Hypernetwork, Predictor):
     """The paper's. The map is odd in q, while q and -q are one rotation."""
 
     def forward(self, poses: Tensor, quaternions: Tensor) -> Tensor:
         return super().forward(poses, canonical(quaternions))
 
+    def solve(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        """A prediction linear in q has one peak: the least-squares q, or else on the allowed half's edge, w = 0."""
+        terms = (a.flatten(1) @ self.weight.flatten(0, 1).T).view(len(a), 4, -1).cpu().double()
+        terms = normalize(terms, dim=(1, 2))  # type: ignore[arg-type]
+        target = normalize(b.flatten(1)).cpu().double()
+        gram = terms @ terms.mT + 1e-14 * torch.eye(4)
+        overlap = (terms @ target[..., None])[..., 0]
+        free = normalize(torch.linalg.solve(gram, overlap))
+        axis = normalize(torch.linalg.solve(gram[:, :3, :3], overlap[:, :3]))
+        edge = nn.functional.pad(axis, (0, 1), value=1e-6)  # at exactly w = 0 the predictor might flip the sign
+        rotations = normalize(torch.where(free[:, 3:] > 1e-6, free, edge))[:, None]
+        scores = (normalize((rotations @ terms)[:, 0]) * target).sum(1, keepdim=True)
+        return rotations.to(a), scores.to(a)
 
-class MLPPredictor(nn.Module):
+
+class MLPPredictor(Predictor):
     """EquiMod's: an MLP on the quaternion and the poses, concatenated."""
 
     def __init__(self, width: int) -> None:
@@ -43,7 +70,7 @@ class MLPPredictor(nn.Module):
         return self.layers(torch.cat([canonical(quaternions), poses.flatten(1)], dim=1)).reshape(poses.shape)
 
 
-class MatrixPredictor(nn.Module):
+class MatrixPredictor(Predictor):
     """EquiCaps': a pose P becomes P R or, if it is 4x4, P [[R, t], [0, 1]], in the object's frame. Nothing to learn."""
 
     def forward(self, poses: Tensor, quaternions: Tensor, translations: Tensor | None = None) -> Tensor:
@@ -52,15 +79,12 @@ class MatrixPredictor(nn.Module):
             rest = rest + axes @ translations[:, None, :, None]
         return torch.cat([axes @ to_matrix(quaternions).unsqueeze(1), rest], dim=-1)
 
-
-def comparable(predictor: nn.Module | None, poses: Tensor) -> Tensor:
-    """Poses as they should be compared. EquiCaps' loss leaves each one's length free, so there it is scaled to 1."""
-    if not isinstance(predictor, MatrixPredictor):
-        return poses
-    return nn.functional.normalize(poses.flatten(-2), dim=-1).reshape(poses.shape)
+    def comparable(self, poses: Tensor) -> Tensor:
+        """EquiCaps' loss leaves each pose's length free, so it is scaled to 1."""
+        return normalize(poses.flatten(-2), dim=-1).reshape(poses.shape)
 
 
-class WignerPredictor(nn.Module):
+class WignerPredictor(Predictor):
     """Turns each 16-value pose as the real spherical harmonics of degree 0 to 3 turn (1 + 3 + 5 + 7). No weights."""
 
     directions: Tensor
@@ -110,7 +134,7 @@ def harmonics(directions: Tensor) -> Tensor:
     return torch.stack([math.sqrt(scale) * polynomial for scale, polynomial in squared_scales_and_polynomials], dim=-2)
 
 
-def create_predictor(config: ModelConfig, pose_shape: tuple[int, ...]) -> nn.Module | None:
+def create_predictor(config: ModelConfig, pose_shape: tuple[int, ...]) -> Predictor | None:
     """The predictor of rotations, if the model has one."""
     if config.predictor == "none" or config.transformation != "rotation":
         return None

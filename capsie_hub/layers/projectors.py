@@ -1,6 +1,6 @@
-"""Projectors: `projector(maps, embedding)` gives the invariant and the equivariant output. Either may be None."""
+"""The paper's projector and the baselines', and the table of all projectors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -10,10 +10,11 @@ from capsie_hub.config import ModelConfig
 from capsie_hub.layers.geometric import GeometricProjector
 from capsie_hub.layers.mlp import mlp
 from capsie_hub.layers.primary import PrimaryCapsules
+from capsie_hub.layers.projector import CAPSULE_GRID, HIDDEN, PRIMARY, Projector
 from capsie_hub.layers.routing import create_router
 
 
-class CapsuleProjector(nn.Module):
+class CapsuleProjector(Projector):
     def __init__(self, config: ModelConfig, map_shape: torch.Size, embedding_size: int) -> None:
         super().__init__()
         channels, height, width = map_shape
@@ -37,18 +38,15 @@ class CapsuleProjector(nn.Module):
         activations, poses = self.primary(maps)
         return self.routing.routed_weights(activations, poses, grid.numel()).mT.unflatten(2, grid)
 
-    def surface_maps(self, maps: Tensor) -> dict[str, Tensor]:
-        """Nothing: learned votes do not say where the object's surface lies."""
-        return {}
-
-    def primary_features(self, maps: Tensor) -> tuple[Tensor, Tensor]:
-        """For probes: the primary poses averaged over the map, and (N, capsules, 1 + pose values) with activations."""
+    def inner_features(self, maps: Tensor, embedding: Tensor, wanted: Collection[str]) -> dict[str, Tensor]:
+        if PRIMARY not in wanted and CAPSULE_GRID not in wanted:
+            return {}
         activations, poses = self.primary(maps)
         pooled = poses.reshape(len(poses), maps.shape[2] * maps.shape[3], -1).mean(1)
-        return pooled, torch.cat([activations.unsqueeze(2), poses], dim=2)
+        return {PRIMARY: pooled, CAPSULE_GRID: torch.cat([activations.unsqueeze(2), poses], dim=2)}
 
 
-class MLPProjector(nn.Module):
+class MLPProjector(Projector):
     """The baselines': an invariant MLP, an equivariant one, both or neither, on the embedding or the map."""
 
     def __init__(self, config: ModelConfig, map_shape: torch.Size, embedding_size: int) -> None:
@@ -67,9 +65,11 @@ class MLPProjector(nn.Module):
     def forward(self, maps: Tensor, embedding: Tensor | None = None) -> tuple[Tensor | None, Tensor | None]:
         return self._through(slice(None), maps, embedding)
 
-    def first_layers(self, maps: Tensor, embedding: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        """For probes: each MLP's values after its first ReLU."""
-        return self._through(slice(3), maps, embedding)
+    def inner_features(self, maps: Tensor, embedding: Tensor, wanted: Collection[str]) -> dict[str, Tensor]:
+        if not any(name in wanted for name in HIDDEN):
+            return {}
+        layers = zip(HIDDEN, self._through(slice(3), maps, embedding), strict=True)  # up to the first ReLU
+        return {name: values for name, values in layers if values is not None}
 
     def _through(self, layers: slice, maps: Tensor, embedding: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
         if self.reads_map:

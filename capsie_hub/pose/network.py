@@ -11,12 +11,12 @@ from timm.models import VisionTransformer
 from torch import Tensor
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.inference import in_eval_mode
+from capsie_hub.inference.running import in_eval_mode
 from capsie_hub.layers.encoders.backbones import encoder_features
 from capsie_hub.layers.encoders.positions import for_any_size
+from capsie_hub.layers.precision import autocast, compute_dtype
 from capsie_hub.model import CapsIE
 from capsie_hub.pose.camera import Photograph, Window
-from capsie_hub.precision import autocast, compute_dtype
 
 BATCH_TOKENS = 1024
 
@@ -34,7 +34,7 @@ class Network:
     def __init__(self, model: CapsIE) -> None:
         encoder: Any = getattr(model.encoder, "_orig_mod", model.encoder)
         is_plain_vit = isinstance(encoder, VisionTransformer) and isinstance(encoder.patch_embed, PatchEmbed)
-        if model.config.projector != "geometric" or not is_plain_vit:
+        if not model.projector.finds_object or not is_plain_vit:
             raise CapsIEError(
                 "This model cannot estimate a mesh's pose, which needs geometric capsules on a vision transformer. "
                 "Use capsie-dino, or a model adapted from it."

@@ -13,8 +13,9 @@ from tqdm import tqdm
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images import Images
+from capsie_hub.layers.precision import resolve_device
+from capsie_hub.layers.projector import CAPSULE_GRID
 from capsie_hub.model import CapsIE, Encoding, checked_model
-from capsie_hub.precision import resolve_device
 from capsie_hub.probe.columns import (
     Columns,
     Period,
@@ -25,7 +26,6 @@ from capsie_hub.probe.columns import (
     stored_targets,
     targets_for,
 )
-from capsie_hub.probe.features import CAPSULE_GRID
 from capsie_hub.probe.fitting import seeded
 from capsie_hub.probe.heads import HeadKind, create_head
 from capsie_hub.probe.inputs import BATCH, extract, read_sides

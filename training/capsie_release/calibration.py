@@ -10,12 +10,12 @@ from torch import Tensor
 from tqdm import tqdm
 
 from capsie_hub import CapsIE, CapsIEError
+from capsie_hub.inference.relative import capsule_rotations, look_at
+from capsie_hub.inference.uncertainty import CALIBRATION_FILE, Calibration, Seen, rotation_cues
 from capsie_hub.probe.fitting import fit, seeded
-from capsie_hub.relative import capsule_rotations, look_at
 from capsie_hub.rotations import angle_between, relative
 from capsie_hub.store.files import atomic_path
 from capsie_hub.store.storage import write_tensors
-from capsie_hub.uncertainty import CALIBRATION_FILE, Calibration, Seen, rotation_cues
 from capsie_train.methods.pair_losses import GUESS_DEGREES, bound_error
 from capsie_train.render import studio_scene
 from capsie_train.render.backgrounds import random_background

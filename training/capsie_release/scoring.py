@@ -83,7 +83,7 @@ def score(
 
 
 def _score_captures(model: CapsIE, captures: Path, stored: dict[str, Any]) -> None:
-    crop = model.config.projector == "geometric"
+    crop = model.projector.finds_object
     results = evaluate_model(model, tasks=list(CAPTURE_TASKS), photographs=captures, crop=crop)
     stored["sets"]["captures"] = results["sets"]["photographs"] | {"crop": crop}
     for key in ("scores", "chance"):

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from capsie_hub.precision import at_least_float32, resolve_device
+from capsie_hub.layers.precision import at_least_float32, resolve_device
 
 TIMEOUT = timedelta(hours=2)  # ranks wait while the first parses meshes or evaluates
 

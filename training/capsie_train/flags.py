@@ -11,7 +11,7 @@ from torch import nn
 from capsie_hub import ModelConfig
 from capsie_hub.cli import setting_of
 from capsie_hub.layers.encoders.backbones import create_encoder
-from capsie_hub.precision import compute_dtype
+from capsie_hub.layers.precision import compute_dtype
 from capsie_train.methods import METHODS, Method
 from capsie_train.options import RunOptions
 from capsie_train.recipe import Recipe, objective_of

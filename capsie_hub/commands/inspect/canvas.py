@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw
 
-from capsie_hub.sheet import caption_font
+from capsie_hub.images.sheet import caption_font
 
 SCALE = 2
 INK = "#1c2430"

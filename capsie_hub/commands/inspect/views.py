@@ -11,8 +11,7 @@ from torch import Tensor
 from capsie_hub.commands.bulk import printable
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images.batches import image_batches
-from capsie_hub.inference import model_batches, run_batches
-from capsie_hub.layers.predictors import comparable
+from capsie_hub.inference.running import model_batches, run_batches
 from capsie_hub.model import CapsIE
 
 PICTURE_SIZE = 224
@@ -54,7 +53,7 @@ def read_views(model: CapsIE, files: Sequence[Path], *, crop: bool) -> Views:
         surfaces = model.projector.surface_maps(features.maps)
         surface_names[:] = surfaces
         maps = model.projector.capsule_maps(features.maps)
-        return [maps, activations, comparable(model.predictor, poses).flatten(1), *surfaces.values()]
+        return [maps, activations, model.comparable(poses).flatten(1), *surfaces.values()]
 
     inputs = [batch.pixels for batch in model_batches(model, files, batch_size=BATCH, crop=crop)]
     sharper = inputs if crop else [batch.pixels for batch in image_batches(files, PICTURE_SIZE, model.config.resize)]

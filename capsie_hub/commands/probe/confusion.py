@@ -7,7 +7,7 @@ from PIL import Image, ImageDraw
 
 from capsie_hub.commands.bulk import printable
 from capsie_hub.images import natural_key
-from capsie_hub.sheet import caption_font
+from capsie_hub.images.sheet import caption_font
 
 MAX_CLASSES = 40
 MAX_NAME = 30  # characters

@@ -7,7 +7,7 @@ from capsie_hub.commands.bulk import cell_text, note, printable, write_csv
 from capsie_hub.errors import CapsIEError
 from capsie_hub.gallery import Hits, Key
 from capsie_hub.images import read_image
-from capsie_hub.sheet import Cell, contact_sheet
+from capsie_hub.images.sheet import Cell, contact_sheet
 from capsie_hub.store.files import atomic_path
 
 SHEET_QUERIES = 50

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.precision import at_least_float32, no_autocast
+from capsie_hub.layers.precision import at_least_float32, no_autocast
 
 TINY = 1e-12  # keeps quotients and their gradients finite when capsules are silent
 SILENCED = 1e-6  # what is left of inputs that are taken away. A router might divide by a pose of zero

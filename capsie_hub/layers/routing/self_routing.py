@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from capsie_hub.layers.precision import at_least_float32
 from capsie_hub.layers.routing.base import TINY, Capsules, Router
 from capsie_hub.layers.routing.votes import sum_votes
-from capsie_hub.precision import at_least_float32
 
 
 class SelfRouting(Router):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Dirichlet, kl_divergence
 
+from capsie_hub.layers.precision import at_least_float32
 from capsie_hub.layers.routing.agreement import (
     UNIT_ENTROPY,
     as_shares,
@@ -16,7 +17,6 @@ from capsie_hub.layers.routing.agreement import (
     normalized_logistic,
 )
 from capsie_hub.layers.routing.base import Capsules, Router
-from capsie_hub.precision import at_least_float32
 
 FIRST_CONCENTRATION = 10.0  # at the prior's 1, a connection's noise is as large as its mean
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from capsie_hub.precision import no_autocast
+from capsie_hub.layers.precision import no_autocast
 
 # Votes held at once. A CPU wants them in cache; a GPU wants few, large kernels.
 CPU_CHUNK_VOTES = 1 << 20

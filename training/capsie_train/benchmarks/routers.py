@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from capsie_hub import CapsIEError
+from capsie_hub.layers.precision import Precision, compute_dtype, resolve_device
 from capsie_hub.layers.routing import ROUTERS
-from capsie_hub.precision import Precision, compute_dtype, resolve_device
 from capsie_train.benchmarks.measure import side_by_side
 from capsie_train.benchmarks.speed import paper_recipe, random_pairs
 from capsie_train.distributed import World

@@ -12,8 +12,8 @@ from torch.nn.functional import normalize
 
 from capsie_hub import CapsIE, CapsIEError, ModelConfig
 from capsie_hub.layers.encoders.backbones import create_encoder
+from capsie_hub.layers.precision import Precision, autocast, compute_dtype, resolve_device
 from capsie_hub.layers.routing import SelfRouting
-from capsie_hub.precision import Precision, autocast, compute_dtype, resolve_device
 from capsie_train.benchmarks.measure import Cost, side_by_side
 from capsie_train.benchmarks.plain import PlainHypernetwork, PlainRouting
 from capsie_train.distributed import World

@@ -10,8 +10,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from capsie_hub import CapsIE, CapsIEError
-from capsie_hub.inference import in_eval_mode
-from capsie_hub.probe.features import CAPSULE_GRID, CELLS, read_features
+from capsie_hub.inference.running import in_eval_mode
+from capsie_hub.layers.projector import CAPSULE_GRID, CELLS
+from capsie_hub.probe.features import read_features
 from capsie_train.data.loading import read_ahead
 from capsie_train.views.view_set import LIGHT_HUE, ViewSet
 

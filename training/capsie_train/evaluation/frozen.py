@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from capsie_hub import CapsIE, ModelConfig
-from capsie_hub.inference import in_eval_mode
+from capsie_hub.inference.running import in_eval_mode
 from capsie_hub.layers.encoders import backbones
 from capsie_hub.probe.features import features_from
 from capsie_train.distributed import World

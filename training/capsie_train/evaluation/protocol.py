@@ -12,8 +12,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from capsie_hub import CapsIE, CapsIEError
-from capsie_hub.inference import require_masks
-from capsie_hub.probe.features import CAPSULE_GRID, CELLS, HIDDEN, INVARIANT
+from capsie_hub.inference.running import require_masks
+from capsie_hub.layers.projector import CAPSULE_GRID, CELLS, HIDDEN
+from capsie_hub.probe.features import INVARIANT
 from capsie_train.data.sources import open_views
 from capsie_train.distributed import World, join_world
 from capsie_train.evaluation.cache import cached_features, model_key

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from capsie_hub import CapsIE, CapsIEError, Encoding
 from capsie_hub.layers.encoders.backbones import Features
+from capsie_hub.layers.precision import at_least_float32, autocast, compute_dtype
 from capsie_hub.layers.routing import routing_penalty
-from capsie_hub.precision import at_least_float32, autocast, compute_dtype
 from capsie_train.methods.batches import Batch
 from capsie_train.recipe import Objective, Recipe, objective_of
 

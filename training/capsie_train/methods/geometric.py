@@ -8,7 +8,7 @@ from torch import Tensor
 from capsie_hub import CapsIE, Encoding
 from capsie_hub.layers.encoders.backbones import Features
 from capsie_hub.layers.geometric import Parts
-from capsie_hub.precision import no_autocast
+from capsie_hub.layers.precision import no_autocast
 from capsie_train.methods import losses, part_losses
 from capsie_train.methods.base import Terms
 from capsie_train.methods.batches import Batch

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from capsie_hub import CapsIE
+from capsie_hub.inference.uncertainty import COVERAGE, likeness
 from capsie_hub.rotation_search import search_rotations
 from capsie_hub.rotations import angle_between, relative
-from capsie_hub.uncertainty import COVERAGE, likeness
 from capsie_train.methods.batches import Batch
 from capsie_train.views.view_set import MASK
 

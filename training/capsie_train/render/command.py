@@ -9,7 +9,7 @@ from typing import Literal
 from tqdm import tqdm
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.sheet import contact_sheet
+from capsie_hub.images.sheet import contact_sheet
 from capsie_hub.store.files import atomic_path
 from capsie_train.render import output
 from capsie_train.render.live import Settings

@@ -17,7 +17,7 @@ import torch
 from safetensors.torch import load, save
 
 from capsie_hub import CapsIE, CapsIEError
-from capsie_hub.precision import autocast, compute_dtype
+from capsie_hub.layers.precision import autocast, compute_dtype
 from capsie_hub.store.files import atomic_path, cache_folder
 from capsie_train.data.loading import read_ahead
 from capsie_train.evaluation.cache import weights_key

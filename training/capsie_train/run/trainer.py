@@ -10,7 +10,7 @@ from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from capsie_hub.precision import compute_dtype
+from capsie_hub.layers.precision import compute_dtype
 from capsie_train.distributed import GlobalBatchNorm, World
 from capsie_train.methods import Method
 from capsie_train.methods.batches import Batch

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from capsie_hub.probe.features import CAPSULE_GRID
+from capsie_hub.layers.projector import CAPSULE_GRID
 from capsie_hub.probe.fitting import fit, seeded
 from capsie_hub.probe.heads import HeadKind, head_for
 from capsie_hub.probe.targets import r2, top1

@@ -8,12 +8,11 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from capsie_hub import CapsIE
-from capsie_hub.layers.predictors import comparable
-from capsie_hub.probe.features import CELLS
-from capsie_hub.relative import capsule_rotations, rotations_between
+from capsie_hub.inference.relative import capsule_rotations, rotations_between
+from capsie_hub.inference.uncertainty import Seen
+from capsie_hub.layers.projector import CELLS
 from capsie_hub.rotation_search import RotationModes
 from capsie_hub.rotations import angle_between, relative, to_matrix
-from capsie_hub.uncertainty import Seen
 from capsie_train.evaluation.features import Features
 from capsie_train.evaluation.metrics import mean_rotation_distance, nearest_payoff, rank_scores, rotation_distances
 from capsie_train.evaluation.tasks.scores import Score, Scores, Unsupported
@@ -45,13 +44,13 @@ def moderate_turns(features: Features) -> Tensor:
 
 
 def observed_poses(model: CapsIE, features: Features, rows: Tensor) -> Tensor:
-    return comparable(model.predictor, features.take("poses", rows).unflatten(1, model.projector.pose_shape))
+    return model.comparable(features.take("poses", rows).unflatten(1, model.projector.pose_shape))
 
 
 def predicted_poses(model: CapsIE, features: Features, pairs: Tensor) -> Tensor:
     first, second = features.take("rotations", pairs).unbind(1)
     turns = relative(first, second, model.config.frame)
-    return comparable(model.predictor, model.predict(observed_poses(model, features, pairs[:, 0]), turns))
+    return model.comparable(model.predict(observed_poses(model, features, pairs[:, 0]), turns))
 
 
 def view_similarities(model: CapsIE, features: Features, pairs: Tensor) -> Tensor:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from capsie_hub import CapsIE, CapsIEError
-from capsie_hub.probe.features import CAPSULE_GRID, CELLS, HIDDEN, INVARIANT
+from capsie_hub.layers.projector import CAPSULE_GRID, CELLS, HIDDEN
+from capsie_hub.probe.features import INVARIANT
 from capsie_train.evaluation.features import HALVES, Features, array_shapes
 from capsie_train.evaluation.presets import Preset
 from capsie_train.evaluation.tasks.invariance import capsules_in_use, identity, one_shot_identity

@@ -3,9 +3,9 @@
 import torch
 
 from capsie_hub import CapsIE
-from capsie_hub.relative import rotations_between
+from capsie_hub.inference.relative import rotations_between
+from capsie_hub.inference.uncertainty import COVERAGE, picture_contrast
 from capsie_hub.rotations import angle_between, relative
-from capsie_hub.uncertainty import COVERAGE, picture_contrast
 from capsie_train.evaluation.features import Features
 from capsie_train.evaluation.metrics import area_under_curve
 from capsie_train.evaluation.tasks.retrieval import seen_pairs

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from capsie_hub import CapsIE, CapsIEError, Encoding
-from capsie_hub.layers.predictors import comparable
 from capsie_hub.rotations import to_matrix
 from capsie_train.methods import losses
 from capsie_train.methods.base import Terms
@@ -23,9 +22,9 @@ class EquiCaps(PairMethod):
     def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
         assert model.predictor is not None
         weights = self.objective
-        poses = comparable(model.predictor, outputs.poses)
+        poses = model.comparable(outputs.poses)
         shifts = translation_change(batch) if model.config.pose_size == 4 else None
-        predicted = comparable(model.predictor, model.predictor(poses[:, 0], rotation_change(batch, "object"), shifts))
+        predicted = model.comparable(model.predictor(poses[:, 0], rotation_change(batch, "object"), shifts))
         return {
             **activation_terms(outputs.activations, weights, batch.progress),
             "equivariance": (weights.equivariance, losses.squared_error(predicted, poses[:, 1])),

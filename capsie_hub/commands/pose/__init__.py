@@ -1,0 +1,146 @@
+"""`capsie pose`"""
+
+from contextlib import ExitStack, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import tyro
+
+from capsie_hub.errors import CapsIEError
+from capsie_hub.store.files import locked, refuse_existing
+
+if TYPE_CHECKING:
+    from capsie_hub.pose.found import Pose
+
+POSE_MODEL = "capsie-dino"
+Four = tuple[float, float, float, float]
+
+
+def pose(
+    mesh: Path,
+    images: list[Path],
+    /,
+    *,
+    box: Annotated[tuple[Four, ...], tyro.conf.UseAppendAction, tyro.conf.arg(metavar="X0 Y0 X1 Y1")] = (),
+    mask: Path | None = None,
+    intrinsics: Annotated[Four | None, tyro.conf.arg(metavar="FX FY CX CY")] = None,
+    camera: Path | None = None,
+    depth: Path | None = None,
+    depth_scale: float | None = None,
+    track: bool = False,
+    all: bool = False,
+    fast: bool = False,
+    distance: Annotated[tuple[float, float] | None, tyro.conf.arg(metavar="NEAR FAR")] = None,
+    colour: str | None = None,
+    up: str | None = None,
+    symmetries: Path | None = None,
+    out: Path | None = None,
+    overlay: Path | None = None,
+    save: Path | None = None,
+    model: str | None = None,
+    device: str = "cpu",
+    skip_unreadable: bool = False,
+    overwrite: bool = False,
+) -> None:
+    """Estimate the rotation and translation of a mesh in photographs, in the mesh file's own frame and units.
+
+    Args:
+        mesh: A mesh or CAD file, or the folder of a saved estimator. More of them may follow.
+        images: Image files or folders, or one video.
+        box: Left, top, right and bottom of the object in every picture. Repeat it for several instances, or once for
+            each mesh. Without a box or a mask, the object is searched for.
+        mask: An image that is white on the object, or a folder of them, named as the pictures are.
+        intrinsics: The camera, in pixels. Without it the EXIF focal length or a guess gives an approximate distance.
+        camera: In place of --intrinsics, a calibration file of OpenCV or ROS, with the lens's distortion.
+        depth: A 16-bit PNG, TIFF or .npy file aligned with the picture, or a folder with one for each picture.
+        depth_scale: The mesh's units in one unit of the depth files, such as 0.001 for millimetres and a mesh in
+            metres. By default 1.
+        track: Follow the object from frame to frame, starting from --box or a search. This is far faster.
+        all: Find every instance in each picture, and not only the best.
+        fast: Trade some accuracy for speed, with SearchSettings.fast().
+        distance: The nearest and the furthest that the object can be, in the mesh's units.
+        colour: The object's one colour, in place of the mesh's own: a name, or a code such as '#e0a020'.
+        up: The mesh's axis that points up, if the object always stands that way: such as z, or --up=-y.
+        symmetries: BOP's models_info.json, for meshes named as in obj_000007.ply, or a file with one such entry.
+        out: A JSON or CSV file for the poses. If the command is interrupted, repeating it resumes the work.
+        overlay: A folder or an MP4 file, for copies of the pictures with the mesh's outline and axes.
+        save: A folder in which to keep the prepared estimator, to give in place of the mesh next time.
+        model: A zoo name, a folder or a Hub id. By default capsie-dino.
+        device: Such as cpu, cuda or auto.
+        skip_unreadable: Report unreadable pictures, and those whose own mask or depth is unusable, and go on.
+        overwrite: Replace files that exist.
+    """
+    from tqdm import tqdm
+
+    from capsie_hub.commands.bulk import note, printable
+    from capsie_hub.commands.pose import checks, footage
+    from capsie_hub.commands.pose.results import Record, Results, journal_path
+    from capsie_hub.commands.pose.search import Search, load_estimators, split_meshes
+
+    meshes, images = split_meshes(mesh, images)
+    flags: dict[str, Any] = {"box": box, "mask": mask, "intrinsics": intrinsics, "camera": camera, "track": track}
+    flags |= {"all": all, "depth": depth, "depth_scale": depth_scale, "distance": distance}
+    flags |= {"colour": colour, "up": up, "symmetries": symmetries, "fast": fast}
+    checks.check_flags(meshes, **flags, model=model, save=save)
+    files = footage.named_files(images, overlay, mask, depth)
+    video = files[0] if footage.is_video(files[0]) else None
+    if video and skip_unreadable:
+        raise CapsIEError("--skip-unreadable passes over pictures, and cannot mend a video. Leave it out.")
+    frames = footage.frames_to_check(files, mask, depth)
+    inputs = {*meshes, camera, symmetries, *(path for one in frames for path in (one.file, one.mask, one.depth))}
+    drawn = footage.overlays_at_stake(overlay, files) if overlay else []
+    journal = journal_path(output) if (output := out or overlay) else None
+    may_resume = bool(journal and journal.exists())
+    checks.check_outputs(set(filter(None, inputs)), out, overlay, drawn, save, overwrite=overwrite or may_resume)
+
+    with ExitStack() as stack:
+        if journal and output:
+            stack.enter_context(locked(journal, output))  # which also shows that its folder can be written to
+        frames = checks.usable_frames(frames, box, camera or intrinsics, skip_unreadable=skip_unreadable)
+        estimators = load_estimators(meshes, model or POSE_MODEL, device, symmetries, fast=fast, up=up, colour=colour)
+        scale = (depth_scale or 1) if depth else None
+        search = Search(estimators, meshes, box, camera or intrinsics, scale, distance, track, all)
+        results = Results(out, journal, str(mesh), search.fingerprint(flags), frames, [overlay, save])
+        stack.enter_context(results)
+        if not overwrite and not results.resumed:
+            checks.refuse_stale(journal, [*filter(None, [out]), *drawn])
+        if not overwrite and not results.began(overlay):
+            for path in drawn:
+                refuse_existing(path)
+        if results.resumed:
+            note(f"Resuming an interrupted run, with the poses of its first {results.resumed} frames.")
+
+        source = footage.video_frames(video, mask, depth) if video else frames
+        remaining = (one for one in stack.enter_context(tqdm(source, unit="frame", disable=None, leave=False)))
+        with footage.overlay_writer(overlay, files) if overlay else nullcontext() as write_overlay:
+            last = None
+            records: list[Record] = []
+            for records, last in zip(results.earlier(), remaining, strict=False):
+                if write_overlay:
+                    write_overlay(last, search.overlay(last, records))
+            for frame, findings in search.findings(remaining, last, records):
+                previous, records = records, [finding.record(frame) for finding in findings]
+                results.add(frame, records)
+                is_news = [one["found"] for one in previous] != [one["found"] for one in records]
+                for finding in findings if is_news or not (track and out) else ():
+                    tqdm.write(printable(f"{frame.label}{search.label(finding)}: {describe(finding.pose)}"))
+                if write_overlay:
+                    write_overlay(frame, search.overlay(frame, records))
+        if save:  # last, or a run that fails at its first frame would leave it in the way
+            estimators[mesh].save(save, overwrite=overwrite or results.began(save))
+        results.finish()
+    for remark in results.remarks():
+        note(remark)
+    if written := [str(path) for path in (out, overlay, save) if path]:
+        print(printable(f"Wrote {', '.join(written)}"))
+
+
+def describe(found: "Pose | None") -> str:
+    if found is None:
+        return "not found"
+    rotation = " ".join(f"{value:+.4f}" for value in found.rotation)
+    translation = " ".join([*(f"{value:+.5g}" for value in found.translation), *filter(None, [found.unit_name])])
+    text = f"rotation xyzw {rotation}, translation {translation}, confidence {found.confidence:.2f}"
+    if not found.is_confident:
+        return f"not found: the object is absent, or the best guess is probably wrong ({text})"
+    return f"{text} (other poses that fit about as well: {len(found.alternatives)})" if found.alternatives else text

@@ -1,0 +1,1 @@
+"""What the model's calls do with an `Architecture`. Nothing here imports `CapsIE`."""

@@ -1,0 +1,63 @@
+"""An encoder, a projector and a predictor, put together from a config."""
+
+import torch
+from torch import Tensor, nn
+
+from capsie_hub.config import MAX_PARAMETERS, ModelConfig
+from capsie_hub.errors import CapsIEError
+from capsie_hub.layers.encoders.backbones import Features, create_encoder, encoder_features, pooled, trial_features
+from capsie_hub.layers.predictors import create_hue_predictor, create_predictor
+from capsie_hub.layers.projectors import PROJECTORS
+
+
+class Architecture(nn.Module):
+    """The layers of a `CapsIE`, without its calls for users' images and files."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        with torch.device("meta"):  # learn the sizes before any memory is taken
+            encoder = create_encoder(config.encoder, config.encoder_size)
+            trial = trial_features(encoder, config.encoder, config.image_size, config.blocks)
+            self.map_shape = pooled(trial, config.map_size).maps.shape[1:]
+            self.embedding_size = trial.embedding.shape[1]
+            self._build(encoder)
+        if (count := sum(parameter.numel() for parameter in self.parameters())) > MAX_PARAMETERS:
+            raise CapsIEError(
+                f"This config needs {count:,} parameters, over the limit of {MAX_PARAMETERS:,}. "
+                "Lower capsules or image_size, or choose a smaller encoder."
+            )
+        if torch.get_default_device().type != "meta":
+            self._build(create_encoder(config.encoder, config.encoder_size))
+
+    def _build(self, encoder: nn.Module) -> None:
+        self.encoder = encoder
+        self.projector = PROJECTORS[self.config.projector](self.config, self.map_shape, self.embedding_size)
+        self.predictor = create_predictor(self.config, self.projector.pose_shape)
+        self.hue_predictor = create_hue_predictor(self.config, self.projector.pose_shape)
+        # Buffers, so that normalising needs no copy to the device.
+        self.pixel_mean = nn.Buffer(255 * torch.tensor(self.config.mean).view(3, 1, 1), persistent=False)
+        self.pixel_std = nn.Buffer(255 * torch.tensor(self.config.std).view(3, 1, 1), persistent=False)
+
+    @property
+    def device(self) -> torch.device:
+        return self.pixel_mean.device
+
+    def normalize(self, pixels: Tensor) -> Tensor:
+        """uint8 (N, S, S, 3) to what `forward` takes: (N, 3, S, S), on the model's device and in its dtype."""
+        if not isinstance(pixels, Tensor) or pixels.dtype != torch.uint8 or pixels.shape[3:] != (3,):
+            raise CapsIEError("normalize takes a uint8 tensor of shape (N, S, S, 3). For other images, call encode.")
+        pixels = pixels.to(self.device, non_blocking=pixels.is_pinned()).permute(0, 3, 1, 2)
+        return (pixels - self.pixel_mean).div_(self.pixel_std)
+
+    def features(self, batch: Tensor, *, embed: bool = True) -> Features:
+        """The encoder's part of `forward`. Without `embed`, blocks that only the embedding needs are not run."""
+        return pooled(encoder_features(self.encoder, batch, self.config.blocks, embed=embed), self.config.map_size)
+
+    def head(self, features: Features) -> tuple[Tensor, Tensor]:
+        """The projector's part of `forward`: the invariant and the equivariant output. A baseline may lack either."""
+        return self.projector(*features)
+
+    def comparable(self, poses: Tensor) -> Tensor:
+        """Poses as the predictor's loss compares them."""
+        return poses if self.predictor is None else self.predictor.comparable(poses)

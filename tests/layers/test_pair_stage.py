@@ -1,0 +1,151 @@
+"""What the recipe dino-224 adds to the geometric head: a pair stage, routed activations, full positions and growing."""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import timm
+import torch
+from torch.nn.functional import interpolate, normalize
+
+from capsie_hub import CapsIE, CapsIEError
+from capsie_hub.layers.pairs import PairStage
+from capsie_hub.rotations import angle_between, inverse, multiply, relative, to_matrix
+from capsie_hub.samples import load_samples
+from capsie_release.checkpoints import restore
+from capsie_train.methods.pair_losses import bound_error
+from capsie_train.run.growing import grow_head
+from helpers.tiny import random_images, skip_offline, tiny_config, tiny_model
+
+GEOMETRIC = {"encoder": "test_vit", "blocks": (1, 2), "projector": "geometric", "projector_width": 32, "capsules": 6}
+IMAGES = random_images(4)
+
+
+@pytest.fixture(scope="module")
+def model():
+    model = tiny_model(**GEOMETRIC, full_positions=True, routed_activations=True, pair_layers=1)
+    torch.nn.init.normal_(model.projector.pairs.answer, std=0.1)
+    return model
+
+
+def about(axes, degrees):
+    halves = torch.deg2rad(degrees).unsqueeze(1) / 2
+    return torch.cat([normalize(axes) * halves.sin(), halves.cos()], dim=1)
+
+
+def two_views_of_a_dome(places, count):
+    """Exact parts of both views, the true rotation, and half of it, as capsules would answer."""
+    axes = torch.randn(count, 3) * torch.tensor([1, 1, 0])
+    degrees = 10 + 40 * torch.rand(count)
+    normals = torch.cat([0.6 * places[:, :2], -(1 - 0.36 * places.square().sum(1, keepdim=True)).sqrt()], dim=1)
+    directions = normalize(torch.randn(48, 3, generator=torch.Generator().manual_seed(0)))
+    views = []
+    for turn in (about(axes, 0 * degrees), about(axes, degrees)):
+        descriptors = normalize((2 * normals @ to_matrix(turn) @ directions.T).sin(), dim=2)
+        seen = torch.cat([torch.ones(len(places), 2), normals / 0.6, normals], dim=1)
+        views.append(torch.cat([seen.expand(count, -1, -1), descriptors], dim=2))
+    return *views, about(axes, degrees), about(axes, degrees * (0.3 + 0.4 * torch.rand(count)))
+
+
+def test_the_stage_learns_to_complete_a_turn(model):
+    torch.manual_seed(0)
+    stage = PairStage(1, model.projector.places)
+
+    def errors(count):
+        a, b, truth, guess = two_views_of_a_dome(stage.places, count)
+        return angle_between(stage.both_ways(a, b, guess, torch.ones(count, 2))[0], truth)
+
+    assert errors(64).median() > 10
+    optimizer = torch.optim.Adam(stage.parameters(), 2e-3)
+    for _ in range(40):
+        optimizer.zero_grad()
+        errors(12).mean().backward()
+        optimizer.step()
+    assert errors(64).median() < 5
+
+
+@torch.no_grad()
+def test_rolling_a_view_rolls_the_answer(model):
+    torch.manual_seed(0)
+    stage = model.projector.pairs
+    a, b, _, guess = two_views_of_a_dome(stage.places, 3)
+    roll = about(torch.tensor([[0.0, 0, 1]]), torch.tensor([90.0])).expand(3, 4)
+    rolled = b.unflatten(1, (4, 4)).rot90(-1, (1, 2)).flatten(1, 2).clone()
+    rolled[..., 2:8] = (rolled[..., 2:8].unflatten(2, (2, 3)) @ to_matrix(roll[0]).T).flatten(2)
+    plain, bounds = stage.both_ways(a, b, guess, torch.ones(3, 2))
+    turned, same = stage.both_ways(a, rolled, multiply(roll, guess), torch.ones(3, 2))
+    assert angle_between(turned, multiply(roll, plain)).max() < 0.01 < angle_between(plain, guess).min()
+    torch.testing.assert_close(same, bounds, atol=0.01, rtol=0)
+
+
+def test_relative_rotation_is_corrected_in_every_form_of_the_call(model, tmp_path):
+    model = CapsIE.from_pretrained(model.save_pretrained(tmp_path))
+    best = model.relative_rotation(IMAGES[0], IMAGES)
+    found = model.relative_rotation(IMAGES, IMAGES[0], modes=3)
+    assert angle_between(best, inverse(found.rotations[:, 0])).max() < 0.5
+    assert best[0, 3] > 0.99999 and ((found.uncertainty > 0) & (found.uncertainty < 180)).all()
+    assert model.relative_rotation(IMAGES[:0], IMAGES[0], modes=2).uncertainty.shape == (0,)
+
+    poses = model.poses(IMAGES)
+    torch.nn.init.zeros_(model.projector.pairs.answer)
+    assert angle_between(model.relative_rotation(IMAGES[0], IMAGES), best)[1:].min() > 0.5
+    assert model.poses(IMAGES).equal(poses)
+
+
+def test_a_bound_is_best_at_the_quantile():
+    errors = torch.arange(100.0)
+    assert bound_error(errors.unsqueeze(1), errors).mean(1).argmin() in (67, 68)
+
+
+@torch.no_grad()
+def test_activations_are_the_weight_routed_to_each_capsule(model):
+    parts = model.projector.parts(model.features(model.normalize(torch.from_numpy(IMAGES))).maps)
+    torch.testing.assert_close(model.activations(IMAGES), model.projector.routed_weights(parts).sum(1))
+    torch.testing.assert_close(model.activations(IMAGES).sum(1), torch.ones(4))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("size", [32, 48])
+def test_full_positions_are_resampled_once_without_antialiasing(model, size):
+    plain = timm.create_model("test_vit", num_classes=0, img_size=size).eval()
+    weights = model.encoder.state_dict()
+    first, grid = weights["pos_embed"].split([1, 100], dim=1)
+    grid = interpolate(grid.mT.unflatten(2, (10, 10)), size // 16, mode="bicubic", antialias=False)
+    plain.load_state_dict(weights | {"pos_embed": torch.cat([first, grid.flatten(2).mT], dim=1)})
+    batch = model.normalize(torch.from_numpy(random_images(2, size)))
+    torch.testing.assert_close(model.encoder(batch), plain(batch))
+    with pytest.raises(CapsIEError, match="plain vision transformer"):
+        CapsIE(tiny_config(full_positions=True))
+
+
+def test_a_grown_head_starts_with_the_poses_of_its_source():
+    source = tiny_model(**GEOMETRIC)
+    grown = CapsIE(replace(source.config, blocks=(1, 2, 3), neck_layers=3, pair_layers=1)).eval()
+    grown.encoder = copy.deepcopy(source.encoder)
+    grow_head(grown, source)
+    torch.testing.assert_close(grown.encode(IMAGES)[1:], source.encode(IMAGES)[1:], atol=1e-3, rtol=0)
+    grow_head(CapsIE(replace(source.config, image_size=64)), source)
+    with pytest.raises(CapsIEError, match="--grows-from None"):
+        grow_head(CapsIE(replace(source.config, capsules=5)), source)
+
+
+@pytest.fixture(scope="module")
+def kept(tmp_path_factory):
+    skip_offline(restore, folder := tmp_path_factory.mktemp("kept"))
+    return CapsIE.from_pretrained(folder)
+
+
+def test_the_kept_head_turns_near_views_of_an_unseen_chair(kept):
+    chair = load_samples()["chair"]
+    rotations = torch.from_numpy(chair.rotations)
+    apart, nearest = (values[:, 1] for values in angle_between(rotations[:8, None], rotations).topk(2, largest=False))
+    found = kept.relative_rotation(chair.images[:8], chair.images[nearest])
+    errors = angle_between(found, relative(rotations[:8], rotations[nearest], "camera"))
+    assert errors.median() < min(20, 0.7 * apart.median())
+
+
+@pytest.mark.xfail(reason="Training shows no noise, and this head sees an object in it.", strict=True)
+def test_the_kept_head_doubts_noise(kept):
+    noise = np.random.default_rng(0).integers(256, size=(2, 224, 224, 3), dtype=np.uint8)
+    assert kept.relative_rotation(noise[0], noise[1], modes=1).uncertainty > 45

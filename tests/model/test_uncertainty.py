@@ -1,0 +1,76 @@
+"""The zoo's models say when two pictures do not settle the rotation between them."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from capsie_hub import CapsIE, list_models
+from capsie_hub.cli import main
+from capsie_hub.rotations import angle_between, relative
+from capsie_hub.samples import load_samples
+from capsie_train.render.builtin.shapes import build_shape
+from capsie_train.render.turntable import turntable_views
+from helpers.tiny import random_images, skip_offline, tiny_model
+
+SAMPLES = load_samples()
+CHAIR = SAMPLES["chair"]
+
+
+@pytest.fixture(scope="module", params=list_models())
+def model(request):
+    return skip_offline(CapsIE.from_pretrained, request.param)
+
+
+def uncertainty(model, a, b):
+    return model.relative_rotation(a, b, modes=1).uncertainty
+
+
+def test_blank_pictures_are_uncertain(model):
+    blanks = [np.full((80, 80, 3), value, np.uint8) for value in (0, 128, 255, (30, 90, 200))]
+    assert uncertainty(model, blanks, blanks).min() > 45
+    assert uncertainty(model, blanks, CHAIR.images[0]).min() > 45
+
+
+def test_unrelated_objects_are_uncertain(model):
+    firsts = [sample.images[0] for sample in SAMPLES.values()]
+    assert uncertainty(model, firsts, firsts[1:] + firsts[:1]).min() > 45
+
+
+def test_a_plain_turned_can_is_uncertain(model):
+    turns = np.array([0, 40])
+    cans = [turntable_views(build_shape("can", seed), turns, 112, np.random.default_rng(seed)) for seed in range(4)]
+    assert uncertainty(model, *np.stack([views.images for views in cans], axis=1)).min() > 30
+
+
+def test_near_views_are_certain_and_right(model):
+    rotations = torch.from_numpy(CHAIR.rotations)
+    nearest = angle_between(rotations[:8, None], rotations).topk(2, largest=False).indices[:, 1]
+    found = model.relative_rotation(CHAIR.images[:8], CHAIR.images[nearest], modes=1)
+    errors = angle_between(found.rotations[:, 0], relative(rotations[:8], rotations[nearest], "camera"))
+    assert errors.median() < 20
+    assert found.uncertainty.median() < 30
+    assert uncertainty(model, CHAIR.images[:8], CHAIR.images[:8]).max() < 30
+
+
+def test_the_result_still_unpacks_in_two_and_pickles_whole():
+    found = tiny_model().relative_rotation(random_images(1), random_images(3), modes=2)
+    rotations, scores = copied = pickle.loads(pickle.dumps(found))
+    assert rotations.shape == (3, 2, 4) and scores.shape == (3, 2)
+    assert copied.uncertainty.shape == (3,) and copied.uncertainty.equal(found.uncertainty)
+    assert tiny_model().relative_rotation([], [], modes=2).uncertainty.shape == (0,)
+
+
+def test_another_predictor_has_no_uncertainty():
+    assert uncertainty(tiny_model(predictor="hypernetwork"), random_images(2), random_images(2)).isnan().all()
+
+
+def test_the_command_says_it_in_words(tmp_path, capsys):
+    Image.new("RGB", (64, 64), "white").save(blank := tmp_path / "blank.png")
+    Image.fromarray(CHAIR.images[0]).save(chair := tmp_path / "chair.png")
+    main(["rotation", str(blank), str(blank)])
+    assert "This answer is uncertain" in capsys.readouterr().out
+    main(["rotation", str(chair), str(chair)])
+    assert "uncertain" not in (printed := capsys.readouterr().out) and "probably below" in printed

@@ -1,0 +1,186 @@
+"""`refine`, `track`, `estimate_all`, depth and symmetries."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import trimesh
+from PIL import Image
+from scipy.spatial.transform import Rotation
+
+from capsie_hub import CapsIE, CapsIEError, PoseEstimator, SearchSettings
+from capsie_hub.mesh import TriangleMesh, render
+from capsie_hub.pose.camera import degrees_between, rigid
+from capsie_hub.pose.depth import read_depth
+from capsie_train.benchmarks import tracking
+from helpers.pose_samples import INTRINSICS, SIZE, bracket, placed, tiny_model
+from helpers.tiny import skip_offline
+
+QUICK = SearchSettings(looks=2, candidates=3, place_candidates=1, finalists=1, rounds=1, frame_tokens=300, windows=4)
+WALL = np.kron(np.random.default_rng(0).integers(90, 170, (15, 20, 3), np.uint8), np.ones((16, 16, 1), np.uint8))
+POSE = placed(2, (-40, 0, 330))
+HALF_TURN = np.diag([-1.0, -1, 1, 1])
+
+
+@pytest.fixture(scope="module")
+def estimator():
+    return PoseEstimator(skip_offline(CapsIE.from_pretrained, "capsie-dino"), bracket(), templates=16, settings=QUICK)
+
+
+@pytest.fixture(scope="module")
+def untrained():
+    return PoseEstimator(tiny_model(), bracket(), templates=2, settings=QUICK)
+
+
+def scene(*poses, mesh=None):
+    """A picture and its depth, with 1 mm of noise and some holes."""
+    image, depth = WALL.copy(), np.full(SIZE[::-1], 600.0)
+    for pose in poses:
+        view = render(mesh or bracket(), pose, INTRINSICS, SIZE)
+        shown = view.mask & (view.depth < depth)
+        image[shown], depth[shown] = view.image[shown], view.depth[shown]
+    rng = np.random.default_rng(1)
+    return image, np.where(rng.random(depth.shape) < 0.1, np.nan, depth + rng.normal(size=depth.shape))
+
+
+def nudged(pose, degrees, shift):
+    turn = Rotation.from_rotvec(degrees * np.array([0.6, 0.8, 0]), degrees=True).as_matrix()
+    return rigid(turn @ pose[:3, :3], pose[:3, 3] + shift)
+
+
+def is_near(found, truth, degrees, millimetres):
+    distance = np.linalg.norm(found.translation - truth[:3, 3])
+    return degrees_between(found.matrix, truth) < degrees and distance < millimetres
+
+
+def test_a_track_holds_says_when_the_object_is_gone_and_finds_it_again(estimator):
+    path = [nudged(POSE, 4 * step, (6 * step, 0, 0)) for step in range(6)]
+    elsewhere = nudged(path[-1], 0, (70, 30, 0))
+    truths = [*path, None, elsewhere, elsewhere]
+    read = []
+
+    def camera():
+        for truth in truths:
+            read.append(truth)
+            yield WALL if truth is None else scene(truth)[0]
+
+    poses = []
+    for found in estimator.track(camera(), pose=POSE, intrinsics=INTRINSICS):
+        poses.append(found)
+        assert len(read) == len(poses)
+    assert all(
+        is_near(found, truth, 3, 10) and found.confidence > 0.5 for found, truth in zip(poses[:6], path, strict=True)
+    )
+    assert poses[6].confidence < 0.5
+    assert is_near(poses[-1], elsewhere, 5, 15) and poses[-1].confidence > 0.5
+
+
+def test_refining_with_depth_corrects_the_distance_behind_something_nearer(estimator):
+    image, depth = scene(POSE)
+    image[:, 118:128], depth[:, 118:128] = 20, 250
+    found = estimator.refine(image, nudged(POSE, 8, (0, 0, 30)), intrinsics=INTRINSICS, depth=depth)
+    assert is_near(found, POSE, 1, 1) and found.confidence > 0.9
+
+
+def test_a_poster_of_the_object_is_not_confident_with_depth(estimator):
+    image, _ = scene(POSE)
+    assert estimator.refine(image, POSE, intrinsics=INTRINSICS).confidence > 0.9
+    assert estimator.refine(image, POSE, intrinsics=INTRINSICS, depth=np.full(SIZE[::-1], 330.0)).confidence < 0.5
+
+
+def test_every_instance_is_found_once(estimator):
+    truths = [POSE, placed(5, (70, 30, 380))]
+    image, depth = scene(*truths)
+    found = estimator.estimate_all(image, intrinsics=INTRINSICS, depth=depth)
+    assert len(found) == 2 and found[0].confidence >= found[1].confidence
+    assert all(any(is_near(one, truth, 2, 1.5) for one in found) for truth in truths)
+
+
+def test_depth_reads_alike_from_files_and_arrays(tmp_path):
+    depth = np.array([[0, 400, 70], [1000, 65535, 300]], np.uint16)
+    Image.fromarray(depth).save(tmp_path / "depth.png")
+    np.save(tmp_path / "depth.npy", np.where(depth, depth, np.nan))
+    tensor = torch.from_numpy(np.where(depth, depth, np.inf))[None]
+    for source in (tmp_path / "depth.png", tmp_path / "depth.npy", depth[..., None], tensor, Image.fromarray(depth)):
+        assert np.array_equal(read_depth(source), depth)
+
+
+@pytest.mark.parametrize(
+    ("depth", "cause"),
+    [
+        (np.full((240, 320), 0.4), "unit does not fit"),
+        (np.full((240, 320), 400_000.0), "unit does not fit"),
+        (np.full((120, 160), 400.0), "160 x 120, and the picture 320 x 240"),
+        (np.full((240, 320), -400.0), "negative"),
+        (np.full((240, 320), 200, np.uint8), "8-bit"),
+        (np.full((240, 320, 3), 400.0), "colour"),
+    ],
+)
+def test_depth_that_does_not_fit_is_refused(untrained, depth, cause):
+    with pytest.raises(CapsIEError, match=cause):
+        untrained.estimate(WALL, intrinsics=INTRINSICS, depth=depth)
+
+
+@pytest.mark.parametrize(
+    ("frames", "options", "cause"),
+    [
+        ("video.mp4", {}, "frames is one str"),
+        (WALL, {}, "frames is one ndarray"),
+        ([WALL], {"depth": np.ones((240, 320))}, "depth is one ndarray"),
+        ([WALL], {"depth": []}, "depth ended at frame 0"),
+        ([WALL], {"pose": POSE, "box": (0, 0, 50, 50)}, "Both"),
+        ([WALL], {"pose": POSE.T}, "transposed"),
+        ([WALL], {"pose": rigid(POSE[:3, :3], (0, 0, -400))}, "behind"),
+        ([WALL, WALL[:230]], {"pose": POSE}, "Frame 1 has the size"),
+    ],
+)
+def test_a_track_refuses_what_it_cannot_follow(untrained, frames, options, cause):
+    with pytest.raises(CapsIEError, match=cause):
+        list(untrained.track(frames, intrinsics=INTRINSICS, **options))
+
+
+def test_declared_symmetries_choose_the_least_turned_pose_and_are_saved(tmp_path):
+    cone = trimesh.creation.cone(30, 90, sections=48)
+    mesh = TriangleMesh(cone.vertices + np.array([10, 0, 0]), cone.faces)
+    symmetries = {"diameter": 95, "symmetries_continuous": [{"axis": [0, 0, 1], "offset": [10, 0, 0]}]}
+    PoseEstimator(tiny_model(), mesh, symmetries=symmetries, templates=2, settings=QUICK).save(tmp_path / "cone")
+    truth = rigid(Rotation.from_euler("x", 120, degrees=True).as_matrix(), (0, 30, 350))
+    image, depth = scene(truth, mesh=mesh)
+    found = PoseEstimator.load(tmp_path / "cone").estimate(
+        image, box=(120, 60, 215, 170), intrinsics=INTRINSICS, depth=depth
+    )
+    assert is_near(found, truth, 4, 2)
+
+
+@pytest.mark.parametrize(
+    ("symmetries", "cause"),
+    [
+        ({"7": {"diameter": 100}}, "one object's entry"),
+        ([np.eye(3)], "cannot be read"),
+        ([np.diag([-1, 1, 1, 1])], "mirrored"),
+        ({"symmetries_discrete": [HALF_TURN.ravel().tolist()]}, "not this mesh's"),
+        ({"symmetries_continuous": [{"axis": [0, 0, 0]}]}, "no length"),
+    ],
+)
+def test_wrong_symmetries_are_refused(untrained, symmetries, cause):
+    with pytest.raises(CapsIEError, match=cause):
+        PoseEstimator(untrained.model, bracket(), symmetries=symmetries, templates=1)
+
+
+def test_the_benchmark_scores_poses_against_the_rendered_truth(monkeypatch, capsys):
+    class Still:
+        """It never moves from the first pose, and finds nothing in a bin."""
+
+        def __init__(self, model, mesh):
+            self.estimate = self.estimate_all = lambda image, **options: []
+
+        def track(self, frames, pose, **options):
+            return (SimpleNamespace(matrix=pose, box=None) for _ in frames)
+
+    monkeypatch.setattr(tracking, "PoseEstimator", Still)
+    monkeypatch.setattr(tracking, "CLASSES", ("house", "piano"))
+    tracking.benchmark_tracking(model="capsie-16", frames=5)
+    rows = [[cell.strip() for cell in line.split("|")[1:3]] for line in capsys.readouterr().out.splitlines()[4:]]
+    assert float(dict(rows)["Frames within 5 degrees and a tenth of the diameter"]) <= 0.25
+    assert dict(rows)["Bins: well visible instances found"] == "0"

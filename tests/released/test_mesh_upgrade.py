@@ -1,0 +1,110 @@
+"""What versions 0.1.0 and 0.2.0 stored of meshes that they misread: a render folder, and the inputs of a run."""
+
+import json
+import os
+import shutil
+
+import pytest
+
+from capsie_hub import CapsIEError, ModelConfig
+from capsie_train.cli import main
+from capsie_train.data.sources import open_views
+from capsie_train.pretrain import RunOptions, pretrain
+from capsie_train.recipe import Objective, Recipe
+from capsie_train.run import earlier_meshes
+from capsie_train.run.state import read_state, write_state
+from helpers.paths import unpack
+
+
+@pytest.fixture
+def stored(tmp_path, request):
+    """Of its data, 0.1.0 misread two files, read two rightly, and could not read one.
+
+    0.2.0 drew a slicer's modifier, drew a placeholder that is now refused, and read two files rightly.
+    """
+    unpack(getattr(request, "param", "misread-meshes-v1"), tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def resume(stored):
+    """The weights come from another stored run of the same model."""
+    unpack("mesh-run-v1", stored / "other")
+    inputs = json.loads((stored / "recipe.json").read_text())
+    recipe = inputs.pop("recipe")
+    (stored / "run").mkdir()
+    write_state(stored / "run", read_state(stored / "other/run") | {"recipe": recipe, "inputs": inputs})
+    nested = {"model": ModelConfig.from_dict(recipe["model"]), "objective": Objective(**recipe["objective"])}
+
+    def resume(**options):
+        options = RunOptions(out=stored / "run", data=(str(stored / "data"),), evaluate_objects=0, **options)
+        pretrain(Recipe(**recipe | nested), options)
+        return read_state(stored / "run")
+
+    return resume
+
+
+def test_a_run_resumes_with_a_note_and_is_checked_exactly_from_then_on(stored, resume, caplog):
+    assert resume()["step"] == 2  # two epochs of the three objects that it began with
+    assert "misread some meshes" in caplog.text and "4 objects, not 3" in caplog.text
+    (stored / "data/concave-u.obj").write_text((stored / "data/wedge.obj").read_text())
+    with pytest.raises(CapsIEError, match="--data has other content"):
+        resume()
+
+
+def test_a_run_is_refused_where_its_data_shows_a_change(stored, resume):
+    with pytest.raises(CapsIEError, match="up was 'y' and is now 'z'"):
+        resume(up="z")
+    later = (stored / "run/state.pt").stat().st_mtime + 60
+    os.utime(stored / "data/concave-u.obj", (later, later))
+    with pytest.raises(CapsIEError, match=r"concave-u\.obj is newer"):
+        resume()
+    for name in ("concave-u.obj", "triangle-fan.glb"):
+        (stored / "data" / name).unlink()
+    with pytest.raises(CapsIEError, match="has 2 objects, and had 3"):
+        resume()
+
+
+def test_a_render_folder_keeps_its_pictures_until_overwrite_redraws_those_that_differ(stored, caplog):
+    out = stored / "rendered"
+
+    def render(*flags):
+        caplog.clear()
+        before = {file: file.stat().st_mtime_ns for file in out.glob("*/*/image_0.jpg")}
+        main(["render", "--meshes", str(stored / "data"), "--out", str(out), "--views", "2", "--size", "32", *flags])
+        open_views([out], "all", image_size=32)
+        return {file.parent.name for file in out.glob("*/*/image_0.jpg") if file.stat().st_mtime_ns != before.get(file)}
+
+    assert len(open_views([out], "all", image_size=32)) == 4 and "may now differ" in caplog.text
+    assert render() == {"triangle-fan"}
+    assert "2 of the objects" in caplog.text and "drawn differently" in caplog.text
+    shutil.rmtree(out / "unlabelled/wedge")
+    assert render("--overwrite") == {"concave-u", "vertex-colour-255", "wedge"}
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("stored", ["misread-meshes-v2"], indirect=True)
+def test_a_run_of_0_2_0_resumes_without_the_file_that_is_now_refused(stored, resume, caplog):
+    (stored / "data/inch-cube.dae").rename(stored / "aside")
+    with pytest.raises(CapsIEError, match="has 2 objects, and had 4"):
+        resume(hold_out=False)
+    (stored / "aside").rename(stored / "data/inch-cube.dae")
+    assert resume(hold_out=False)["step"] == 3  # the length that it began with
+    assert "misread some meshes" in caplog.text and "3 objects, not 4" in caplog.text
+
+
+@pytest.mark.parametrize("stored", ["misread-meshes-v2"], indirect=True)
+def test_of_0_2_0_only_formats_that_are_read_anew_are_excused(stored, caplog):
+    out = stored / "rendered"
+    command = ["render", "--meshes", str(stored / "data"), "--out", str(out), "--views", "2", "--size", "32"]
+    assert len(open_views([out], "all", image_size=32)) == 4 and not caplog.text
+    main(command)
+    assert "1 of the objects" in caplog.text and "such as unlabelled/bambu-modifier" in caplog.text
+    assert len(open_views([out], "all", image_size=32)) == 4
+
+    wedge = stored / "data/wedge.obj"
+    wedge.write_text(wedge.read_text().replace("v 0 0 0", "v 0 0 -1"))
+    with pytest.raises(SystemExit):
+        main(command)
+    now = {"data_fingerprint": "other", "data": [str(wedge)]}
+    assert not earlier_meshes.explains_difference(json.loads((stored / "recipe.json").read_text()), now)

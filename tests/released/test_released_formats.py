@@ -1,0 +1,73 @@
+"""A model folder and a run as format version 1 wrote them. These files never change; later releases must open them."""
+
+from dataclasses import asdict, make_dataclass
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from capsie_hub import CapsIE, ModelConfig
+from capsie_train.cli import main
+from capsie_train.evaluation.cache import model_key
+from capsie_train.pretrain import RunOptions, pretrain
+from capsie_train.recipe import Objective, Recipe
+from capsie_train.render.live import MeshViews, Settings
+from capsie_train.run.logs import RunLog
+from capsie_train.run.state import read_state
+from helpers.paths import unpack
+
+
+def test_a_version_1_model_gives_the_same_outputs(tmp_path):
+    unpack("model-v1", tmp_path)
+    model, expected = CapsIE.from_pretrained(tmp_path / "model"), np.load(tmp_path / "expected.npz")
+    found = model.encode(expected["images"])._asdict()
+    found["predicted"] = model.predict(found["poses"], [1, 2, 3, 4])
+    for name, values in found.items():
+        np.testing.assert_allclose(values, expected[name], atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize("name", ["run-v1", "mesh-run-v1"])
+def test_a_version_1_run_exports_and_resumes(name, tmp_path):
+    unpack(name, tmp_path)
+    main(["export", str(tmp_path / "run"), str(tmp_path / "early")])
+    stored = read_state(tmp_path / "run")["recipe"]
+    nested = {"model": ModelConfig.from_dict(stored["model"]), "objective": Objective(**stored["objective"])}
+    options = RunOptions(out=tmp_path / "run", data=(str(tmp_path / "data"),), device="cpu", evaluate_objects=0)
+    pretrain(Recipe(**stored | nested), options)
+    steps = [CapsIE.from_pretrained(tmp_path / folder).encoder.bn1.num_batches_tracked for folder in ("early", "run")]
+    assert steps == [1, 2]
+
+
+def test_a_feature_cached_run_of_0_2_0_resumes_with_the_full_fingerprint(tmp_path, monkeypatch):
+    """It has meshes before photographs, and stored views in each format whose fingerprint was of a sample."""
+    unpack("cached-run-v1", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CAPSIE_CACHE", "cache")
+    monkeypatch.setattr(RunLog, "draw_curves", lambda log: None)
+    command = """pretrain dino --data meshes folder photographs bop --backgrounds backgrounds --no-hold-out --out run
+        --model.encoder test_vit --model.blocks 1 --model.image-size 32 --model.projector-width 32 --model.capsules 2
+        --model.neck-layers 0 --encoder-weights None --objects-per-step 4 --views-per-object 2 --renders-per-object 1
+        --steps 2 --precision full --device cpu --evaluate-objects 0""".split()  # noqa: SIM905
+    before = read_state(Path("run"))
+    main(command)
+    after = read_state(Path("run"))
+    assert (before["step"], after["step"], after["skipped_steps"]) == (1, 2, 0)
+    changed = {
+        name.removeprefix("heads.0.").split(".")[0]
+        for name, value in before["method"].items()
+        if not value.equal(after["method"][name])
+    }
+    assert "projector" in changed and "encoder" not in changed
+    assert after["inputs"]["data_fingerprint"] != before["inputs"]["data_fingerprint"]
+
+
+@pytest.mark.parametrize("settings", [Settings(size=32, scene="mixed", views=2, seed=0), ModelConfig()])
+def test_a_new_field_changes_a_fingerprint_only_away_from_its_default(settings):
+    def key(settings):
+        if isinstance(settings, Settings):
+            return MeshViews(SimpleNamespace(entries=[], digests=[]), "all", settings).fingerprint
+        return model_key(SimpleNamespace(config=settings, state_dict=dict))
+
+    later = make_dataclass("Later", [("new", int, 0)], bases=(type(settings),), frozen=True, repr=False)
+    assert key(settings) == key(later(**asdict(settings))) != key(later(**asdict(settings), new=1))

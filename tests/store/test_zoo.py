@@ -1,0 +1,127 @@
+"""The bundled weights."""
+
+import hashlib
+import re
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from capsie_hub import CapsIE, CapsIEError, list_models
+from capsie_hub.cli import main
+from capsie_hub.rotations import relative
+from capsie_hub.samples import load_samples
+from capsie_hub.store.registry import find_model
+from capsie_hub.store.zoo import WEIGHTS_FOLDER, ZOO
+from capsie_release.bundle import write_weights
+from capsie_release.cards import CARDS_FOLDER, model_card, read_record, score_table
+from capsie_release.command import GOLDEN_FOLDER, release
+from capsie_train.evaluation.cache import model_key
+from capsie_train.recipes import RECIPES
+from capsie_train.run.state import write_state
+from helpers.tiny import skip_offline
+
+
+@pytest.fixture(scope="module", params=list_models())
+def name(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def model(name):
+    return skip_offline(CapsIE.from_pretrained, name)
+
+
+def test_retrieves_turned_views_of_unseen_objects(model):
+    ranks = []
+    for sample in load_samples().values():
+        poses, rotations = model.poses(sample.images), torch.from_numpy(sample.rotations)
+        predicted = model.predict(poses[:-1], relative(rotations[:-1], rotations[1:], "camera"))
+        cosines = torch.cosine_similarity(predicted.flatten(1)[:, None], poses.flatten(1), dim=2)
+        ranks.append((cosines >= cosines.diagonal(1)[:, None]).sum(1))
+    assert (1 / torch.cat(ranks)).mean() > 0.65  # chance is 0.09
+
+
+def test_golden_outputs(name, model):
+    golden = np.load(GOLDEN_FOLDER / ZOO[name].golden)
+    for key, values in model.encode(golden["images"])._asdict().items():
+        np.testing.assert_allclose(values, golden[f"{name}/{key}"], atol=2e-3 * values.abs().mean().item(), rtol=1e-3)
+
+
+def test_fast_precision_keeps_the_poses(model, monkeypatch):
+    monkeypatch.setattr("capsie_hub.layers.precision._cpu_has_bf16", lambda: True)  # emulated, where the CPU lacks it
+    images = load_samples()["chair"].images[:2]
+    full, fast = (model.poses(images, precision=precision).flatten(1) for precision in ("full", "fast"))
+    assert not torch.equal(full, fast) and torch.cosine_similarity(full, fast).min() > 0.999
+
+
+def test_activations_tell_unseen_objects_apart(model):
+    codes = torch.nn.functional.normalize(
+        torch.cat([model.activations(s.images[:10]) for s in load_samples().values()])
+    )
+    nearest = (codes @ codes.T).fill_diagonal_(-1).argmax(1)
+    assert (nearest // 10 == torch.arange(len(codes)) // 10).float().mean() > 0.9  # chance is 0.23
+
+
+def test_the_card_is_about_this_recipe(name, model):
+    weights = ZOO[name]
+    record = read_record(weights)
+    assert model.config.frame == "camera" and list(find_model(name).fields["files"]) == weights.files
+    assert RECIPES[weights.recipe].differences(record["recipe"]) == []
+    assert (CARDS_FOLDER / f"{name}.md").read_text(encoding="utf-8") == model_card(weights, record)
+
+
+def test_the_cards_scores_are_of_these_weights(name, model):
+    if ZOO[name].backbone:
+        positions = hashlib.sha256(model.encoder.pos_embed.detach().numpy().tobytes()).hexdigest()
+        if not positions.startswith("25cb0bb24422fb49"):
+            pytest.skip("This torch or CPU rounds the resized position embedding otherwise than where it was scored.")
+    assert read_record(ZOO[name])["results"][name]["model"]["key"] == model_key(model)
+
+
+def test_the_score_table_has_a_column_for_each_rival_with_gaps():
+    table = score_table(
+        {"Ours": {"retrieval": {"mrr": 0.5}}, "Class token": {}, "Pixels": {"retrieval": {"mrr": 0.25}}}
+    )
+    headings, _, row = ([cell.strip() for cell in line.split("|")[3:-1]] for line in table.splitlines())
+    assert dict(zip(headings, row, strict=True)) == {"Ours": "0.500", "Class token": "", "Pixels": "0.250"}
+
+
+@pytest.mark.parametrize(
+    ("first", "data", "message"),
+    [(None, "", "with --note"), ("fast", "ours", "another recipe"), ("zoo", "other", "other data")],
+)
+def test_a_release_needs_the_first_stage_that_its_cards_describe(first, data, message, tmp_path):
+    def write_run(folder, recipe, data):
+        folder.mkdir(exist_ok=True)
+        inputs = {"data_fingerprint": data}
+        write_state(folder, {"step": 1, "steps": 1, "recipe": RECIPES[recipe].to_dict(), "inputs": inputs})
+
+    write_run(tmp_path, "zoo-long", "ours")
+    if first:
+        write_run(tmp_path / "zoo", first, data)
+    with pytest.raises(CapsIEError, match=message):
+        release(tmp_path, hardware="", overwrite=True)
+
+
+def test_bundling_a_bundled_model_again_loses_nothing(tmp_path, monkeypatch):
+    model = CapsIE.from_pretrained("capsie-16")
+    write_weights(ZOO["capsie-16"], model, tmp_path)
+    monkeypatch.setattr("capsie_hub.store.registry.WEIGHTS_FOLDER", tmp_path)
+    torch.testing.assert_close(CapsIE.from_pretrained("capsie-16").state_dict(), model.state_dict())
+
+
+def test_the_weights_fit_their_budget():
+    assert sum(path.stat().st_size for path in WEIGHTS_FOLDER.iterdir()) < 30e6
+
+
+def test_the_demo_draws_and_keeps_an_earlier_picture(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "capsie-demo.png").write_text("mine")
+    main(["demo"])
+    printed = capsys.readouterr().out
+    assert int(re.search(r"top 5: (\d+)%", printed)[1]) > 50
+    assert (tmp_path / "capsie-demo.png").read_text() == "mine"
+    with Image.open(tmp_path / "capsie-demo-2.png") as picture:
+        assert min(picture.size) > 500

@@ -1,0 +1,163 @@
+import json
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from capsie_hub import CapsIE
+from capsie_hub.layers.encoders.backbones import create_encoder
+from capsie_train import pretrain
+from capsie_train.cli import main
+from capsie_train.compare import command as compare
+from capsie_train.compare import plots
+from capsie_train.compare.report import markdown
+from capsie_train.evaluation import monitor, presets
+from capsie_train.evaluation.protocol import evaluate_model
+from capsie_train.run.logs import RunLog
+from helpers.command_lines import overridden
+from helpers.paths import FIXTURES
+from helpers.tiny_runs import write_views
+
+FIXTURE = FIXTURES / "comparison-v1.json"
+FLAGS = """--steps 2 --images-per-step 16 --encoder test_resnet --image-size 32 --capsules 2 --projector-width 8
+    --device cpu --evaluate-objects 0 --tasks classification/embedding retrieval""".split()  # noqa: SIM905
+
+
+def run(recipes, data, out, *more):
+    main(overridden(["compare", *recipes.split(), "--data", data, "--out", out, *FLAGS], more))
+    return json.loads((out / "comparison.json").read_text())
+
+
+def refusal(capsys, *arguments):
+    with pytest.raises(SystemExit):
+        run(*arguments)
+    return capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.fixture(autouse=True)
+def quickly(monkeypatch):
+    brief = presets.Preset(classification_epochs=1, rotation_epochs=1, mlp_width=4)
+    monkeypatch.setattr(RunLog, "draw_curves", lambda log: None)
+    monkeypatch.setattr(monitor, "HEADS", brief)
+    monkeypatch.setitem(presets.PRESETS, "quick", brief)
+
+
+def test_trains_scores_resumes_and_extends(tmp_path, capsys, monkeypatch):
+    data, out = write_views(tmp_path / "data"), tmp_path / "out"
+    assert "1 of 3 recipes failed" in refusal(capsys, "vicreg equicaps-4x4 fast", data, out)
+    rows = json.loads((out / "comparison.json").read_text())["recipes"]
+    assert [(row["recipe"]["objects_per_step"], row["recipe"]["steps"]) for row in rows.values()] == [(8, 2), (2, 2)]
+    assert rows["fast"]["recipe"]["encoder_weights"] is None
+    assert "retrieval" in rows["vicreg"]["skipped"]
+
+    lines = (out / "comparison.md").read_text(encoding="utf-8").splitlines()
+    cells = {line.split(" | ")[0][2:]: line.strip("| ").split(" | ")[1:] for line in lines if line.startswith("|")}
+    assert cells["Recipe"][1].startswith("MRR")
+    assert cells["fast"][1] == f"{rows['fast']['scores']['retrieval']['mrr']:.3f}"
+    assert cells["vicreg"][1] == "-"
+    assert cells["*chance*"][1] == f"{(1 + 1 / 2 + 1 / 3 + 1 / 4) / 4:.3f}"
+    assert any(line.startswith("- equicaps-4x4 failed") and "translation" in line for line in lines)
+    with Image.open(out / "comparison.png") as plot:
+        assert plot.convert("L").getextrema()[0] < 128
+
+    scored, evaluate = [], compare.evaluate_model
+    monkeypatch.setattr(compare, "evaluate_model", lambda *a, **k: scored.append(a[0]) or evaluate(*a, **k))
+    monkeypatch.setattr(compare, "draw_plot", lambda *_: None)
+    saved = (out / "vicreg" / "state.pt").stat().st_mtime_ns
+    extended = run("vicreg sie", data, out)["recipes"]
+    assert extended == rows | {"sie": extended["sie"]}
+    assert scored == [out / "sie" / "model"]
+    assert (out / "vicreg" / "state.pt").stat().st_mtime_ns == saved
+
+    assert "--seed was 0" in refusal(capsys, "simclr", data, out, "--seed", "1")
+    assert list(run("sie", data, out, "--tasks", "retrieval")["recipes"]["sie"]["scores"]) == ["retrieval"]
+
+
+@pytest.mark.parametrize(
+    ("recipes", "flags", "message"),
+    [
+        ("sie nothing", [], "no recipe 'nothing'"),
+        ("sie fast", ["--images-per-step", "20"], "multiple of 8"),
+        ("sie", ["--tasks", "nothing"], "no task 'nothing'"),
+        ("sie", ["--encoder", "nothing"], "encoder is 'nothing'"),
+        ("sie", ["--steps", "0"], "at least 1"),
+        ("sie", ["--table", "5"], "no table of results '5'"),
+        ("sie", ["--table", "4"], "no task 'classification/embedding'"),
+        ("sie", ["--vary", "learning-rate"], "then its values"),
+        ("sie", ["--vary", "model.capsule", "2"], "no setting 'model.capsule'"),
+        ("sie", ["--vary", "learning-rate", "0.1", "fast"], "cannot take --learning_rate fast"),
+        ("sie", ["--settings", "mirror"], "NAME=VALUE"),
+        ("sie", ["--seed", "1", "--seeds", "2"], "both given"),
+    ],
+)
+def test_mistakes_show_before_any_training(recipes, flags, message, tmp_path, capsys):
+    assert message in refusal(capsys, recipes, "builtin", tmp_path, *flags)
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("comparison.md", "mine", "another --out"),
+        ("curves.png", "mine", "another --out"),
+        ("comparison.json", "[]", "no comparison"),
+        ("comparison.json", '{"format": "capsie-comparison", "format_version": 3}', "Upgrade"),
+    ],
+)
+def test_other_files_are_kept(name, text, message, tmp_path, capsys):
+    (tmp_path / name).write_text(text)
+    assert message in refusal(capsys, "sie", "builtin", tmp_path)
+    assert (tmp_path / name).read_text() == text
+
+
+def test_seeds_and_varied_rows_share_a_frozen_encoders_features(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    weights = create_encoder("test_resnet", 32).state_dict()
+    monkeypatch.setattr(pretrain, "pretrained_encoder_weights", lambda *_: weights)
+    encoded, features = [], CapsIE.features
+    monkeypatch.setattr(CapsIE, "features", lambda *a, **k: encoded.append(len(a[1])) or features(*a, **k))
+    monkeypatch.setattr(compare, "draw_plot", lambda *_: None)
+    drawn = []
+    monkeypatch.setattr(plots, "_save", lambda plot, path: drawn.append(plot))
+    data, out = write_views(tmp_path / "data"), tmp_path / "out"
+    shared = "--frozen all --encoder-weights r160_in1k --evaluate-objects 15 --evaluate-every 1"
+    run("paper-16", data, out, *shared.split(), "--vary", "learning-rate", "0.1")
+    assert sum(count for count in encoded if count > 1) == 36 + 48  # for training, and for scoring
+    encoded.clear()
+    runs = run("paper-16", data, out, *shared.split(), "--vary", "learning-rate", "0.1", "0.2", "--seeds", "1", "0")
+    runs = runs["recipes"]
+    assert set(encoded) == {1}  # a blank picture, for the sizes of the outputs
+    assert {name: (run["recipe"]["learning_rate"], run["recipe"]["seed"]) for name, run in runs.items()} == {
+        "paper-16,learning_rate=0.1": (0.1, 0),
+        "paper-16,learning_rate=0.1,seed=1": (0.1, 1),
+        "paper-16,learning_rate=0.2,seed=1": (0.2, 1),
+        "paper-16,learning_rate=0.2": (0.2, 0),
+    }
+
+    mrr = [run["scores"]["retrieval"]["mrr"] for name, run in runs.items() if "0.2" in name]
+    alone = evaluate_model(out / "paper-16,learning_rate=0.2/model", data, tasks=["retrieval"])
+    assert alone["scores"]["retrieval"]["mrr"] == mrr[1] != mrr[0]
+    row = f"| paper-16 learning_rate=0.2 | {np.mean(mrr):.3f} ± {np.std(mrr, ddof=1):.3f} |"
+    assert row in (out / "comparison.md").read_text(encoding="utf-8")
+    (panel,) = drawn[-1].axes  # a frozen embedding's curves would be flat
+    assert [list(line.get_xdata()) for line in panel.lines] == [[1, 2], [1, 2]]
+    assert panel.lines[1].get_ydata()[-1] == pytest.approx(np.mean(mrr))
+
+
+def test_a_version_1_comparison_goes_on_without_scoring_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(compare, "draw_plot", lambda *_: None)
+    stored = json.loads(FIXTURE.read_text())
+    shutil.copy(FIXTURE, tmp_path / "comparison.json")
+    monkeypatch.setattr(compare, "pretrain", lambda *_: None)
+    monkeypatch.setattr(compare, "find_model", lambda _: SimpleNamespace(**stored["recipes"]["sie"]))
+    resumed = run("sie", "data", tmp_path)
+    assert resumed["format_version"] == 2 and resumed["recipes"]["sie"].items() > stored["recipes"]["sie"].items()
+
+
+def test_version_1_opens(tmp_path, capsys):
+    assert "\n| sie | " in markdown(compare.read_comparison(FIXTURE))
+    shutil.copy(FIXTURE, tmp_path / "comparison.json")
+    assert "--data was ['data']" in refusal(capsys, "sie", "builtin", tmp_path)
