@@ -1,7 +1,7 @@
 """`RUN` bundles a finished run, `calibrate MODELS` fits their uncertainty, and `score MODELS` writes their cards.
 
-`cards` and `samples FURNITURE` write only those again. `keep RUN` and `restore FOLDER` store and fetch the head of
-a model that is still in training.
+`cards` and `samples FURNITURE` write only those again. `confidence MODEL` fits the pose estimator's confidence.
+`keep RUN` and `restore FOLDER` store and fetch the head of a model that is still in training.
 """
 
 import sys
@@ -19,6 +19,7 @@ if __name__ == "__main__":
         "samples": ("capsie_release.bundle:write_samples", ""),
         "keep": ("capsie_release.checkpoints:keep", ""),
         "restore": ("capsie_release.checkpoints:restore", ""),
+        "confidence": ("capsie_release.confidence:fit_confidence", ""),
         "calibrate": ("capsie_release.calibration:calibrate", ""),
     }
     is_named = len(sys.argv) > 1 and sys.argv[1] in commands

@@ -7,6 +7,7 @@ edges, as PIL's do: (0, 0, width, height) is the whole picture.
 import copy
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -128,6 +129,10 @@ class Photograph:
         self._to_edges = np.array([[1, 0, 0.5], [0, 1, 0.5], [0, 0, 1]]) @ intrinsics
         self._reduced = {1: image}
         self.distances = (0.0, math.inf)  # between which the shape's centre lies, in its radii
+
+    @cached_property
+    def is_monochrome(self) -> bool:
+        return bool(np.ptp(np.asarray(self.image.resize((64, 64), Image.Resampling.NEAREST)), axis=2).max() < 6)
 
     def without_depth(self) -> "Photograph":
         twin = copy.copy(self)

@@ -30,6 +30,13 @@ class Look(NamedTuple):
     poses: Tensor  # (N, C, 4, 4)
 
 
+class Tokens(NamedTuple):
+    """Each is (side, side, channels)."""
+
+    placing: Tensor  # from the first half of the encoder, where tokens place parts best
+    telling: Tensor  # from three quarters of the way, where they best tell objects apart, whatever their colour
+
+
 class Network:
     def __init__(self, model: CapsIE) -> None:
         encoder: Any = getattr(model.encoder, "_orig_mod", model.encoder)
@@ -45,28 +52,28 @@ class Network:
         self.side = model.map_shape[1]
         self.cells = model.projector.grid[0]
         self._blocks = model.config.blocks or (len(encoder.blocks),)
-        # Half way through the encoder, tokens place parts best. At three quarters they depend far less on colour.
-        self._early_blocks = self._blocks_to(len(encoder.blocks) / 2)
-        self._locating_block = self._blocks_to(len(encoder.blocks) * 3 / 4)[-1]
-        start = self._blocks.index(self._locating_block) * encoder.embed_dim
-        self.locating_channels = slice(start, start + encoder.embed_dim)
+        self._placing_blocks = self._blocks_to(len(encoder.blocks) / 2)
+        self._telling_block = self._blocks_to(len(encoder.blocks) * 3 / 4)[-1]
+        start = self._blocks.index(self._telling_block) * encoder.embed_dim
+        self.telling_channels = slice(start, start + encoder.embed_dim)
         self.ranking_channels = slice(-encoder.embed_dim, None)
         self._encoder = for_any_size(in_eval_mode(encoder))
         self._projector = in_eval_mode(model.projector)
 
-    def tokens(self, images: np.ndarray, *, early: bool = False) -> Tensor:
-        """uint8 (N, H, W, 3) to (N, H / patch, W / patch, channels). Early blocks cost less, and place parts better."""
-        return self._encoded(images, self._early_blocks if early else self._blocks)
+    def tokens(self, picture: np.ndarray) -> Tokens:
+        maps = self._encoded(picture[None], [block for block in self._blocks if block <= self._telling_block])[0]
+        width = self._encoder.embed_dim
+        return Tokens(maps[..., : len(self._placing_blocks) * width], maps[..., self.telling_channels])
 
-    def locating_tokens(self, image: np.ndarray) -> Tensor:
-        """The `locating_channels` of one picture."""
-        return self._encoded(image[None], [self._locating_block])[0]
+    def telling_tokens(self, images: np.ndarray) -> Tensor:
+        return self._encoded(images, [self._telling_block])
 
     def _blocks_to(self, depth: float) -> Sequence[int]:
         return [block for block in self._blocks if block <= depth] or self._blocks[:1]
 
     @torch.no_grad()
     def _encoded(self, images: np.ndarray, blocks: Sequence[int]) -> Tensor:
+        """uint8 (N, H, W, 3) to (N, H / patch, W / patch, channels)."""
         count = max(1, BATCH_TOKENS * self.patch**2 // math.prod(images.shape[1:3]))
         batches = (self.model.normalize(pixels) for pixels in torch.from_numpy(images).split(count))
         with autocast(self.model.device, compute_dtype(self.model.device, "fast")):
@@ -75,7 +82,7 @@ class Network:
 
     @torch.no_grad()
     def look(self, images: np.ndarray) -> Look:
-        tokens = self.tokens(images)
+        tokens = self._encoded(images, self._blocks)
         parts = self._projector.parts(tokens.permute(0, 3, 1, 2).to(self.model.pixel_mean))
         outputs = parts.foreground.sigmoid(), parts.descriptors, self._projector.route(parts)[1]
         return Look(tokens, *(output.to("cpu", torch.float32) for output in outputs))

@@ -13,7 +13,7 @@ class SearchSettings:
     """What trades an estimate's speed against its accuracy. The counts are passes of the encoder, which set the time.
 
     Args:
-        looks: How often the model looks at a place, each time with another roll.
+        looks: How often the model looks at a box, each time with another roll. Without a box, it is three at most.
         candidates: The rotations that are verified in a given box.
         finalists: At most this many candidates are refined, if they score almost alike.
         rounds: Of refining the best finalist.
@@ -26,7 +26,7 @@ class SearchSettings:
     """
 
     looks: int = 6
-    candidates: int = 16
+    candidates: int = 12
     finalists: int = 2
     rounds: int = 2
     verify_size: int = 112

@@ -15,7 +15,7 @@ from capsie_hub.pose.search.locating import FrameTokens, locate
 from capsie_hub.pose.search.pipeline import Finding, best_finding, find_in_box, find_in_frame, find_near
 from capsie_hub.pose.search.proposing import propose
 from capsie_hub.pose.search.refining import close_up, rendering
-from capsie_hub.pose.search.scoring import confidence, score
+from capsie_hub.pose.search.scoring import score
 from capsie_hub.pose.search.surface import depth_evidence, fit_depth, measured_ratio, onto_depth
 from capsie_hub.pose.search.target import Target
 from capsie_hub.pose.search.verifying import verify
@@ -109,7 +109,7 @@ def find_from(target: Target, photograph: Photograph, camera_from_shape: np.ndar
 def confidence_of(target: Target, photograph: Photograph, camera_from_shape: np.ndarray) -> float:
     """Scores a pose without moving it."""
     seen = close_up(target, photograph, camera_from_shape)
-    by_picture = confidence(score(seen, rendering(target, seen, camera_from_shape)))
+    by_picture = score(target.shape, seen, rendering(target, seen, camera_from_shape)).confidence
     return _weighed(target.shape, photograph, Finding(camera_from_shape, by_picture, [], {})).confidence
 
 

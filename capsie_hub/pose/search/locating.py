@@ -43,7 +43,7 @@ class FrameTokens:
 
         centres = means_by_label(np.dstack(np.indices(labels.shape)[::-1]) + 0.5, labels) / labels.shape[::-1]
         grid = torch.from_numpy(2 * centres - 1).float()[None, None]
-        maps = network.locating_tokens(np.array(resized)).permute(2, 0, 1)[None]
+        maps = network.telling_tokens(np.array(resized)[None]).permute(0, 3, 1, 2)
         tokens = grid_sample(maps, grid, padding_mode="border", align_corners=False)[0, :, 0].T
         self._mean = tokens.mean(0)
         centred = tokens - self._mean
@@ -79,7 +79,7 @@ def locate(target: Target, frame: FrameTokens) -> list[tuple[Place, float]]:
 
 
 def region_scores(target: Target, frame: FrameTokens) -> np.ndarray:
-    """Log odds of being the object. The weights are rounded from a softmax fit to the true boxes of 19 pictures.
+    """Log odds of being the object. The weights were chosen on 19 photographs, and hold on rendered scenes.
 
     A region scores if it holds all of some templates' words. It loses if what surrounds it is like them too, since it
     is then only a part of the object. Roll plays no part.
@@ -91,7 +91,7 @@ def region_scores(target: Target, frame: FrameTokens) -> np.ndarray:
     scores += 3.6 * regions.fills - 0.7 * regions.sides_on_border
     # A larger region holds more words by chance, and a smaller one has too few tokens to judge by.
     scores -= 0.7 * np.log(regions.shares / USUAL_AREA).clip(max=3) ** 2
-    if not target.shape.is_colourless:
+    if not (target.shape.is_colourless or frame.photograph.is_monochrome):
         by_pixel = frame.colours.chances(target.histogram, frame.colours.pixels).numpy()
         chances = means_by_label(by_pixel[..., None], regions.labels)[:, 0]
         scores += 18 * regions.means(chances) - 11 * regions.means_around(chances)

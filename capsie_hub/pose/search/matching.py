@@ -32,6 +32,16 @@ def agreement(drawing: Drawing, drawn: Tensor, seen: Tensor) -> float:
     return float(weights @ torch.cosine_similarity(drawn - mean, seen - mean, dim=2).flatten().relu().square())
 
 
+def share_in_place(drawing: Drawing, drawn: Tensor, seen: Tensor) -> float:
+    """The share of the shape's tokens whose best match in all of the window is at most a token away."""
+    side = len(seen)
+    weights = _weights(drawing.cells(side)[0])
+    drawn, seen = (normalize(tokens - weights @ tokens) for tokens in (drawn.flatten(0, 1), seen.flatten(0, 1)))
+    places = cell_places(side)
+    steps = np.abs(places[(drawn @ seen.T).argmax(1).numpy()] - places).max(1) * side / 2
+    return float(weights.numpy() @ (steps < 1.5))
+
+
 def token_matches(drawing: Drawing, drawn: Tensor, seen: Tensor) -> Matches:
     """Where each token on the shape is in the photograph, to a fraction of a token."""
     side = len(seen)

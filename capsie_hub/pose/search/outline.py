@@ -75,6 +75,21 @@ def edge_support(picture: np.ndarray, drawing: Drawing) -> float:
     return float(((2 * outward - total) / (total + FAINT_SLOPE)).sum() / max(len(places), 1))
 
 
+def inner_edge_support(picture: np.ndarray, drawn: np.ndarray, mask: np.ndarray) -> float:
+    """As `edge_support`, for the slopes of a drawn picture inside its mask. It is near 0 if there are few."""
+    inside = ndimage.minimum_filter(mask, 1 + 2 * round(len(mask) / 56))
+
+    def directions(pixels: np.ndarray) -> np.ndarray:
+        """Complex, at twice each slope's angle so that its sign does not matter, and up to 1 long."""
+        blur = len(mask) / 150
+        down, across = np.gradient(ndimage.gaussian_filter(pixels.astype(np.float32), (blur, blur, 0)), axis=(0, 1))
+        slopes = (across[inside] + 1j * down[inside]) * len(mask) / DRAWN_SIZE
+        return np.asarray(np.square(slopes).sum(1) / (np.square(np.abs(slopes)).sum(1) + 1))
+
+    expected = directions(drawn)
+    return float((expected * directions(picture).conj()).real.sum() / (np.abs(expected).sum() + 0.006 * mask.size))
+
+
 def colour_histograms(picture: np.ndarray, mask: np.ndarray) -> np.ndarray:
     """(2, colours): inside the mask, which may be coarser than the picture, and around it."""
     bins = _bins(picture)

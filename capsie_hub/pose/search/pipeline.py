@@ -9,16 +9,14 @@ from capsie_hub.pose.camera import Photograph, Place, Window, degrees_between, m
 from capsie_hub.pose.search.locating import FrameTokens, box_objects, locate
 from capsie_hub.pose.search.proposing import SEPARATION, propose
 from capsie_hub.pose.search.refining import CloseUp, Refined, Rendering, close_up, fit_outline, refine, rendering
-from capsie_hub.pose.search.scoring import Evidence, confidence, score
+from capsie_hub.pose.search.scoring import Evidence, score
 from capsie_hub.pose.search.target import Target
 from capsie_hub.pose.search.verifying import Candidate, Verified, verify
 
 WIDER_MARGIN = 1.9
-ODDS_WEIGHT = 0.02  # of a place's log odds, beside the agreement of its candidates
+ODDS_WEIGHT = 0.015  # of a place's log odds, beside the agreement of its candidates
 ALTERNATIVE_SHARE = 0.8  # of the best candidate's agreement
-FOUND = 0.4  # an agreement that ends the search of a frame
-SURE = 0.9  # a confidence at which a pose is not suspected of showing only a part
-WHOLE_GAP = 4  # in log odds below the best place, of one that may show the whole
+FOUND = 0.25  # an agreement that ends the search of a frame
 LARGER = 1.4  # the least ratio of a whole's size to its part's
 RIVAL_GAP = 0.03  # below the best score
 RIVAL_DEGREES = 10
@@ -30,6 +28,7 @@ class Finding(NamedTuple):
     confidence: float
     alternatives: list[tuple[np.ndarray, float]]
     stages: dict[str, np.ndarray]  # the best pose after each
+    evidence: Evidence | None = None  # by the picture alone
 
 
 class _Finalist(NamedTuple):
@@ -49,40 +48,28 @@ def find_in_box(target: Target, photograph: Photograph, place: Place) -> Finding
 def find_in_frame(target: Target, frame: FrameTokens) -> Finding:
     photograph = frame.photograph
     count = target.settings.place_candidates
-    tried = []
     located = locate(target, frame)
+    tried = []
     for place, odds in located[: target.settings.places]:
-        tried.append(verify(target, photograph, propose(target, photograph, place, count), ODDS_WEIGHT * odds))
+        proposals = propose(target, photograph, place, count, is_guess=True)
+        tried.append(verify(target, photograph, proposals, ODDS_WEIGHT * odds))
         first = tried[-1].candidates[0]
         if first.agreement > FOUND and photograph.allows(first.camera_from_shape):
             break
-    # A region may be only a part of the object, so the best place is boxed again from further back.
+    # A corner of a near object can pass for all of a far one, and a region may be only a part of the object. So the
+    # best pose has to beat one for the likeliest region that holds it, and one for its place as seen from further back.
     best = _ranked(photograph, tried)[0][0]
-    wider = Window.around(moved(best.camera_from_shape, target.shape.extremes), WIDER_MARGIN)
-    (place,) = box_objects(target, frame, [wider])
-    tried.append(verify(target, photograph, propose(target, photograph, place, 2 * count), best.prior))
-    return _whole_instead(target, photograph, best_finding(target, photograph, tried), located)
+    outline = moved(best.camera_from_shape, target.shape.extremes)
+    holders = [place for place, _ in located[len(tried) :] if _holds(place, Window.around(outline))]
+    for place in (*holders[:1], *box_objects(target, frame, [Window.around(outline, WIDER_MARGIN)])):
+        proposals = propose(target, photograph, place, 3 * count // 2, is_guess=True)
+        tried.append(verify(target, photograph, proposals, best.prior))
+    return best_finding(target, photograph, tried)
 
 
-def _whole_instead(
-    target: Target, photograph: Photograph, finding: Finding, located: Sequence[tuple[Place, float]]
-) -> Finding:
-    """A corner of a near object can pass for all of a far one, so a pose yields to one that explains what holds it."""
-    own = target.shape.window(finding.camera_from_shape)
-    holders = [
-        place
-        for place, odds in located
-        if odds > located[0][1] - WHOLE_GAP
-        and place.window.reach > LARGER * own.reach
-        and (np.abs(place.window.project(own.turn[2])) < place.sides / 2).all()
-    ]
-    if finding.confidence > SURE or not holders:
-        return finding
-    count = 2 * target.settings.place_candidates
-    tried = [verify(target, photograph, propose(target, photograph, place, count)) for place in holders[:2]]
-    whole = best_finding(target, photograph, tried)
-    is_larger = target.shape.window(whole.camera_from_shape).reach > LARGER * own.reach
-    return whole if is_larger and whole.confidence > min(finding.confidence, 0.5) else finding
+def _holds(place: Place, part: Window) -> bool:
+    is_inside = (np.abs(place.window.project(part.turn[2])) < place.sides / 2).all()
+    return bool(is_inside and place.window.reach > LARGER * part.reach)
 
 
 def find_near(target: Target, photograph: Photograph, camera_from_shape: np.ndarray) -> Finding:
@@ -96,7 +83,7 @@ def best_finding(target: Target, photograph: Photograph, tried: Sequence[Verifie
     rivals = [entry for entry in entries if _is_rival(entry[0], entries[0][0])]
     entries = [entries[0], *rivals][: target.settings.finalists]
     finalists = [_finalist(target, photograph, one.camera_from_shape) for one, _ in entries]
-    (best, verified), winner = max(zip(entries, finalists, strict=True), key=lambda pair: pair[1].evidence.quality)
+    (best, verified), winner = max(zip(entries, finalists, strict=True), key=lambda pair: pair[1].evidence.log_odds)
     seen, evidence = winner.seen, winner.evidence
     camera_from_shape = winner.refined.outlined
     for done in range(1, target.settings.rounds):
@@ -111,10 +98,10 @@ def best_finding(target: Target, photograph: Photograph, tried: Sequence[Verifie
         known = np.stack([camera_from_shape, *(earlier for earlier, _ in alternatives)])
         if degrees_between(known, fitted).min() > SEPARATION and photograph.allows(fitted):
             shortfall = max(best.agreement - other.agreement, 0)
-            alternatives.append((fitted, confidence(evidence._replace(agreement=evidence.agreement - shortfall))))
+            alternatives.append((fitted, evidence.with_less_agreement(shortfall).confidence))
     evidence = evidence._replace(is_allowed=photograph.allows(camera_from_shape))
     stages = verified.stages | {"matched": winner.refined.matched, "outlined": camera_from_shape}
-    return Finding(camera_from_shape, confidence(evidence), alternatives, stages)
+    return Finding(camera_from_shape, evidence.confidence, alternatives, stages, evidence)
 
 
 def _ranked(photograph: Photograph, tried: Sequence[Verified]) -> list[tuple[Candidate, Verified]]:
@@ -127,7 +114,7 @@ def _finalist(target: Target, photograph: Photograph, rough: np.ndarray) -> _Fin
     seen = close_up(target, photograph, rough)
     refined = refine(target, seen, rendering(target, seen, rough))
     drawn = rendering(target, seen, refined.outlined)
-    return _Finalist(seen, refined, drawn, score(seen, drawn))
+    return _Finalist(seen, refined, drawn, score(target.shape, seen, drawn))
 
 
 def _is_rival(candidate: Candidate, first: Candidate) -> bool:

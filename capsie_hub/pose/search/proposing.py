@@ -9,6 +9,7 @@ from capsie_hub.pose.search.fitting import NEAREST
 from capsie_hub.pose.search.target import Target
 
 SEPARATION = 30  # degrees between proposals, and between alternatives
+LOOKS_AT_A_GUESS = 3
 
 
 class Proposals(NamedTuple):
@@ -18,9 +19,11 @@ class Proposals(NamedTuple):
     by_one_cue: dict[str, np.ndarray]  # the pose that the patches alone would choose, and the capsules alone
 
 
-def propose(target: Target, photograph: Photograph, place: Place, count: int) -> Proposals:
+def propose(target: Target, photograph: Photograph, place: Place, count: int, *, is_guess: bool = False) -> Proposals:
+    """A place that is only a guess gets few looks."""
     window = place.window
-    angles = np.arange(target.settings.looks) * 2 * np.pi / target.settings.looks
+    looks = min(target.settings.looks, LOOKS_AT_A_GUESS) if is_guess else target.settings.looks
+    angles = np.arange(looks) * 2 * np.pi / looks
     look = target.network.look_through(photograph, [Window(roll @ window.turn, window.reach) for roll in rolls(angles)])
     patches, capsules, combined = (
         scores[target.is_allowed] for scores in target.ranker.scores(look, angles, place.sides)

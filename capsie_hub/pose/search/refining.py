@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 from capsie_hub.pose.camera import Photograph, Window, moved
+from capsie_hub.pose.network import Tokens
 from capsie_hub.pose.search.fitting import Matches, Term, robust_fit
 from capsie_hub.pose.search.matching import token_matches
 from capsie_hub.pose.search.outline import Edges
@@ -27,14 +27,15 @@ class CloseUp(NamedTuple):
     photograph: Photograph
     window: Window
     picture: np.ndarray  # (S, S, 3)
-    tokens: Tensor
+    tokens: Tokens
 
 
 class Rendering(NamedTuple):
     """A pose, drawn and encoded through a close-up's window. It serves both to score the pose and to refine it."""
 
     drawing: Drawing
-    tokens: Tensor
+    picture: np.ndarray
+    tokens: Tokens
 
 
 class Refined(NamedTuple):
@@ -45,18 +46,18 @@ class Refined(NamedTuple):
 def close_up(target: Target, photograph: Photograph, camera_from_shape: np.ndarray) -> CloseUp:
     window = Window.around(moved(camera_from_shape, target.shape.extremes), CLOSE_UP_MARGIN)
     picture = photograph.crop(window, target.network.in_whole_patches(target.settings.refine_size))
-    return CloseUp(photograph, window, picture, target.network.tokens(picture[None], early=True)[0])
+    return CloseUp(photograph, window, picture, target.network.tokens(picture))
 
 
 def rendering(target: Target, seen: CloseUp, camera_from_shape: np.ndarray) -> Rendering:
     drawing = target.shape.draw(camera_from_shape, seen.window)
     picture = drawing.picture(len(seen.picture), detail=seen.photograph.pixels_across(seen.window))
-    return Rendering(drawing, target.network.tokens(picture[None], early=True)[0])
+    return Rendering(drawing, picture, target.network.tokens(picture))
 
 
 def refine(target: Target, seen: CloseUp, start: Rendering) -> Refined:
     """One round, which runs no network."""
-    matches = token_matches(start.drawing, start.tokens, seen.tokens)
+    matches = token_matches(start.drawing, start.tokens.placing, seen.tokens.placing)
     terms = [matches, *depth_terms(seen.photograph, start.drawing)]
     matched = robust_fit(start.drawing.camera_from_shape, terms, seen.window, TOKEN_TOLERANCES)
     return Refined(matched, fit_outline(target.shape, seen.photograph, matched, seen.window, matches))

@@ -1,57 +1,95 @@
-"""How well a pose explains the photograph, and how far it can be trusted."""
+"""How well a pose explains the photograph, and the chance that the object is there and the pose is right.
 
+That chance is a logistic function of a few cues. They come from the pixels and from the frozen encoder alone, so the
+one fit that `training/release.py confidence` makes on rendered scenes serves every model with that encoder.
+"""
+
+import functools
+import json
 import math
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 from scipy.special import expit
 
-from capsie_hub.pose.search.matching import agreement
-from capsie_hub.pose.search.outline import edge_support
+from capsie_hub.pose.search.colours import opponent_colours
+from capsie_hub.pose.search.matching import agreement, share_in_place
+from capsie_hub.pose.search.outline import colour_histograms, edge_support, inner_edge_support
 from capsie_hub.pose.search.refining import CloseUp, Rendering
+from capsie_hub.pose.shape import Drawing, Shape
+from capsie_hub.store.zoo import WEIGHTS_FOLDER
 
-SUPPORT_WEIGHT = 0.2  # of the edges' support beside the tokens' agreement, in choosing between poses
-
-# The confidence's logit. The values follow a logistic fit to right poses, wrong ones and absent objects.
-AGREEMENT_SLOPE = 15
-SUPPORT_SLOPE = 9
-BIAS = -9.3
-FEW_PIXELS = 48  # across the window. Below that, any blob of the right colour fits
-FEW_PIXELS_SLOPE = 4
+FIT_FILE = WEIGHTS_FOLDER / "confidence.json"
+ENOUGH_PIXELS = 112  # across the window. With fewer, any blob of the right colour begins to fit
 # A thin object looks alike tilted and near, or flat and far. Only its width tells which, and edges are 2 pixels vague.
 THIN = 20  # pixels
+COLOUR_CELLS = 16  # across the window
+FAINT_HUE = 0.3  # in opponent colours
+
+
+class Cues(NamedTuple):
+    agreement: float  # of the drawing's tokens with the photograph's
+    in_place: float  # the share of the drawing's tokens whose best match in the photograph is where they are
+    outline: float  # its support by the photograph's edges
+    inner_edges: float  # the same for the edges of the drawing's shading and print
+    camouflage: float  # how alike the colours inside and around the outline are, as they are for a part of something
+    few_pixels: float
+    colourless: float  # 1 if the mesh or the photograph has no colours to compare
+    other_hue: float
 
 
 class Evidence(NamedTuple):
-    agreement: float  # of the drawing's tokens with the photograph's
-    support: float  # of the outline by the photograph's edges
-    pixels: float  # of the photograph, across the window
+    cues: Cues
     width: float  # of the drawing at its narrowest, in pixels of the photograph or of the drawing, whichever are fewer
     is_allowed: bool  # by the range of distances
 
     @property
-    def quality(self) -> float:
-        """For choosing between poses in one photograph."""
-        return self.agreement + SUPPORT_WEIGHT * self.support if self.is_allowed else -math.inf
+    def log_odds(self) -> float:
+        bias, weights = _fit()
+        return bias + float(weights @ self.cues) if self.is_allowed else -math.inf
+
+    @property
+    def confidence(self) -> float:
+        settled = -math.expm1(-((self.width / THIN) ** 2))
+        return float(expit(self.log_odds)) * settled
+
+    def with_less_agreement(self, shortfall: float) -> "Evidence":
+        return self._replace(cues=self.cues._replace(agreement=self.cues.agreement - shortfall))
 
 
-def score(seen: CloseUp, drawn: Rendering) -> Evidence:
-    mask = drawn.drawing.mask
+def score(shape: Shape, seen: CloseUp, drawn: Rendering) -> Evidence:
+    drawing = drawn.drawing
+    mask = np.asarray(Image.fromarray(drawing.mask).resize(seen.picture.shape[:2]))
     pixels = seen.photograph.pixels_across(seen.window)
-    return Evidence(
-        agreement(drawn.drawing, drawn.tokens, seen.tokens),
-        edge_support(seen.picture, drawn.drawing),
-        pixels,
-        _width(mask) * min(pixels / len(mask), 1),
-        seen.photograph.allows(drawn.drawing.camera_from_shape),
+    is_colourless = shape.is_colourless or seen.photograph.is_monochrome
+    cues = Cues(
+        agreement=agreement(drawing, drawn.tokens.telling, seen.tokens.telling),
+        in_place=share_in_place(drawing, drawn.tokens.telling, seen.tokens.telling),
+        outline=edge_support(seen.picture, drawing),
+        inner_edges=inner_edge_support(seen.picture, drawn.picture, mask),
+        camouflage=float(np.sqrt(colour_histograms(seen.picture, mask).prod(0)).sum()),
+        few_pixels=-math.log(np.clip(pixels / ENOUGH_PIXELS, 0.05, 1)),
+        colourless=float(is_colourless),
+        other_hue=0.0 if is_colourless else _hue_difference(drawing, drawn.picture, seen.picture),
     )
+    width = _width(drawing.mask) * min(pixels / len(drawing.mask), 1)
+    return Evidence(cues, width, seen.photograph.allows(drawing.camera_from_shape))
 
 
-def confidence(evidence: Evidence) -> float:
-    logit = AGREEMENT_SLOPE * evidence.agreement + SUPPORT_SLOPE * evidence.support + BIAS
-    logit += FEW_PIXELS_SLOPE * math.log(np.clip(evidence.pixels / FEW_PIXELS, 0.01, 1))
-    settled = -math.expm1(-((evidence.width / THIN) ** 2))
-    return float(expit(logit)) * settled * evidence.is_allowed
+@functools.cache
+def _fit() -> tuple[float, np.ndarray]:
+    stored = json.loads(FIT_FILE.read_bytes())
+    return stored["bias"], np.array([stored["weights"][name] for name in Cues._fields])
+
+
+def _hue_difference(drawing: Drawing, drawn: np.ndarray, seen: np.ndarray) -> float:
+    """From 0 to 1. It is the median over the cells on the shape, so a part that is hidden does not count."""
+    cover = drawing.cells(COLOUR_CELLS)[0]
+    cells = (Image.fromarray(picture).resize((COLOUR_CELLS,) * 2, Image.Resampling.BOX) for picture in (drawn, seen))
+    one, other = (opponent_colours(np.reshape(cell, (-1, 3)))[cover >= 0.8 * cover.max(), 1:] for cell in cells)
+    gaps, *strengths = np.linalg.norm([one - other, one, other], axis=2)
+    return float(np.median(gaps / (sum(strengths) + FAINT_HUE)))
 
 
 def _width(mask: np.ndarray) -> float:

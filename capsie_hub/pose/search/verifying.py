@@ -15,7 +15,7 @@ from capsie_hub.pose.shape import DRAWN_SIZE
 
 ROUGH_STRIDES = (0.036, 0.027)  # of the search for edges, in half widths of the window
 ROUGH_TOLERANCES = np.array([3.3, 2.2, 2.2])  # in strides
-RANK_WEIGHT = 0.3  # of a candidate's score before it was drawn, beside its agreement
+RANK_WEIGHT = 0.15  # of a candidate's score before it was drawn, beside its agreement
 
 
 class Candidate(NamedTuple):
@@ -56,7 +56,7 @@ def verify(target: Target, photograph: Photograph, proposals: Proposals, prior: 
     size = target.network.in_whole_patches(target.settings.verify_size)
     detail = photograph.pixels_across(window)
     pictures = [*(drawing.picture(size, detail=detail) for drawing in drawings), photograph.crop(window, size)]
-    *drawn, seen = target.network.tokens(np.stack(pictures), early=True)
+    *drawn, seen = target.network.telling_tokens(np.stack(pictures))
     candidates = [
         Candidate(drawing.camera_from_shape, agreement(drawing, tokens, seen), float(score), prior)
         for drawing, tokens, score in zip(drawings, drawn, proposals.rank_scores, strict=True)

@@ -53,7 +53,7 @@ def frame(mesh: Mesh, matrix: np.ndarray, distance: float, style: Style, rng: np
     return Framing(aim, distance, focal, span)
 
 
-def photographed(image: np.ndarray, mask: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def photographed(image: np.ndarray, mask: np.ndarray, rng: np.random.Generator, *, detail: float = 112) -> np.ndarray:
     """Floats to bytes, by way of exposure, noise, blur, a low resolution, JPEG and the padding of a narrow picture."""
     size = len(image)
     gain = np.exp(rng.normal(0.08, 0.12) + rng.normal(0, 0.03, 3)).astype(np.float32)
@@ -62,7 +62,7 @@ def photographed(image: np.ndarray, mask: np.ndarray, rng: np.random.Generator) 
         image += np.float32(rng.uniform(0, 0.025)) * rng.standard_normal(image.shape, dtype=np.float32)
     picture = Image.fromarray((255 * image.clip(0, 1) + 0.5).astype(np.uint8))
     if rng.random() < 0.15:
-        picture = picture.filter(ImageFilter.GaussianBlur(rng.uniform(0.3, 1.1) * size / 112))
+        picture = picture.filter(ImageFilter.GaussianBlur(rng.uniform(0.3, 1.1) * size / detail))
     if rng.random() < 0.2:
         picture = picture.resize((max(8, round(size * rng.uniform(0.33, 0.85))),) * 2, Image.Resampling.BILINEAR)
     if rng.random() < 0.3:

@@ -49,7 +49,7 @@ def random_subject(
 ) -> Subject:
     finish = random_finish(rng)
     if style.thickened and rng.random() < style.thickened:
-        mesh = _thickened(mesh, rng.uniform(0.3, 0.7))
+        mesh = thickened(mesh, rng.uniform(0.3, 0.7))
     if rng.random() < style.printed:
         mesh = printed(mesh, photographs, rng)
         finish = Finish(gloss=finish.gloss)
@@ -61,7 +61,7 @@ def random_subject(
     return Subject(mesh, stretch / stretch.max(), finish, rest, distance, neighbours, photographs, style)
 
 
-def _thickened(mesh: Mesh, least: float) -> Mesh:
+def thickened(mesh: Mesh, least: float) -> Mesh:
     """Stretched until each of its sides is that share of the longest."""
     extents = np.ptp(mesh.vertices, axis=0) + 1e-6
     stretch = (least * extents.max() / extents).clip(1, MOST_THICKENING).astype(np.float32)

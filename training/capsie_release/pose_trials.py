@@ -1,0 +1,122 @@
+"""Estimates on rendered scenes, with whether each is right: the examples on which the confidence is fitted."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from capsie_hub import CapsIE, CapsIEError, SearchSettings
+from capsie_hub.mesh import TriangleMesh
+from capsie_hub.pose.camera import Box, degrees_between
+from capsie_hub.pose.estimator import prepare
+from capsie_hub.pose.search.locating import FrameTokens
+from capsie_hub.pose.search.pipeline import find_in_box, find_in_frame
+from capsie_hub.pose.search.scoring import Cues
+from capsie_hub.pose.search.target import Target
+from capsie_release.pose_scenes import Instance, as_triangle_mesh, table_scene
+from capsie_train.render.backgrounds import random_colour
+from capsie_train.render.cluttered.photographs import PhotographPool
+from capsie_train.render.cluttered.printing import printed
+from capsie_train.render.cluttered.scene import thickened
+from capsie_train.render.mesh import Mesh
+
+SOUGHT = 3  # meshes, which are prepared once and looked for in each of a group's scenes
+SCENES = 4
+STRANGERS = 5  # other objects in a scene
+MESHES = 2 * SOUGHT + STRANGERS + 3  # of a group
+TEMPLATES = 36
+SETTINGS = SearchSettings(looks=4, candidates=8, finalists=1, frame_tokens=1024, windows=8, places=3)
+LEAST_VISIBLE = 0.25
+RIGHT_DEGREES = 15
+RIGHT_OFFSET = 0.15  # of the distance
+
+
+class Trial(NamedTuple):
+    cues: Cues
+    is_right: bool  # never, if the object is absent or only a look-alike is there
+
+
+def trials(
+    model: CapsIE, meshes: Sequence[Mesh], photographs: PhotographPool, rng: np.random.Generator
+) -> Iterator[Trial]:
+    """One group's. The first `SOUGHT` of the meshes are looked for, and the others stand around."""
+    sought = [_painted(mesh, photographs, rng) for mesh in meshes[:SOUGHT]]
+    others = [_painted(mesh, photographs, rng) for mesh in meshes[SOUGHT:]]
+    try:
+        targets = [_target(model, mesh, is_colourless=rng.random() < 0.5) for mesh in sought]
+    except CapsIEError:  # such as a flat mesh
+        return
+    for _ in range(SCENES):
+        roles = rng.choice(["present", "absent", "look-alike"], SOUGHT, p=(0.62, 0.26, 0.12))
+        strangers = [others[index] for index in rng.permutation(len(others))]
+        shown = [
+            {"present": mesh, "absent": stranger, "look-alike": _repainted(mesh, photographs, rng)}[role]
+            for mesh, stranger, role in zip(sought, strangers[STRANGERS:], roles, strict=False)
+        ]
+        scene = table_scene([*shown, *strangers[:STRANGERS]], photographs, rng)
+        frame = FrameTokens(targets[0].network, scene.photograph, SETTINGS.frame_tokens)
+        for target, role, instance in zip(targets, roles, scene.instances, strict=False):
+            is_there = role == "present" or (role == "look-alike" and target.shape.is_colourless)
+            truth = instance if is_there and instance.visible > LEAST_VISIBLE else None
+            for box in _boxes(instance, scene.instances[SOUGHT:], role, rng):
+                if box is None:
+                    finding = find_in_frame(target, frame)
+                else:
+                    finding = find_in_box(target, scene.photograph, scene.photograph.place(box))
+                is_right = truth is not None and _is_right(target, finding.camera_from_shape, truth)
+                assert finding.evidence is not None
+                yield Trial(finding.evidence.cues, is_right)
+
+
+def _painted(mesh: Mesh, photographs: PhotographPool, rng: np.random.Generator) -> Mesh:
+    mesh = thickened(mesh, rng.uniform(0.3, 0.7)) if rng.random() < 0.8 else mesh
+    is_plain = mesh.textures is None and np.ptp(mesh.colours) < 0.02
+    return _repainted(mesh, photographs, rng) if is_plain or rng.random() < 0.4 else mesh
+
+
+def _repainted(mesh: Mesh, photographs: PhotographPool, rng: np.random.Generator) -> Mesh:
+    if rng.random() < 0.45 and (other := printed(mesh, photographs, rng)) is not mesh:
+        return other
+    colours = np.tile(random_colour(rng).astype(np.float32), (len(mesh.vertices), 1))
+    return replace(mesh, colours=colours, uv=None, textures=None, face_textures=None)
+
+
+def _target(model: CapsIE, mesh: Mesh, *, is_colourless: bool) -> Target:
+    given = TriangleMesh(mesh.vertices, mesh.faces) if is_colourless else as_triangle_mesh(mesh)
+    return prepare(model, given, templates=TEMPLATES, settings=SETTINGS)
+
+
+def _boxes(own: Instance, strangers: Sequence[Instance], role: str, rng: np.random.Generator) -> list[Box | None]:
+    """None is a search. A box is on the object or on what stands in its place, on a part of it, or on another."""
+    boxes: list[Box | None] = [None] if rng.random() < (0.8 if role == "absent" else 0.35) else []
+    if own.box is not None:
+        low, high = np.reshape(own.box, (2, 2))
+        boxes.append(own.box)
+        if role == "present" and rng.random() < 0.2:
+            sides = (high - low) * rng.uniform(0.3, 0.65, 2)
+            corner = low + (high - low - sides) * rng.integers(2, size=2)
+            boxes.append((*corner, *(corner + sides)))
+    if rng.random() < 0.1:
+        boxes += [other.box for other in strangers[:1] if other.box is not None]
+    return [box for box in boxes if box is None or min(box[2] - box[0], box[3] - box[1]) > 6]
+
+
+def _is_right(target: Target, found: np.ndarray, truth: Instance) -> bool:
+    """Near the true pose, or near one that looks the same, since the meshes' symmetries are not declared."""
+    shape = target.shape
+    true = shape.camera_from_shape(truth.camera_from_mesh)
+    if np.linalg.norm((found - true)[:3, 3]) > RIGHT_OFFSET * np.linalg.norm(true[:3, 3]):
+        return False
+    one, other = (shape.draw(pose, shape.window(pose), 48) for pose in (found, true))
+    if np.abs(other.window.project(one.window.turn[2])).max() > 0.3:
+        return False
+    if degrees_between(found, true) < RIGHT_DEGREES:
+        return True
+    both = one.mask & other.mask
+    if both.sum() <= 0.8 * (one.mask | other.mask).sum():
+        return False
+    gaps = (one.depth - other.depth)[both]
+    colour_gap = np.abs(one.colours[both].astype(int) - other.colours[both]).mean()
+    return bool(gaps.std() < math.radians(RIGHT_DEGREES) / 3 and colour_gap < 14)
