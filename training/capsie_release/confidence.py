@@ -23,7 +23,7 @@ MOST_FACES = 30_000
 DECAY = 2.0  # of the weights of standardised cues
 
 
-def fit_confidence(model: str, /, *, data: list[str], backgrounds: Path, groups: int = 24) -> None:
+def fit_confidence(model: str, /, *, data: list[str], backgrounds: Path, groups: int = 20) -> None:
     """Fit the pose estimator's confidence on rendered scenes, and store it in this checkout.
 
     Args:
