@@ -61,6 +61,19 @@ def test_only_trained_weights_match_a_colourless_mesh_to_the_painted_object(mode
     estimator = PoseEstimator(weights, colourless, templates=20, settings=QUICK)
     found = estimator.estimate(sample.image, box=sample.box, intrinsics=sample.intrinsics)
     assert is_right(found, sample) == is_trained
+    assert found.confidence > 0.8 or not is_trained
+
+
+def test_a_look_alike_in_other_colours_or_a_part_of_the_object_is_not_confident(model, sample):
+    estimator = PoseEstimator(model, sample.mesh, templates=8, settings=QUICK)
+    repainted = np.asarray(sample.image)[..., [2, 0, 1]]
+    assert estimator.refine(repainted, sample.pose, intrinsics=sample.intrinsics).confidence < 0.5
+    left, top, right, bottom = sample.box
+    corner = (left, top, (left + right) / 2, (top + bottom) / 2)
+    found = estimator.estimate(sample.image, box=corner, intrinsics=sample.intrinsics)
+    assert is_right(found, sample) or found.confidence < 0.5
+    grey = estimator.refine(sample.image.convert("L"), sample.pose, intrinsics=sample.intrinsics)
+    assert is_right(grey, sample) and grey.confidence > 0.5
 
 
 def test_the_fast_setting_finds_the_pose_in_a_box(model, sample):

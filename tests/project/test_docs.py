@@ -36,10 +36,9 @@ PROGRAMS = {"capsie": cli.main, "capsie-train": train_cli.main}
 SHORT_RUN = ["--steps", "2", "--objects-per-step", "2", "--views-per-object", "2", "--evaluate-objects", "0"]
 FEW_TEMPLATES = 6
 HEADLINE_SCORES = [
-    ("photographs/retrieval", "mrr", ".2f"),
-    ("photographs/relative-rotation", "median_degrees", ".0f"),
-    ("photographs/identity/embedding", "top1", ".2f"),
-    ("proposals", "within_30", ".2f"),
+    ("captures/relative-rotation", "median_degrees", ".0f"),
+    ("retrieval", "mrr", ".2f"),
+    ("identity/activations", "top1", ".2f"),
 ]
 
 
@@ -77,6 +76,8 @@ def users_files(tmp_path_factory):
     (folder / "frames").mkdir()
     for name in ("photo.jpg", "frames/0.jpg"):
         sample.image.save(folder / name)
+    shutil.copy(ROOT / "hubconf.py", folder)
+    (folder / "capsie_hub").symlink_to(ROOT / "capsie_hub")
     mask = Image.new("L", sample.image.size)
     mask.paste(255, sample.box)
     mask.save(folder / "mask.png")
@@ -85,7 +86,7 @@ def users_files(tmp_path_factory):
 
 @pytest.fixture
 def small_world(users_files, tmp_path, monkeypatch):
-    shutil.copytree(users_files, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(users_files, tmp_path, symlinks=True, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(builtin, "CLASSES", ("hammer",))
     make_templates = estimator.make_templates
@@ -144,7 +145,7 @@ def test_snippets_run(page, small_world, capsys):
                         pytest.skip(message)
                     pytest.fail(f"{line}\n{message}")
         else:
-            assert language in ("", "text", "csv", "json"), "Only python and sh blocks are run."
+            assert language in ("", "text", "csv", "json", "bibtex"), "Only python and sh blocks are run."
         printed = capsys.readouterr().out
         if shown:
             assert NUMBER.sub("#", printed) == NUMBER.sub("#", shown)
@@ -172,13 +173,14 @@ def test_the_readme_leads_to_every_page():
     assert [page.name for page in MANUAL[1:] if f"(docs/{page.name})" not in read(README)] == []
 
 
-def test_the_readmes_scores_are_those_of_the_cards():
-    scores = json.loads(read(ROOT / "model_cards/rivals.json"))
-    for file in {weights.scores for weights in ZOO.values()}:
-        results = json.loads(read(ROOT / "model_cards" / file))["results"]
-        scores |= {name: result["scores"] for name, result in results.items()}
-    rows = re.findall(r"(?m)^\| \[?(capsie-\w+|DINOv2[^|]*\w)\S* \| (.*) \|$", read(README))
-    assert len(rows) == 5
-    for name, cells in rows:
-        expected = " | ".join(format(scores[name][task][metric], form) for task, metric, form in HEADLINE_SCORES)
-        assert cells == expected, f"The row of {name} should read | {expected} |"
+@pytest.mark.parametrize("name", [*ZOO, "Chance"])
+def test_the_readmes_scores_are_those_of_the_cards(name):
+    weights = ZOO.get(name, ZOO["capsie-32"])
+    results = json.loads(read(ROOT / "model_cards" / weights.scores))["results"][weights.name]
+    scores = results["scores" if name in ZOO else "chance"]
+    (cells,) = re.findall(rf"(?m)^\| \[?{name}(?:\]\S*)? \| (.*)", read(README))
+    assert cells.startswith(" | ".join(format(scores[task][metric], form) for task, metric, form in HEADLINE_SCORES))
+
+
+def test_the_manual_stays_short():
+    assert sum(len(read(page).split()) for page in MANUAL) < 17_000

@@ -65,9 +65,9 @@ def trials(
                     finding = find_in_frame(target, frame)
                 else:
                     finding = find_in_box(target, scene.photograph, scene.photograph.place(box))
-                is_right = truth is not None and _is_right(target, finding.camera_from_shape, truth)
+                is_found = truth is not None and is_right(target, finding.camera_from_shape, truth)
                 assert finding.evidence is not None
-                yield Trial(finding.evidence.cues, is_right)
+                yield Trial(finding.evidence.cues, is_found)
 
 
 def _painted(mesh: Mesh, photographs: PhotographPool, rng: np.random.Generator) -> Mesh:
@@ -103,7 +103,7 @@ def _boxes(own: Instance, strangers: Sequence[Instance], role: str, rng: np.rand
     return [box for box in boxes if box is None or min(box[2] - box[0], box[3] - box[1]) > 6]
 
 
-def _is_right(target: Target, found: np.ndarray, truth: Instance) -> bool:
+def is_right(target: Target, found: np.ndarray, truth: Instance) -> bool:
     """Near the true pose, or near one that looks the same, since the meshes' symmetries are not declared."""
     shape = target.shape
     true = shape.camera_from_shape(truth.camera_from_mesh)

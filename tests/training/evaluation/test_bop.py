@@ -1,13 +1,12 @@
 import json
 import shutil
-from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from scipy.spatial.transform import Rotation
 
-from capsie_hub import CapsIEError
+from capsie_hub import CapsIEError, SearchSettings
 from capsie_hub.pose.camera import degrees_between, facing, moved, rigid
 from capsie_hub.pose.search.pipeline import Finding
 from capsie_hub.pose.templates import upright_views
@@ -147,7 +146,12 @@ def test_proposals_are_scored_in_the_turned_camera_with_symmetries(tmp_path, mon
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [(["--bop-every", "4"], "Add --bop"), (["--bop", ".", "--data", "builtin"], "--data does not apply")],
+    [
+        (["--bop-every", "4"], "Add --bop"),
+        (["--bop-fast"], "Add --bop"),
+        (["--bop", ".", "--bop-task", "proposals", "--bop-colourless"], "--bop-colourless does not"),
+        (["--bop", ".", "--data", "builtin"], "--data does not apply"),
+    ],
 )
 def test_no_flag_is_ignored(tmp_path, capsys, flags, message):
     with pytest.raises(SystemExit):
@@ -171,6 +175,7 @@ def test_the_estimators_stages_are_scored_and_written_as_bops_csv(data, tmp_path
     main(["evaluate", str(model), "--bop", str(data), "--bop-templates", "2", "--workers", "1", "--out", str(tmp_path)])
     results = json.loads((tmp_path / "bop-boxes.json").read_text())
     assert (results["targets"], results["well_visible_targets"], results["confidence_auc"]) == (3, 2, 1)
+    assert [(row["targets"], row["right"]) for row in results["calibration"]] == [(1, 0), (0, 0), (0, 0), (2, 2)]
     final = results["stages"]["outlined"]
     # 12 mm is 0.11 diameters, which passes 8 thresholds of 10, and it moves no vertex by 5 pixels.
     assert [final["mssd_recall"], final["mspd_recall"]] == pytest.approx([1.8 / 3, 2 / 3])
@@ -187,12 +192,17 @@ def test_the_estimators_stages_are_scored_and_written_as_bops_csv(data, tmp_path
 
 def test_a_search_never_sees_the_true_boxes(data, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(estimation, "find_in_box", None)
-    monkeypatch.setattr(estimation, "prepare", partial(estimation.prepare, settings=SHORT_SEARCH))
+    monkeypatch.setattr(SearchSettings, "fast", lambda: SHORT_SEARCH)
+    searched = []
+    find_in_frame = estimation.find_in_frame
+    monkeypatch.setattr(estimation, "find_in_frame", lambda *args: searched.append(args[0]) or find_in_frame(*args))
     model = tiny_model().save_pretrained(tmp_path / "model")
     flags = ["--bop-task", "search", "--bop-every", "2", "--bop-templates", "4", "--workers", "2"]
+    flags += ["--bop-fast", "--bop-colourless"]
     threads = torch.get_num_threads()
     main(["evaluate", str(model), "--bop", str(data), *flags, "--out", str(tmp_path)])
     assert torch.get_num_threads() == threads
+    assert searched[0].settings == SHORT_SEARCH and searched[0].shape.is_colourless
     rows = (tmp_path / "capsie_toy-test.csv").read_text().splitlines()[1:]
     assert [row.split(",")[1] for row in rows] == ["0", "3"]
     assert list(json.loads((tmp_path / "bop-search.json").read_text())["stages"]) == list(report.STAGES)

@@ -38,6 +38,8 @@ def evaluate(
     bop_task: Literal["boxes", "search", "proposals"] | None = None,
     bop_every: int = 1,
     bop_templates: int | None = None,
+    bop_colourless: bool = False,
+    bop_fast: bool = False,
     device: str = "auto",
     workers: int | None = None,
     overwrite: bool = False,
@@ -64,12 +66,14 @@ def evaluate(
             By default boxes, or search where the true poses are withheld.
         bop_every: Use every n-th frame.
         bop_templates: Templates of each mesh. By default the estimator's number, and 42 for proposals.
+        bop_colourless: Remove the meshes' colours, as most CAD files have none.
+        bop_fast: Estimate with SearchSettings.fast().
         device: Such as cpu, cuda or auto.
         workers: Loader processes for each rank. By default none on a CPU, and up to 8 beside a GPU.
             With --bop, the threads that each take a frame; by default up to 4.
         overwrite: Replace earlier results and pictures in the folder.
     """
-    if (bop, bop_task, bop_every, bop_templates) != (None, None, 1, None):
+    if (bop, bop_task, bop_every, bop_templates) != (None, None, 1, None) or bop_colourless or bop_fast:
         from capsie_train.evaluation.bop.command import evaluate_bop  # numba is slow to import
 
         others = {"data": data, "preset": preset != "quick", "tasks": tasks, "skip": skip, "photographs": photographs}
@@ -82,6 +86,8 @@ def evaluate(
             task=bop_task,
             every=bop_every,
             templates=bop_templates,
+            colourless=bop_colourless,
+            fast=bop_fast,
             device=device,
             workers=workers,
             overwrite=overwrite,

@@ -3,11 +3,14 @@
 import json
 import re
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from capsie_hub import CapsIE, CapsIEError
+from capsie_hub import CapsIE, CapsIEError, SearchSettings
+from capsie_hub.mesh.triangle_mesh import GREY
+from capsie_hub.pose.estimator import prepare
 from capsie_hub.pose.templates import TEMPLATES
 from capsie_hub.store.files import locked, refuse_existing, write_text
 from capsie_train.data.readers.bop_files import Benchmark
@@ -28,6 +31,8 @@ def evaluate_bop(
     task: str | None,
     every: int,
     templates: int | None,
+    colourless: bool,
+    fast: bool,
     device: str,
     workers: int | None,
     overwrite: bool,
@@ -35,11 +40,12 @@ def evaluate_bop(
 ) -> None:
     """`other_flags` holds the command's flags for other data, of which none may be set."""
     if data is None:
-        raise CapsIEError("--bop-task, --bop-every and --bop-templates need a data set. Add --bop FOLDER.")
+        raise CapsIEError("The flags that begin with --bop- need a data set. Add --bop FOLDER.")
     if ignored := [flag for flag, value in other_flags.items() if value]:
         raise CapsIEError(f"--{ignored[0]} does not apply to --bop. Leave it out, or evaluate twice.")
-    if workers is not None and task == "proposals":
-        raise CapsIEError("--workers does not apply to --bop-task proposals. Leave it out.")
+    of_estimator = {"workers": workers is not None, "bop-colourless": colourless, "bop-fast": fast}
+    if task == "proposals" and (ignored := [flag for flag, is_set in of_estimator.items() if is_set]):
+        raise CapsIEError(f"--{ignored[0]} does not apply to --bop-task proposals. Leave it out.")
     if workers is not None and workers < 1:
         raise CapsIEError(f"--workers is {workers}. With --bop, give 1 or more.")
     if not starts_as_first_rank():  # the work is not shared
@@ -63,12 +69,15 @@ def evaluate_bop(
             count = TEMPLATES if templates is None else templates
             workers = workers or min(torch.get_num_threads(), MOST_WORKERS)
             search = task == "search"
-            answers = estimate_poses(loaded, benchmark, frames, search=search, templates=count, workers=workers)
+            settings = SearchSettings.fast() if fast else None
+            prepared = partial(prepare, loaded, templates=count, settings=settings, colour=GREY if colourless else None)
+            answers = estimate_poses(prepared, benchmark, frames, search=search, workers=workers)
             write_text(out / names[2], "\n".join([*result_rows(answers), ""]))
             if not benchmark.has_truth:
                 print(f"The split {benchmark.split} has no true poses, so only BOP can score {out / names[2]}.")
                 return
-            results = {"templates": count, "true_boxes": not search, "vsd": False, **score_poses(benchmark, answers)}
+            results = {"templates": count, "true_boxes": not search, "vsd": False}
+            results |= {"colourless": colourless, "fast": fast, **score_poses(benchmark, answers)}
             lines = poses_report(results)
         report = "\n".join([f"# {escaped(model)} on {escaped(str(data))}", "", *lines, ""])
         write_text(out / names[0], report)

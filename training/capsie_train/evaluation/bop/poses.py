@@ -1,18 +1,18 @@
 """Running the pose estimator over a BOP data set, and scoring each of its stages."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import pairwise
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
-from capsie_hub import CapsIE
 from capsie_hub.mesh import load_mesh
-from capsie_hub.pose.estimator import prepare
 from capsie_hub.pose.search.locating import FrameTokens
 from capsie_hub.pose.search.pipeline import find_in_box, find_in_frame
 from capsie_hub.pose.search.target import Target
@@ -22,6 +22,7 @@ from capsie_train.evaluation.metrics import area_under_curve
 
 FINAL = "outlined"  # the stage that gives the estimator's answer
 RIGHT_DEGREES = 15  # of a pose that the confidence should vouch for
+CONFIDENCE_STEPS = (0, 0.2, 0.5, 0.8, 1)
 
 
 class Estimate(NamedTuple):
@@ -49,7 +50,7 @@ class TargetScore(NamedTuple):
 
 
 def estimate_poses(
-    model: CapsIE, benchmark: Benchmark, frames: Sequence[Frame], *, search: bool, templates: int, workers: int
+    prepare: Callable[[Path], Target], benchmark: Benchmark, frames: Sequence[Frame], *, search: bool, workers: int
 ) -> list[Answers]:
     """One estimate for each true box, or with `search` one for each object that is listed for a frame."""
     object_ids = sorted({target.object_id for frame in frames for target in frame.instances})
@@ -58,7 +59,7 @@ def estimate_poses(
     # An estimate is many small steps, so threads do better on a frame each than together on one.
     pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(max(1, threads // workers),))
     try:
-        prepared = dict(zip(object_ids, pool.map(partial(prepare, model, templates=templates), paths), strict=True))
+        prepared = dict(zip(object_ids, pool.map(prepare, paths), strict=True))
         answers = pool.map(partial(_answer, prepared, search=search), frames)
         return list(tqdm(answers, total=len(frames), unit="frame", disable=None, leave=False))
     finally:
@@ -101,6 +102,7 @@ def score_poses(benchmark: Benchmark, answers: Sequence[Answers]) -> dict[str, A
         "well_visible_targets": len(well_visible),
         "confidence_auc": _confidence_auc(final),
         "well_visible_confidence_auc": _confidence_auc(well_visible),
+        "calibration": _calibration(final),
         "stages": {stage: _summary(found) for stage, found in scores.items()},
         "objects": {str(one): _summary([score for score in final if score.object_id == one]) for one in object_ids},
     }
@@ -160,6 +162,16 @@ def _summary(scores: Sequence[TargetScore]) -> dict[str, float]:
     mspd = float(np.mean([score.mspd_recall for score in scores]))
     recalls = {"mssd_recall": mssd, "mspd_recall": mspd, "mean_recall": (mssd + mspd) / 2}
     return errors.summarise_degrees(degrees) | recalls if degrees else recalls
+
+
+def _calibration(scores: Sequence[TargetScore]) -> list[dict[str, float]]:
+    """For each range of the confidence: how many targets have it, and how many of those are right."""
+    steps = np.digitize([score.confidence for score in scores], CONFIDENCE_STEPS[1:-1])
+    is_right = np.array([score.degrees < RIGHT_DEGREES for score in scores])
+    return [
+        {"from": low, "to": high, "targets": int((steps == step).sum()), "right": int(is_right[steps == step].sum())}
+        for step, (low, high) in enumerate(pairwise(CONFIDENCE_STEPS))
+    ]
 
 
 def _confidence_auc(scores: Sequence[TargetScore]) -> float | None:

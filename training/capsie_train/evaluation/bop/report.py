@@ -10,11 +10,11 @@ ROTATION_COLUMNS = {"median_degrees": "Median error, degrees", "within_15": "Wit
 POSE_COLUMNS = ROTATION_COLUMNS | {"mssd_recall": "MSSD recall", "mspd_recall": "MSPD recall", "mean_recall": "Mean"}
 STAGES = {
     "patches": "Encoder's patches alone, from the same templates",
-    "proposed": "1. Proposed by the capsules and the predictor alone",
-    "ranked": "2. Ranked by capsules, parts and patches",
-    "verified": "3. Fitted, drawn and verified",
-    "matched": "4. Refined by matching patches",
-    "outlined": "5. Refined on the outline and repeated: the answer",
+    "proposed": "Propose: the capsules and the predictor alone",
+    "ranked": "Propose: ranked by parts and patches too",
+    "verified": "Verify",
+    "matched": "Refine: by matching patches",
+    "outlined": "Refine: on the outline, and repeated (the answer)",
 }
 
 
@@ -34,6 +34,11 @@ def poses_report(results: Mapping[str, Any]) -> list[str]:
     else:
         boxes = "No boxes were used. Each object listed for a frame was searched for once, so at most one instance of "
         boxes += "it is found. Every stage is scored at the place that the whole search chose."
+    boxes += " The meshes' colours were removed." * results["colourless"]
+    boxes += " The settings were the fast ones." * results["fast"]
+    ranges = [
+        [f"{row['from']} to {row['to']}", f"{row['targets']:,}", f"{row['right']:,}"] for row in results["calibration"]
+    ]
     aucs = [_cell(results[key]) for key in ("confidence_auc", "well_visible_confidence_auc")]
     return [
         f"Poses from {results['templates']} templates, for {results['targets']:,} targets in {results['frames']:,} "
@@ -46,6 +51,8 @@ def poses_report(results: Mapping[str, Any]) -> list[str]:
         "",
         f"As a detector of poses within {RIGHT_DEGREES} degrees, the confidence has an AUC of {aucs[0]} on all "
         f"targets, and {aucs[1]} on the well visible ones.",
+        "",
+        *format_table(["Confidence", "Targets", f"Within {RIGHT_DEGREES} degrees"], ranges, text_columns=1),
         "",
         *_table("Object", results["objects"], POSE_COLUMNS),
     ]
