@@ -24,7 +24,7 @@ from helpers.pose_samples import SHORT_SEARCH, bracket, tiny_model
 def test_the_fit_recovers_known_weights():
     rng = np.random.default_rng(0)
     cues = rng.normal((0.3, 5), (0.1, 2), (20_000, 2))
-    bias, weights = confidence.logistic_fit(cues, rng.random(len(cues)) < expit(cues @ (12, -0.5) - 1))
+    bias, weights = confidence.logistic_fit(cues, rng.random(len(cues)) < 0.95 * expit(cues @ (12, -0.5) - 1))
     assert [bias, *weights] == pytest.approx([-1, 12, -0.5], rel=0.1)
 
 

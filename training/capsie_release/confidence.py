@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 from scipy.optimize import minimize
-from scipy.special import log_expit
+from scipy.special import expit
 from tqdm import tqdm
 
 from capsie_hub import CapsIE, CapsIEError
@@ -21,6 +21,7 @@ from capsie_train.render.meshes.entry import MeshEntry
 MESH_SIZE = 224
 MOST_FACES = 30_000
 DECAY = 2.0  # of the weights of standardised cues
+MISJUDGED = 0.05  # of the right poses, which count as wrong since a mesh is only nearly symmetric
 
 
 def fit_confidence(model: str, /, *, data: list[str], backgrounds: Path, groups: int = 20) -> None:
@@ -52,8 +53,13 @@ def fit_confidence(model: str, /, *, data: list[str], backgrounds: Path, groups:
 
 def logistic_fit(cues: np.ndarray, is_right: np.ndarray) -> tuple[float, np.ndarray]:
     means, spreads = cues.mean(0), cues.std(0) + 1e-9
-    signed = np.column_stack([np.ones(len(cues)), (cues - means) / spreads]) * np.where(is_right, 1, -1)[:, None]
-    found = minimize(lambda w: DECAY / 2 * w[1:] @ w[1:] - log_expit(signed @ w).sum(), np.zeros(signed.shape[1])).x
+    inputs = np.column_stack([np.ones(len(cues)), (cues - means) / spreads])
+
+    def cost(values: np.ndarray) -> float:
+        chances = (1 - MISJUDGED) * expit(inputs @ values)
+        return float(DECAY / 2 * values[1:] @ values[1:] - np.log(np.where(is_right, chances, 1 - chances)).sum())
+
+    found = minimize(cost, np.zeros(inputs.shape[1])).x
     weights = found[1:] / spreads
     return float(found[0] - weights @ means), weights
 

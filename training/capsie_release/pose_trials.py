@@ -1,6 +1,5 @@
 """Estimates on rendered scenes, with whether each is right: the examples on which the confidence is fitted."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -31,6 +30,7 @@ SETTINGS = SearchSettings(looks=4, candidates=8, finalists=1, frame_tokens=1024,
 LEAST_VISIBLE = 0.25
 RIGHT_DEGREES = 15
 RIGHT_OFFSET = 0.15  # of the distance
+MOST = 0.8  # of two drawings, that must be alike for their poses to look the same
 
 
 class Trial(NamedTuple):
@@ -115,8 +115,8 @@ def is_right(target: Target, found: np.ndarray, truth: Instance) -> bool:
     if degrees_between(found, true) < RIGHT_DEGREES:
         return True
     both = one.mask & other.mask
-    if both.sum() <= 0.8 * (one.mask | other.mask).sum():
+    if both.sum() <= MOST * (one.mask | other.mask).sum():
         return False
     gaps = (one.depth - other.depth)[both]
-    colour_gap = np.abs(one.colours[both].astype(int) - other.colours[both]).mean()
-    return bool(gaps.std() < math.radians(RIGHT_DEGREES) / 3 and colour_gap < 14)
+    colour_gaps = np.abs(one.colours[both].astype(int) - other.colours[both]).mean(1)
+    return bool(np.quantile(np.abs(gaps - np.median(gaps)), MOST) < 0.1 and np.quantile(colour_gaps, MOST) < 25)
