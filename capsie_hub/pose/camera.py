@@ -113,10 +113,6 @@ class Place(NamedTuple):
         window = Window.around(rays)
         return cls(window, np.ptp(window.project(rays), axis=0))
 
-    def is_near(self, other: "Place") -> bool:
-        offset = np.abs(self.window.project(other.window.turn[2])).max()
-        return bool(offset < 0.25 and abs(math.log(other.window.reach / self.window.reach)) < 0.2)
-
 
 class Photograph:
     """An upright picture with its intrinsics, and perhaps the user's mask of the object in mode L, and its depth."""

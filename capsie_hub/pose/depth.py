@@ -42,21 +42,26 @@ def read_depth(source: Any) -> np.ndarray:
     return np.maximum(depth, 0, out=depth)
 
 
-def checked_depth(source: Any, shot: Shot, radius: float) -> np.ndarray | None:
-    """In radii of the shape, and aligned with the shot's photograph. None if all of it is missing."""
+def aligned_depth(source: Any, size: tuple[int, int]) -> np.ndarray:
     depth = read_depth(source)
-    width, height = shot.camera.size
+    width, height = size
     if depth.shape != (height, width):
         raise CapsIEError(
             f"The depth is {depth.shape[1]} x {depth.shape[0]}, and the picture {width} x {height}. "
             "Align the depth with the upright colour picture, at its size."
         )
+    return depth
+
+
+def checked_depth(source: Any, shot: Shot, radius: float, *, is_unit_known: bool = False) -> np.ndarray | None:
+    """In radii of the shape, and aligned with the shot's photograph. None if all of it is missing."""
+    depth = aligned_depth(source, shot.camera.size)
     known = depth[depth > 0]
     if not len(known):
         return None
     nearest, usual, furthest = np.quantile(known[:: 1 + len(known) // 5000], [0.002, 0.5, 0.9])
     across = 2 * radius * shot.camera.intrinsics[0, 0]  # in pixels, at a depth of 1
-    if across / nearest < SPANS[0] or across / furthest > SPANS[1] * max(width, height):
+    if not is_unit_known and (across / nearest < SPANS[0] or across / furthest > SPANS[1] * max(shot.camera.size)):
         raise CapsIEError(
             f"The depth's unit does not fit the mesh. Its median is {usual:.4g}, where a mesh of size {2 * radius:.4g} "
             f"would be {across / usual:,.1f} pixels across. {UNIT_ADVICE}"

@@ -153,6 +153,7 @@ class PoseEstimator:
         self, frames: Iterator[ImageSource], depths: Iterator[Any], pose: Any, box: Any, intrinsics: Any
     ) -> Iterator[Pose]:
         tracker = None
+        is_unit_known = False  # once it is, a frame that shows only a far wall is no mistake
         for number, frame in enumerate(frames):
             try:
                 depth = next(depths)
@@ -160,7 +161,10 @@ class PoseEstimator:
                 raise CapsIEError(
                     f"depth ended at frame {number}. Give a depth map, or None, for each frame."
                 ) from None
-            photograph, box, camera = self._shot(frame, intrinsics, depth, box=None if tracker else box)
+            photograph, box, camera = self._shot(
+                frame, intrinsics, depth, is_unit_known=is_unit_known, box=None if tracker else box
+            )
+            is_unit_known |= photograph.depth is not None
             if tracker is None:
                 size = camera.size
                 previous = None if pose is None else self._start(pose, photograph)
@@ -173,11 +177,22 @@ class PoseEstimator:
             previous = self._target.shape.camera_from_shape(found.matrix)
             yield found
 
-    def _shot(self, image: ImageSource, intrinsics: Any, depth: Any, distance: Any = None, **place: Any) -> Shot:
+    def _shot(
+        self,
+        image: ImageSource,
+        intrinsics: Any,
+        depth: Any,
+        distance: Any = None,
+        *,
+        is_unit_known: bool = False,
+        **place: Any,
+    ) -> Shot:
         shot = checked_shot(image, intrinsics=intrinsics, **place)
         radius = self._target.shape.radius
         shot.photograph.distances = checked_distance(distance, radius)
-        shot.photograph.depth = None if depth is None else checked_depth(depth, shot, radius)
+        shot.photograph.depth = (
+            None if depth is None else checked_depth(depth, shot, radius, is_unit_known=is_unit_known)
+        )
         return shot
 
     def _start(self, pose: Any, photograph: Photograph) -> np.ndarray:

@@ -52,24 +52,26 @@ class Network:
         self.side = model.map_shape[1]
         self.cells = model.projector.grid[0]
         self._blocks = model.config.blocks or (len(encoder.blocks),)
-        self._placing_blocks = self._blocks_to(len(encoder.blocks) / 2)
-        self._telling_block = self._blocks_to(len(encoder.blocks) * 3 / 4)[-1]
-        start = self._blocks.index(self._telling_block) * encoder.embed_dim
-        self.telling_channels = slice(start, start + encoder.embed_dim)
+        # Drawings are compared at the same depths in every model, since the confidence was fitted to those.
+        self._compared_blocks = sorted({math.ceil(quarters * len(encoder.blocks) / 4) for quarters in (1, 2, 3)})
+        # A frame is compared with the templates, which hold only the model's own blocks.
+        self._locating_block = min(self._blocks, key=lambda block: abs(block - self._compared_blocks[-1]))
+        start = self._blocks.index(self._locating_block) * encoder.embed_dim
+        self.locating_channels = slice(start, start + encoder.embed_dim)
         self.ranking_channels = slice(-encoder.embed_dim, None)
         self._encoder = for_any_size(in_eval_mode(encoder))
         self._projector = in_eval_mode(model.projector)
 
     def tokens(self, picture: np.ndarray) -> Tokens:
-        maps = self._encoded(picture[None], [block for block in self._blocks if block <= self._telling_block])[0]
+        maps = self._encoded(picture[None], self._compared_blocks)[0]
         width = self._encoder.embed_dim
-        return Tokens(maps[..., : len(self._placing_blocks) * width], maps[..., self.telling_channels])
+        return Tokens(maps[..., : max(maps.shape[2] - width, width)], maps[..., -width:])
 
     def telling_tokens(self, images: np.ndarray) -> Tensor:
-        return self._encoded(images, [self._telling_block])
+        return self._encoded(images, self._compared_blocks[-1:])
 
-    def _blocks_to(self, depth: float) -> Sequence[int]:
-        return [block for block in self._blocks if block <= depth] or self._blocks[:1]
+    def locating_tokens(self, image: np.ndarray) -> Tensor:
+        return self._encoded(image[None], [self._locating_block])[0]
 
     @torch.no_grad()
     def _encoded(self, images: np.ndarray, blocks: Sequence[int]) -> Tensor:

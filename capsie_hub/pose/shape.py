@@ -66,8 +66,8 @@ class Shape:
         if np.ptp(vertices, axis=0).min() < FLATTEST * self.radius:
             raise CapsIEError("The mesh is flat, so its pose cannot be estimated. Give a model with some thickness.")
         self.shape_from_mesh = rigid(axes / self.radius, -axes @ centre / self.radius)
-        # Files and programs that know no colour give one of several middling greys.
-        is_grey = np.ptp(mesh.colours) < 0.02 and 0.35 < mesh.colours[0, 0] < 0.85
+        # Files and programs that know no colour give one of several greys, or white.
+        is_grey = np.ptp(mesh.colours) < 0.02 and mesh.colours[0, 0] > 0.35
         self.is_colourless = bool(is_grey and mesh.paint.face_textures.max() < 0)
         self.extremes = _extremes(vertices / self.radius)  # (N, 3): enough of the convex hull to frame the shape
 

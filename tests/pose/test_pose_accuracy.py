@@ -1,6 +1,9 @@
 """The estimator with the trained model, which needs the backbone's download."""
 
+import re
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -10,9 +13,11 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from capsie_hub import CapsIE, PoseEstimator, SearchSettings
+from capsie_hub.cli import main
+from capsie_hub.commands.pose import demo
 from capsie_hub.mesh import TriangleMesh, render
 from capsie_hub.pose.camera import degrees_between, rigid
-from capsie_hub.pose.sample import load_pose_sample
+from capsie_hub.pose.sample import load_pose_sample, sample_frames
 from helpers.paths import FIXTURES
 from helpers.pose_samples import INTRINSICS, SIZE, placed
 from helpers.tiny import skip_offline
@@ -80,6 +85,16 @@ def test_the_fast_setting_finds_the_pose_in_a_box(model, sample):
     estimator = PoseEstimator(model, sample.mesh, templates=20, settings=SearchSettings.fast())
     found = estimator.estimate(sample.image, box=sample.box, intrinsics=sample.intrinsics)
     assert is_right(found, sample) and found.confidence > 0.5
+
+
+def test_the_demo_writes_an_animation_of_a_track(model, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(demo, "FRAMES", 3)
+    monkeypatch.setattr(demo, "sample_frames", lambda sample, count: islice(sample_frames(sample, 48), count))
+    monkeypatch.setattr(demo, "PoseEstimator", partial(PoseEstimator, templates=20, settings=QUICK))
+    main(["demo", "--track", "--out", str(tmp_path / "track.gif")])
+    assert float(re.search(r"([\d.]+) at most", capsys.readouterr().out)[1]) < 5
+    with Image.open(tmp_path / "track.gif") as animation:
+        assert animation.n_frames == 3
 
 
 def test_a_pen_is_right_or_has_a_low_confidence(model):

@@ -145,6 +145,13 @@ def test_a_run_does_not_resume_after_a_change(saved, calls, capsys, change):
     assert len(calls) - 2 == len(records("poses.json")) == 3 - (change == "order")
 
 
+def test_depth_of_another_size_is_found_before_the_work_starts(saved, calls, capsys):
+    Image.fromarray(np.full((10, 10), 4000, np.uint16)).save("frames/depth/10_depth.png")
+    assert "10 x 10" in refused(capsys, saved[0], *DEPTH) and not calls
+    run(saved[0], *DEPTH, "--skip-unreadable")
+    assert len(calls) == 2
+
+
 def test_a_failed_overlay_loses_no_pose(saved, calls, capsys):
     Path("file").touch()
     refused(capsys, saved[0], *DEPTH, "--out", "poses.json", "--overlay", "file/drawn")

@@ -13,6 +13,8 @@ from capsie_hub import CapsIE, CapsIEError, PoseEstimator, SearchSettings
 from capsie_hub.mesh import TriangleMesh, render
 from capsie_hub.pose.camera import degrees_between, rigid
 from capsie_hub.pose.depth import read_depth
+from capsie_hub.pose.shape import Shape
+from capsie_hub.pose.tracking.tracker import Tracker
 from capsie_train.benchmarks import tracking
 from helpers.pose_samples import INTRINSICS, SIZE, bracket, placed, tiny_model
 from helpers.tiny import skip_offline
@@ -97,6 +99,13 @@ def test_every_instance_is_found_once(estimator):
     assert all(any(is_near(one, truth, 2, 1.5) for one in found) for truth in truths)
 
 
+def test_two_instances_are_found_without_depth(estimator, monkeypatch):
+    monkeypatch.setattr(estimator._target, "settings", SearchSettings(candidates=4, finalists=1, rounds=1))
+    truths = [POSE, placed(5, (70, 30, 380))]
+    found = estimator.estimate_all(scene(*truths)[0], intrinsics=INTRINSICS)
+    assert len(found) == 2 and all(any(is_near(one, truth, 5, 20) for one in found) for truth in truths)
+
+
 def test_depth_reads_alike_from_files_and_arrays(tmp_path):
     depth = np.array([[0, 400, 70], [1000, 65535, 300]], np.uint16)
     Image.fromarray(depth).save(tmp_path / "depth.png")
@@ -120,6 +129,19 @@ def test_depth_reads_alike_from_files_and_arrays(tmp_path):
 def test_depth_that_does_not_fit_is_refused(untrained, depth, cause):
     with pytest.raises(CapsIEError, match=cause):
         untrained.estimate(WALL, intrinsics=INTRINSICS, depth=depth)
+
+
+def test_a_far_wall_in_a_later_frame_is_no_mistake_of_unit(untrained, monkeypatch):
+    monkeypatch.setattr(Tracker, "update", lambda *_: None)
+    image, depth = scene(POSE)
+    depths = [depth, np.full_like(depth, 400_000)]
+    assert len(list(untrained.track([image, WALL], pose=POSE, intrinsics=INTRINSICS, depth=depths))) == 2
+
+
+@pytest.mark.parametrize(("colour", "is_colourless"), [(0.5, True), (0.906, True), (1.0, True), (0.1, False)])
+def test_the_greys_and_the_white_of_cad_files_are_no_colour(colour, is_colourless):
+    mesh = bracket()
+    assert Shape(TriangleMesh(mesh.vertices, mesh.faces, [colour] * 3)).is_colourless == is_colourless
 
 
 @pytest.mark.parametrize(

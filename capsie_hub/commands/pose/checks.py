@@ -15,7 +15,7 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.images.folders import SUFFIXES
 from capsie_hub.images.read import read_image
 from capsie_hub.pose.camera import Box
-from capsie_hub.pose.depth import read_depth
+from capsie_hub.pose.depth import aligned_depth
 from capsie_hub.pose.inputs import checked_box, checked_camera, checked_mask
 from capsie_hub.store.files import refuse_existing
 from capsie_hub.store.storage import check_destination
@@ -89,7 +89,7 @@ def usable_frames(frames: list[Frame], boxes: Sequence[Box], lens: Any, *, skip_
                 if frame.mask:
                     checked_mask(frame.mask, size)
                 if frame.depth:
-                    read_depth(frame.depth)
+                    aligned_depth(frame.depth, size)
             except (CapsIEError, OSError) as error:
                 if not skip_unreadable:
                     raise CapsIEError(f"{subject}{error} To pass over such files, add --skip-unreadable.") from None

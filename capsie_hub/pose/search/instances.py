@@ -92,7 +92,7 @@ def find_all(target: Target, photograph: Photograph) -> list[Finding]:
     misses = 0
     plain = photograph.without_depth()
     for place, _ in [] if kept else locate(target, _encoded(target, plain)):
-        if not any(place.is_near(Place.around(moved(other.camera_from_shape, shape.extremes))) for other in kept):
+        if not any(_is_explained(place, Place.around(moved(one.camera_from_shape, shape.extremes))) for one in kept):
             misses = 0 if keep(_checked_by_depth(target, photograph, find_in_box(target, plain, place))) else misses + 1
         if misses == MOST_MISSES:
             break
@@ -126,6 +126,12 @@ def _checked_by_depth(target: Target, photograph: Photograph, finding: Finding) 
         )
         return _weighed(target.shape, photograph, finding)
     return find_from(target, photograph, finding.camera_from_shape)
+
+
+def _is_explained(place: Place, instance: Place) -> bool:
+    """Whether a place shows an instance that is known, or a part of it."""
+    offset = np.abs(instance.window.project(place.window.turn[2]))
+    return bool((offset < 0.35 * instance.sides).all() and place.window.reach < 1.3 * instance.window.reach)
 
 
 def _seeds(target: Target, photograph: Photograph, box: Box | None) -> list[np.ndarray]:

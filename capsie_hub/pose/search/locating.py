@@ -43,7 +43,7 @@ class FrameTokens:
 
         centres = means_by_label(np.dstack(np.indices(labels.shape)[::-1]) + 0.5, labels) / labels.shape[::-1]
         grid = torch.from_numpy(2 * centres - 1).float()[None, None]
-        maps = network.telling_tokens(np.array(resized)[None]).permute(0, 3, 1, 2)
+        maps = network.locating_tokens(np.array(resized)).permute(2, 0, 1)[None]
         tokens = grid_sample(maps, grid, padding_mode="border", align_corners=False)[0, :, 0].T
         self._mean = tokens.mean(0)
         centred = tokens - self._mean

@@ -88,7 +88,9 @@ def best_finding(target: Target, photograph: Photograph, tried: Sequence[Verifie
     camera_from_shape = winner.refined.outlined
     for done in range(1, target.settings.rounds):
         start = winner.drawn if done == 1 else rendering(target, seen, camera_from_shape)
-        camera_from_shape = refine(target, seen, start).outlined
+        refined = refine(target, seen, start).outlined
+        if photograph.allows(refined) == evidence.is_allowed:  # or the evidence would no longer be this pose's
+            camera_from_shape = refined
 
     alternatives: list[tuple[np.ndarray, float]] = []
     for other in verified.candidates:
@@ -99,7 +101,6 @@ def best_finding(target: Target, photograph: Photograph, tried: Sequence[Verifie
         if degrees_between(known, fitted).min() > SEPARATION and photograph.allows(fitted):
             shortfall = max(best.agreement - other.agreement, 0)
             alternatives.append((fitted, evidence.with_less_agreement(shortfall).confidence))
-    evidence = evidence._replace(is_allowed=photograph.allows(camera_from_shape))
     stages = verified.stages | {"matched": winner.refined.matched, "outlined": camera_from_shape}
     return Finding(camera_from_shape, evidence.confidence, alternatives, stages, evidence)
 

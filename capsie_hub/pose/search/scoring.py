@@ -23,7 +23,7 @@ from capsie_hub.store.zoo import WEIGHTS_FOLDER
 FIT_FILE = WEIGHTS_FOLDER / "confidence.json"
 ENOUGH_PIXELS = 112  # across the window. With fewer, any blob of the right colour begins to fit
 # A thin object looks alike tilted and near, or flat and far. Only its width tells which, and edges are 2 pixels vague.
-THIN = 20  # pixels
+THIN = 14  # pixels
 COLOUR_CELLS = 16  # across the window
 FAINT_HUE = 0.3  # in opponent colours
 

@@ -33,7 +33,7 @@ class Target:
         self.histogram = mesh_histogram(colours)
         self.mean_colour = opponent_colours(colours).sum(0) / max(len(colours), 1)
         cells = np.stack([spread_cells(cover, WORDS) for cover in templates.cover.numpy()])
-        self.words = templates.tokens[np.arange(len(cells))[:, None], cells, network.telling_channels].float()
+        self.words = templates.tokens[np.arange(len(cells))[:, None], cells, network.locating_channels].float()
         self.is_allowed = np.ones(len(self.ranker.rotations), bool)  # for each of the ranker's rotations
         if up is not None and (is_upright := _is_upright(self.ranker.rotations @ up)).any():
             self.is_allowed = is_upright
