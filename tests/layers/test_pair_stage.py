@@ -145,7 +145,6 @@ def test_the_kept_head_turns_near_views_of_an_unseen_chair(kept):
     assert errors.median() < min(20, 0.7 * apart.median())
 
 
-@pytest.mark.xfail(reason="Training shows no noise, and this head sees an object in it.", strict=True)
 def test_the_kept_head_doubts_noise(kept):
     noise = np.random.default_rng(0).integers(256, size=(2, 224, 224, 3), dtype=np.uint8)
     assert kept.relative_rotation(noise[0], noise[1], modes=1).uncertainty > 45
