@@ -60,7 +60,9 @@ def train(data, tmp_path, monkeypatch):
         main(["pretrain", *command.split(), "--data", str(data), "--out", str(tmp_path), "--evaluate-objects", "0"])
         return read_state(tmp_path)
 
-    monkeypatch.setattr("capsie_hub.model.create_encoder", StandInEncoder)  # whose width differs by its name
+    monkeypatch.setattr(
+        "capsie_hub.layers.architecture.create_encoder", StandInEncoder
+    )  # whose width differs by its name
     monkeypatch.setattr(RunLog, "draw_curves", lambda log: None)
     return train
 
@@ -125,7 +127,7 @@ def test_a_released_comparison_keeps_one_encoder(began_with, expected, tmp_path,
         (tmp_path / "sie").mkdir()
         (tmp_path / "sie/recipe.json").write_text(json.dumps({"recipe": released_recipe("sie").to_dict()}))
     plans = {}
-    monkeypatch.setattr("capsie_hub.model.create_encoder", StandInEncoder)
+    monkeypatch.setattr("capsie_hub.layers.architecture.create_encoder", StandInEncoder)
     monkeypatch.setattr(compare, "_train_and_score", lambda given, *_: plans.update(given))
     compare.compare(("vicreg",), out=tmp_path, steps=1, capsules=4, projector_width=8)
     assert plans["vicreg"].recipe.model.encoder == expected

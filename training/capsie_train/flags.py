@@ -11,7 +11,6 @@ from torch import nn
 from capsie_hub import ModelConfig
 from capsie_hub.cli import setting_of
 from capsie_hub.layers.encoders.backbones import create_encoder
-from capsie_hub.layers.precision import compute_dtype
 from capsie_train.methods import METHODS, Method
 from capsie_train.options import RunOptions
 from capsie_train.recipe import Recipe, objective_of
@@ -140,8 +139,8 @@ def _unused_in_encoder(recipe: Recipe, device: torch.device) -> Unused:
         yield "encoder_rate", "the whole encoder is frozen"
     else:
         yield "cache_gigabytes", "features are cached only with --frozen all"
-    if recipe.precision == "fast" and compute_dtype(device, "fast") == torch.float32:
-        yield "precision", "this hardware has no fast bf16 or fp16"
+    if recipe.precision == "fast" and recipe.compute_dtype(device) == torch.float32:
+        yield "precision", "this hardware has no fast bf16 or fp16 for pictures of this size"
     if recipe.int8_encoder and not runs_int8(device):
         yield "int8_encoder", "it needs an x86 CPU as the device"
     elif recipe.int8_encoder and not _has_linear_layers(recipe.model):

@@ -8,8 +8,11 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal
 
+import torch
+
 from capsie_hub.config import ModelConfig
 from capsie_hub.errors import CapsIEError
+from capsie_hub.layers.precision import compute_dtype
 from capsie_train.views.view_set import Scene
 
 PLATEAU_FALL = 0.3
@@ -176,7 +179,7 @@ class Recipe:
     warmup: float = 0.0
     """The fraction of the run over which the learning rate rises from zero."""
     precision: Literal["full", "fast"] = "fast"
-    """fast uses bf16 or fp16 where the hardware has it. Routing and losses stay in fp32."""
+    """fast uses bf16 or fp16 where the hardware has it. Routing and losses stay in fp32, as does a CPU under 32 px."""
     seed: int = 0
     """The random seed of the initial weights and of the batches."""
 
@@ -214,6 +217,11 @@ class Recipe:
     @property
     def freezes_encoder(self) -> bool:
         return ALL_PARTS in self.frozen
+
+    def compute_dtype(self, device: torch.device) -> torch.dtype:
+        # With AMX, oneDNN leaves part of a strided convolution's bf16 weight gradient unwritten if its input is 1 x 1.
+        has_such_input = device.type == "cpu" and self.model.image_size < 32 and not self.freezes_encoder
+        return compute_dtype(device, "full" if has_such_input else self.precision)
 
     def total_steps(self, objects: int) -> int:
         return self.steps or math.ceil(self.epochs * objects / self.objects_per_step)

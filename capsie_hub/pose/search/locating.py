@@ -41,7 +41,7 @@ class FrameTokens:
         labels = superpixels(colours)
         self.superpixel_colours = means_by_label(colours, labels)
 
-        centres = means_by_label(np.dstack(np.indices(labels.shape)[::-1]) + 0.5, labels) / labels.shape[::-1]
+        centres = means_by_label(np.moveaxis(np.indices(labels.shape)[::-1], 0, 2) + 0.5, labels) / labels.shape[::-1]
         grid = torch.from_numpy(2 * centres - 1).float()[None, None]
         maps = network.locating_tokens(np.array(resized)).permute(2, 0, 1)[None]
         tokens = grid_sample(maps, grid, padding_mode="border", align_corners=False)[0, :, 0].T

@@ -87,7 +87,7 @@ def _hue_difference(drawing: Drawing, drawn: np.ndarray, seen: np.ndarray) -> fl
     """From 0 to 1. It is the median over the cells on the shape, so a part that is hidden does not count."""
     cover = drawing.cells(COLOUR_CELLS)[0]
     cells = (Image.fromarray(picture).resize((COLOUR_CELLS,) * 2, Image.Resampling.BOX) for picture in (drawn, seen))
-    one, other = (opponent_colours(np.reshape(cell, (-1, 3)))[cover >= 0.8 * cover.max(), 1:] for cell in cells)
+    one, other = (opponent_colours(np.asarray(cell).reshape(-1, 3))[cover >= 0.8 * cover.max(), 1:] for cell in cells)
     gaps, *strengths = np.linalg.norm([one - other, one, other], axis=2)
     return float(np.median(gaps / (sum(strengths) + FAINT_HUE)))
 

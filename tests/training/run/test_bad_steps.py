@@ -16,6 +16,7 @@ from capsie_train.distributed import World
 from capsie_train.methods import create_method
 from capsie_train.methods.batches import StepBatches
 from capsie_train.pretrain import RunOptions, pretrain
+from capsie_train.recipes import RECIPES
 from capsie_train.run.bad_steps import BadSteps
 from capsie_train.run.logs import RunLog
 from capsie_train.run.state import read_state
@@ -126,3 +127,11 @@ def test_a_disk_that_fails_between_steps_leaves_a_state(data, tmp_path, monkeypa
     with pytest.raises(OSError, match="Input/output"):
         train(data, tmp_path, 3)
     assert read_state(tmp_path)["step"] == 1
+
+
+def test_a_cpu_trains_on_tiny_pictures_in_fp32_since_its_bf16_gradients_are_faulty(monkeypatch):
+    monkeypatch.setattr("capsie_hub.layers.precision._cpu_has_bf16", lambda: True)
+    dtypes = [
+        replace(RECIPES[name], precision="fast").compute_dtype(torch.device("cpu")) for name in ("paper-tiny", "quick")
+    ]
+    assert dtypes == [torch.float32, torch.bfloat16] and RECIPES["paper-tiny"].model.image_size == 16

@@ -115,7 +115,7 @@ def train(tmp_path, monkeypatch):
         return digests.pop()
 
     digests = []
-    for module in ("capsie_hub.model", "capsie_train.flags"):
+    for module in ("capsie_hub.layers.architecture", "capsie_train.flags"):
         monkeypatch.setattr(f"{module}.create_encoder", StandInEncoder)
     monkeypatch.setattr("capsie_train.methods.capsie_contrastive.RIVAL_STEPS", 2)
     monkeypatch.setattr(pretrain, "finish", finish)

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from capsie_hub.layers.predictors import HypernetworkPredictor
+from capsie_hub.layers.predictors import HypernetworkPredictor, Predictor
 from capsie_hub.layers.routing import SelfRouting
 from capsie_hub.rotations import canonical
 
@@ -25,7 +25,7 @@ class PlainRouting(nn.Module):
         return routed / activations.sum(1, keepdim=True), (shares.unsqueeze(3) * votes).sum(1) / routed.unsqueeze(2)
 
 
-class PlainHypernetwork(nn.Module):
+class PlainHypernetwork(Predictor):
     """Builds a matrix for every sample."""
 
     def __init__(self, predictor: HypernetworkPredictor) -> None:

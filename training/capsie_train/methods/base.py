@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from capsie_hub import CapsIE, CapsIEError, Encoding
 from capsie_hub.layers.encoders.backbones import Features
-from capsie_hub.layers.precision import at_least_float32, autocast, compute_dtype
+from capsie_hub.layers.precision import at_least_float32, autocast
 from capsie_hub.layers.routing import routing_penalty
 from capsie_train.methods.batches import Batch
 from capsie_train.recipe import Objective, Recipe, objective_of
@@ -84,7 +84,7 @@ class Method(nn.Module, ABC):
 
     def forward(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         first = self.models[0]
-        dtype = compute_dtype(first.device, self.recipe.precision)
+        dtype = self.recipe.compute_dtype(first.device)
         with autocast(first.device, dtype):
             if batch.maps is None or batch.embedding is None:
                 features = self.features(first, first.normalize(batch.images.flatten(0, 1)), embed=self.reads_embedding)

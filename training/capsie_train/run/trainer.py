@@ -10,7 +10,6 @@ from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from capsie_hub.layers.precision import compute_dtype
 from capsie_train.distributed import GlobalBatchNorm, World
 from capsie_train.methods import Method
 from capsie_train.methods.batches import Batch
@@ -35,7 +34,7 @@ class Trainer:
         self.recipe = method.recipe
         self.steps = steps
         self.step = 0
-        self.dtype = compute_dtype(world.device, self.recipe.precision)
+        self.dtype = self.recipe.compute_dtype(world.device)
         on_gpus = world.device.type == "cuda"
         self.sync_on_cpu = world.size > 1 and not on_gpus
         if on_gpus:
