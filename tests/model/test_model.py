@@ -132,6 +132,7 @@ def test_normalize_and_predict_refuse_what_they_would_misread(model):
             model.predict(wrong, [0, 0, 0, 1])
 
 
+@pytest.mark.slow
 def test_works_in_a_spawned_process(model):
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         found = pool.submit(pickle.loads(pickle.dumps(model)).poses, IMAGES).result()

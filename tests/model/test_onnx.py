@@ -34,6 +34,7 @@ def test_the_model_matches_pytorch_at_any_batch_size(exported, count):
     assert json.loads(session.get_modelmeta().custom_metadata_map["capsie_config"])["frame"] == "camera"
 
 
+@pytest.mark.slow
 def test_a_transformer_with_geometric_votes_matches_pytorch(tmp_path):
     model = tiny_model(encoder="test_vit2", blocks=(1, 2), projector="geometric", projector_width=32, neck_layers=1)
     model.encoder.blocks = model.encoder.blocks[:3]  # each block takes seconds to export

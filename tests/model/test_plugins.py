@@ -43,6 +43,7 @@ def run(folder, *lines):
     assert process.exitcode == 0
 
 
+@pytest.mark.slow
 def test_the_example_trains_is_compared_and_loads(tmp_path):
     assert len((EXAMPLE / "capsie_rigid.py").read_text().splitlines()) < 60
     source = shutil.copytree(EXAMPLE, tmp_path / "source")

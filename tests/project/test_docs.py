@@ -131,6 +131,7 @@ def run_line(line, *, parse_only):
 
 
 @each([page for page in PAGES if BLOCK.search(read(page))])
+@pytest.mark.slow
 def test_snippets_run(page, small_world, capsys):
     names = {}
     for marker, language, code, shown in BLOCK.findall(read(page)):

@@ -42,6 +42,7 @@ def repository(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_torch_hub_from_its_cache_and_from_a_local_folder(repository, tmp_path):
     run("git", "archive", "--prefix=org_capsie_main/", "-o", tmp_path / "main.tar", "HEAD", cwd=repository)
     run("tar", "xf", "main.tar", cwd=tmp_path)
@@ -81,6 +82,7 @@ assert sys.modules["capsie_hub"].__file__.startswith({str(repository)!r})
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_installed_package_runs_the_demo(source, repository, tmp_path):
     requirement = f"git+{repository.as_uri()}"
     if source == "wheel":

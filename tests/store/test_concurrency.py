@@ -51,6 +51,7 @@ def race(root, writer, barrier):
 
 
 @pytest.mark.parametrize("kind", ["processes", "threads"])
+@pytest.mark.slow
 def test_100_races_lose_nothing_and_a_reader_sees_one_whole_save(kind, tmp_path):
     (tmp_path / "winners").mkdir()
     save(tmp_path / "shared", -1, overwrite=False)

@@ -33,6 +33,7 @@ def model(name):
     return skip_offline(CapsIE.from_pretrained, name)
 
 
+@pytest.mark.slow
 def test_retrieves_turned_views_of_unseen_objects(model):
     ranks = []
     for sample in load_samples().values():

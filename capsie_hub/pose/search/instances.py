@@ -12,7 +12,7 @@ from capsie_hub.pose.camera import Box, Photograph, Place, degrees_between, move
 from capsie_hub.pose.depth import UNIT_ADVICE
 from capsie_hub.pose.found import CONFIDENT
 from capsie_hub.pose.search.locating import FrameTokens, locate
-from capsie_hub.pose.search.pipeline import Finding, best_finding, find_in_box, find_in_frame, find_near
+from capsie_hub.pose.search.pipeline import Finding, best_finding, find_among, find_in_box, find_in_frame, find_near
 from capsie_hub.pose.search.proposing import propose
 from capsie_hub.pose.search.refining import close_up, rendering
 from capsie_hub.pose.search.scoring import score
@@ -89,13 +89,17 @@ def find_all(target: Target, photograph: Photograph) -> list[Finding]:
         misses = 0 if keep(_find_around(target, photograph, seed)) else misses + 1
         if misses == MOST_MISSES:
             break
-    misses = 0
-    plain = photograph.without_depth()
-    for place, _ in [] if kept else locate(target, _encoded(target, plain)):
-        if not any(_is_explained(place, Place.around(moved(one.camera_from_shape, shape.extremes))) for one in kept):
-            misses = 0 if keep(_checked_by_depth(target, photograph, find_in_box(target, plain, place))) else misses + 1
-        if misses == MOST_MISSES:
-            break
+    if not kept:
+        frame = _encoded(target, photograph.without_depth())
+        located = locate(target, frame)
+        while located:
+            finding = _checked_by_depth(target, photograph, find_among(target, frame, located))
+            if keep(finding):
+                found = Place.around(moved(finding.camera_from_shape, shape.extremes))
+                rest = [entry for entry in located if not _is_explained(entry[0], found)]
+                located = rest if len(rest) < len(located) else located[1:]
+            else:
+                located = located[target.settings.places :] if kept else []
     return sorted(kept, key=lambda finding: -finding.confidence)
 
 

@@ -46,9 +46,12 @@ def find_in_box(target: Target, photograph: Photograph, place: Place) -> Finding
 
 
 def find_in_frame(target: Target, frame: FrameTokens) -> Finding:
+    return find_among(target, frame, locate(target, frame))
+
+
+def find_among(target: Target, frame: FrameTokens, located: Sequence[tuple[Place, float]]) -> Finding:
     photograph = frame.photograph
     count = target.settings.place_candidates
-    located = locate(target, frame)
     tried = []
     for place, odds in located[: target.settings.places]:
         proposals = propose(target, photograph, place, count, is_guess=True)

@@ -24,6 +24,8 @@ FIT_FILE = WEIGHTS_FOLDER / "confidence.json"
 ENOUGH_PIXELS = 112  # across the window. With fewer, any blob of the right colour begins to fit
 # A thin object looks alike tilted and near, or flat and far. Only its width tells which, and edges are 2 pixels vague.
 THIN = 14  # pixels
+# No fit of the shape makes up for other paint, though it would in a sum. Right poses hardly ever differ so much in hue.
+OTHER_PAINT = 0.6
 COLOUR_CELLS = 16  # across the window
 FAINT_HUE = 0.3  # in opponent colours
 
@@ -52,7 +54,8 @@ class Evidence(NamedTuple):
     @property
     def confidence(self) -> float:
         settled = -math.expm1(-((self.width / THIN) ** 2))
-        return float(expit(self.log_odds)) * settled
+        is_same_paint = float(expit((OTHER_PAINT - self.cues.other_hue) / 0.05))
+        return float(expit(self.log_odds)) * settled * is_same_paint
 
     def with_less_agreement(self, shortfall: float) -> "Evidence":
         return self._replace(cues=self.cues._replace(agreement=self.cues.agreement - shortfall))

@@ -45,6 +45,7 @@ def quickly(monkeypatch):
     monkeypatch.setitem(presets.PRESETS, "quick", brief)
 
 
+@pytest.mark.slow
 def test_trains_scores_resumes_and_extends(tmp_path, capsys, monkeypatch):
     data, out = write_views(tmp_path / "data"), tmp_path / "out"
     assert "1 of 3 recipes failed" in refusal(capsys, "vicreg equicaps-4x4 fast", data, out)
@@ -113,6 +114,7 @@ def test_other_files_are_kept(name, text, message, tmp_path, capsys):
     assert (tmp_path / name).read_text() == text
 
 
+@pytest.mark.slow
 def test_seeds_and_varied_rows_share_a_frozen_encoders_features(tmp_path, monkeypatch):
     torch.manual_seed(0)
     weights = create_encoder("test_resnet", 32).state_dict()

@@ -50,6 +50,7 @@ def test_every_cell_has_a_recipe_and_a_task(name):
         assert recipe in RECIPES and set(tasks) <= {*TASKS, SIZE}
 
 
+@pytest.mark.slow
 def test_table_3_under_torchrun_and_then_table_1_from_the_same_runs(tmp_path, monkeypatch):
     write_views(tmp_path / "data")
     (tmp_path / "script.py").write_text(SCRIPT)

@@ -20,6 +20,7 @@ print(list(items), received)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGUSR1")
+@pytest.mark.slow
 def test_a_signal_to_every_process_leaves_a_clean_log(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
     done = subprocess.run([sys.executable, "-c", SIGNAL_TO_EVERY_PROCESS], capture_output=True, text=True, check=True)

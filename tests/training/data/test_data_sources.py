@@ -45,6 +45,7 @@ def test_a_subset_keeps_its_order_and_its_first_views(tmp_path):
         part.read(0, [2])
 
 
+@pytest.mark.slow
 def test_only_meshes_give_views_that_share_a_rotation(tmp_path):
     joined = open_views([write_layout(tmp_path), "builtin"], "all", image_size=16)
     part, rng = subset(joined, [0, len(OBJECTS)]), np.random.default_rng(0)

@@ -150,6 +150,7 @@ def run_rank(rank, folder):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_two_ranks_equal_one(tmp_path):
     other = start(run_rank, 1, tmp_path)
     run_rank(0, tmp_path)

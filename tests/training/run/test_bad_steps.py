@@ -104,6 +104,7 @@ def as_rank(rank, port, data, out):
         train(data, out, 8, bad_steps=(2, 4, 5, 6, 7, 8) if rank else ())
 
 
+@pytest.mark.slow
 def test_all_ranks_skip_and_end_when_one_has_bad_steps(data, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -60,6 +60,7 @@ def two_steps(data, folder):
     torch.save(results, folder / f"{world.rank}-of-{world.size}.pt")
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_loss_and_gradients_of_one(data, tmp_path):
     port = free_port()
     ranks = [start(under_srun, rank, port, two_steps, data, tmp_path) for rank in range(2)]
@@ -71,6 +72,7 @@ def test_two_ranks_give_the_loss_and_gradients_of_one(data, tmp_path):
         torch.testing.assert_close(found, expected, atol=1e-6, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_rank_stops_both_and_one_rank_resumes(data, tmp_path):
     port, command = free_port(), arguments(data, tmp_path, 25, "--save-minutes", 0)
     ranks = [start(under_srun, rank, port, main, command) for rank in range(2)]
@@ -90,6 +92,7 @@ def two_stages(command):
     main([*command, "--follows", "first", "--objective.embedding-memory", "2"])
 
 
+@pytest.mark.slow
 def test_two_ranks_train_both_stages(data, tmp_path):
     port, command = free_port(), arguments(data, tmp_path, 2)
     for process in [start(under_srun, rank, port, two_stages, command) for rank in range(2)]:
@@ -98,6 +101,7 @@ def test_two_ranks_train_both_stages(data, tmp_path):
     assert CapsIE.from_pretrained(tmp_path).encoder.bn1.num_batches_tracked == 3 + 2
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_train_together(data, tmp_path):
     job = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     environment = {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1]}

@@ -129,6 +129,7 @@ def train(tmp_path, monkeypatch):
     return train
 
 
+@pytest.mark.slow
 def test_every_recipe_flag_either_changes_the_run_or_is_named(train, stored, meshes, tmp_path, caplog):
     on_the_map = replace(small("vicreg").model, map_size=2)  # since the embedding is the map at a size of 1
     on_images = RunOptions(out=tmp_path, data=(str(stored),), hold_out=False, device="cpu", evaluate_objects=0)

@@ -74,6 +74,7 @@ def train(data, out, recipe=TINY, **options):
     return CapsIE.from_pretrained(out).state_dict()
 
 
+@pytest.mark.slow
 def test_each_view_is_encoded_once_and_the_cache_changes_nothing(data, tmp_path, cache, monkeypatch):
     folder, views = data
     encoded = []
@@ -131,6 +132,7 @@ def test_a_pool_is_bounded_and_fresh_renders_keep_replacing_it(tmp_path):
 
 
 @pytest.mark.parametrize("recipe", [TINY, POOLED], ids=["stored", "pooled"])
+@pytest.mark.slow
 def test_a_stopped_run_resumes_to_the_same_weights(recipe, tmp_path, cache, monkeypatch):
     folder = (write_meshes if recipe.pool else write_views)(tmp_path / "data")
     step = Trainer.train_step
@@ -167,10 +169,12 @@ def train_on_two_ranks(recipe, folder, out, cache):
     return {file: file.stat().st_mtime_ns for file in cache.rglob("*.features")}
 
 
+@pytest.mark.slow
 def test_two_ranks_keep_one_pool(tmp_path, cache):
     assert len(train_on_two_ranks(POOLED, write_meshes(tmp_path / "data"), tmp_path / "two", cache)) == POOLED.pool
 
 
+@pytest.mark.slow
 def test_two_ranks_fill_one_cache_and_learn_what_one_does(tmp_path, cache):
     folder = write_views(tmp_path / "data")
     files = train_on_two_ranks(THREE_EXACT_STEPS, folder, tmp_path / "two", cache)

@@ -66,6 +66,7 @@ def assert_same_model(out, expected):
     assert (out / "model/model.safetensors").read_bytes() == (expected / "model/model.safetensors").read_bytes()
 
 
+@pytest.mark.slow
 def test_the_default_run_learns_and_reports(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     small = "--model.encoder test_resnet --model.image-size 32 --model.capsules 4 --evaluate-objects 5"
@@ -164,6 +165,7 @@ def test_an_epoch_shows_every_object_once(data):
     assert sorted(seen) == sorted(views.read(index).latents.max() for index in range(12))
 
 
+@pytest.mark.slow
 def test_a_worker_gives_the_same_batches_and_names_a_broken_file_in_one_line(tmp_path):
     views = open_views([write_views(tmp_path)], "all", image_size=32)
     batches = StepBatches(views, replace(RECIPES["quick"], objects_per_step=4, views_per_object=4, steps=3), range(4))
@@ -177,6 +179,7 @@ def test_a_worker_gives_the_same_batches_and_names_a_broken_file_in_one_line(tmp
     assert str(caught.value).startswith(f"{broken} is missing")
 
 
+@pytest.mark.slow
 def test_a_worker_outlives_a_sigterm_to_the_whole_job(data):
     views = open_views([data], "all", image_size=32)
     batches = StepBatches(views, replace(RECIPES["quick"], objects_per_step=2, views_per_object=2, steps=5), range(2))
@@ -217,6 +220,7 @@ def test_a_signal_saves_and_the_same_command_resumes(number, data, finished, tmp
         assert_same_model(tmp_path, finished)
 
 
+@pytest.mark.slow
 def test_kill_9_at_a_random_moment_and_during_a_save(data, finished, tmp_path):
     command = arguments(data, tmp_path, STEPS, "--save-minutes", 0)
 

@@ -51,6 +51,7 @@ def test_one_command_trains_both_stages_and_passes_on_the_encoder_alone(data, tm
 
 
 @pytest.mark.parametrize("step", [2, FIRST_STAGE.steps])
+@pytest.mark.slow
 def test_a_stop_in_either_stage_resumes_to_the_same_bits(step, data, tmp_path, monkeypatch):
     train(data, tmp_path / "whole")
     train_step = Trainer.train_step
