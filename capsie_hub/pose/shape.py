@@ -7,7 +7,7 @@ from PIL import Image
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh import TriangleMesh, render
-from capsie_hub.pose.camera import GREY, Window, cell_places, moved, rigid
+from capsie_hub.pose.camera import GREY, Photograph, Window, cell_places, moved, rigid
 
 DRAWN_SIZE = 224
 FLATTEST = 1e-6  # the least thickness of a mesh, in its radii. Less is only rounding
@@ -78,6 +78,10 @@ class Shape:
     def camera_from_shape(self, camera_from_mesh: np.ndarray) -> np.ndarray:
         """The inverse of `camera_from_mesh`."""
         return np.diag([*3 * [1 / self.radius], 1]) @ camera_from_mesh @ np.linalg.inv(self.shape_from_mesh)
+
+    def has_colours_in(self, photograph: Photograph) -> bool:
+        """Whether both have colours to compare."""
+        return not (self.is_colourless or photograph.is_monochrome)
 
     def window(self, camera_from_shape: np.ndarray) -> Window:
         return Window.around(moved(camera_from_shape, self.extremes))

@@ -15,6 +15,7 @@ from capsie_hub.pose.search.pipeline import find_in_box, find_in_frame
 from capsie_hub.pose.search.scoring import Cues
 from capsie_hub.pose.search.target import Target
 from capsie_release.pose_scenes import Instance, as_triangle_mesh, table_scene
+from capsie_train.evaluation.bop.poses import RIGHT_DEGREES
 from capsie_train.render.backgrounds import random_colour
 from capsie_train.render.cluttered.photographs import PhotographPool
 from capsie_train.render.cluttered.printing import printed
@@ -28,7 +29,6 @@ MESHES = 2 * SOUGHT + STRANGERS + 3  # of a group
 TEMPLATES = 36
 SETTINGS = SearchSettings(looks=4, candidates=8, finalists=1, frame_tokens=1024, windows=8, places=3)
 LEAST_VISIBLE = 0.25
-RIGHT_DEGREES = 15
 RIGHT_OFFSET = 0.15  # of the distance
 MOST = 0.8  # of two drawings, that must be alike for their poses to look the same
 

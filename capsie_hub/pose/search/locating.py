@@ -1,7 +1,6 @@
 """Places in a frame at which the object may be: those of the frame's own regions that are most like the templates."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -91,7 +90,7 @@ def region_scores(target: Target, frame: FrameTokens) -> np.ndarray:
     scores += 3.6 * regions.fills - 0.7 * regions.sides_on_border
     # A larger region holds more words by chance, and a smaller one has too few tokens to judge by.
     scores -= 0.7 * np.log(regions.shares / USUAL_AREA).clip(max=3) ** 2
-    if not (target.shape.is_colourless or frame.photograph.is_monochrome):
+    if target.shape.has_colours_in(frame.photograph):
         by_pixel = frame.colours.chances(target.histogram, frame.colours.pixels).numpy()
         chances = means_by_label(by_pixel[..., None], regions.labels)[:, 0]
         scores += 18 * regions.means(chances) - 11 * regions.means_around(chances)
@@ -99,13 +98,12 @@ def region_scores(target: Target, frame: FrameTokens) -> np.ndarray:
     return np.asarray(scores)
 
 
-def box_objects(target: Target, frame: FrameTokens, windows: Sequence[Window]) -> list[Place]:
-    """The object in each window, by the model's mask and the mesh's colours."""
+def box_object(target: Target, frame: FrameTokens, window: Window) -> Place:
+    """The object in a window, by the model's mask and the mesh's colours."""
     network = target.network
-    crops = np.stack([frame.photograph.crop(window, network.size) for window in windows])
+    crops = frame.photograph.crop(window, network.size)[None]
     by_colour = adaptive_avg_pool2d(frame.colours.chances(target.histogram, crops), network.cells)
-    foregrounds = network.look(crops).foreground + by_colour.flatten(1)
-    return [_foreground_place(*pair) for pair in zip(windows, foregrounds, strict=True)]
+    return _foreground_place(window, network.look(crops).foreground[0] + by_colour.flatten())
 
 
 def _has_possible_size(target: Target, frame: FrameTokens) -> np.ndarray:

@@ -36,9 +36,8 @@ def share_in_place(drawing: Drawing, drawn: Tensor, seen: Tensor) -> float:
     """The share of the shape's tokens whose best match in all of the window is at most a token away."""
     side = len(seen)
     weights = _weights(drawing.cells(side)[0])
-    drawn, seen = (normalize(tokens - weights @ tokens) for tokens in (drawn.flatten(0, 1), seen.flatten(0, 1)))
     places = cell_places(side)
-    steps = np.abs(places[(drawn @ seen.T).argmax(1).numpy()] - places).max(1) * side / 2
+    steps = np.abs(places[_cosines(drawn, seen, weights).argmax(1)] - places).max(1) * side / 2
     return float(weights.numpy() @ (steps < 1.5))
 
 
@@ -47,8 +46,7 @@ def token_matches(drawing: Drawing, drawn: Tensor, seen: Tensor) -> Matches:
     side = len(seen)
     cover, points = drawing.cells(side)
     cells = np.flatnonzero(cover >= LEAST_COVER * cover.max())
-    drawn, seen = (normalize(tokens - _weights(cover) @ tokens) for tokens in (drawn.flatten(0, 1), seen.flatten(0, 1)))
-    volume = _by_shift((drawn @ seen.T).numpy(), cells, side)
+    volume = _by_shift(_cosines(drawn, seen, _weights(cover)), cells, side)
     shifts = np.arange(-REACH, REACH + 1)
     inner = volume[:, 1:-1, 1:-1] - PULL * (shifts[:, None] ** 2 + shifts**2)
     rows, columns = np.divmod(inner.reshape(len(cells), -1).argmax(1), len(shifts))
@@ -64,6 +62,12 @@ def token_matches(drawing: Drawing, drawn: Tensor, seen: Tensor) -> Matches:
     covariances = (shares[:, :, None] * spread).swapaxes(1, 2) @ spread + LEAST_VARIANCE * np.eye(2)
     matches = Matches(points[cells], cell_places(side)[cells] + GAIN * flow * 2 / side, np.linalg.inv(covariances))
     return matches.scaled(cover[cells] * np.maximum(peak[:, 0], 0))
+
+
+def _cosines(drawn: Tensor, seen: Tensor, weights: Tensor) -> np.ndarray:
+    """(drawn tokens, seen tokens), after subtracting each picture's own mean over the shape."""
+    drawn, seen = (normalize(tokens - weights @ tokens) for tokens in (drawn.flatten(0, 1), seen.flatten(0, 1)))
+    return (drawn @ seen.T).numpy()
 
 
 def _weights(cover: np.ndarray) -> Tensor:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from capsie_hub.pose.camera import Photograph, Place, Window, degrees_between, moved
-from capsie_hub.pose.search.locating import FrameTokens, box_objects, locate
+from capsie_hub.pose.search.locating import FrameTokens, box_object, locate
 from capsie_hub.pose.search.proposing import SEPARATION, propose
 from capsie_hub.pose.search.refining import CloseUp, Refined, Rendering, close_up, fit_outline, refine, rendering
 from capsie_hub.pose.search.scoring import Evidence, score
@@ -63,8 +63,9 @@ def find_among(target: Target, frame: FrameTokens, located: Sequence[tuple[Place
     # best pose has to beat one for the likeliest region that holds it, and one for its place as seen from further back.
     best = _ranked(photograph, tried)[0][0]
     outline = moved(best.camera_from_shape, target.shape.extremes)
-    holders = [place for place, _ in located[len(tried) :] if _holds(place, Window.around(outline))]
-    for place in (*holders[:1], *box_objects(target, frame, [Window.around(outline, WIDER_MARGIN)])):
+    own = Window.around(outline)
+    holders = [place for place, _ in located[len(tried) :] if _holds(place, own)]
+    for place in (*holders[:1], box_object(target, frame, Window.around(outline, WIDER_MARGIN))):
         proposals = propose(target, photograph, place, 3 * count // 2, is_guess=True)
         tried.append(verify(target, photograph, proposals, best.prior))
     return best_finding(target, photograph, tried)

@@ -65,7 +65,7 @@ def score(shape: Shape, seen: CloseUp, drawn: Rendering) -> Evidence:
     drawing = drawn.drawing
     mask = np.asarray(Image.fromarray(drawing.mask).resize(seen.picture.shape[:2]))
     pixels = seen.photograph.pixels_across(seen.window)
-    is_colourless = shape.is_colourless or seen.photograph.is_monochrome
+    is_colourless = not shape.has_colours_in(seen.photograph)
     cues = Cues(
         agreement=agreement(drawing, drawn.tokens.telling, seen.tokens.telling),
         in_place=share_in_place(drawing, drawn.tokens.telling, seen.tokens.telling),
