@@ -10,6 +10,7 @@ class Style(NamedTuple):
     printed: float  # the share of the meshes that get print; plain shapes have their own
     weathered: float  # the share of the others that get stains
     rolled: float  # the share of the objects whose views are not upright
+    far_apart: float  # the share of the objects whose views lie all round them
     hardly_turned: float  # the share of the objects whose views are only a few degrees apart
     steady: float  # the share of the objects whose views have one background, light and lens, as real captures do
     thickened: float  # the share of the objects whose thin axes are stretched, since panels and rods show little depth
@@ -23,6 +24,7 @@ STYLES = {
         printed=0.25,
         weathered=0.4,
         rolled=0.5,
+        far_apart=0.2,
         hardly_turned=0.0,
         steady=0.0,
         thickened=0.0,
@@ -34,6 +36,7 @@ STYLES = {
         printed=0.33,
         weathered=0.6,
         rolled=0.4,
+        far_apart=0.35,
         hardly_turned=0.1,
         steady=0.6,
         thickened=0.7,
