@@ -13,7 +13,9 @@ from capsie_hub import CapsIE, CapsIEError, PoseEstimator, SearchSettings
 from capsie_hub.mesh import TriangleMesh, render
 from capsie_hub.pose.camera import degrees_between, rigid
 from capsie_hub.pose.depth import read_depth
+from capsie_hub.pose.search.pipeline import Finding
 from capsie_hub.pose.shape import Shape
+from capsie_hub.pose.tracking import tracker
 from capsie_hub.pose.tracking.tracker import Tracker
 from capsie_train.benchmarks import tracking
 from helpers.pose_samples import INTRINSICS, SIZE, bracket, placed, tiny_model
@@ -76,6 +78,32 @@ def test_a_track_holds_says_when_the_object_is_gone_and_finds_it_again(estimator
     )
     assert poses[6].confidence < 0.5
     assert is_near(poses[-1], elsewhere, 5, 15) and poses[-1].confidence > 0.5
+
+
+@pytest.mark.parametrize(("doubt_passes", "searches"), [(True, 0), (False, 1)])
+def test_only_a_doubt_that_lasts_starts_a_search(monkeypatch, doubt_passes, searches):
+    elsewhere = nudged(POSE, 0, (70, 30, 0))
+    scores = iter([0.95, 0.4, 0.95 if doubt_passes else 0.4])
+    searched = []
+
+    class Holding:
+        matches_keyframe = False
+
+        def __init__(self, shape, photograph, pose):
+            self.camera_from_shape, self.keyframe = pose, object()
+
+        def follow(self, photograph):
+            return True
+
+    monkeypatch.setattr(tracker, "Follower", Holding)
+    monkeypatch.setattr(tracker, "confidence_of", lambda *_: next(scores))
+    monkeypatch.setattr(tracker, "find_from", lambda *_: Finding(POSE, 0.6, [], {}))
+    monkeypatch.setattr(tracker, "find_one", lambda *_: searched.append(1) or Finding(elsewhere, 0.97, [], {}))
+    state = tracker.Tracker(SimpleNamespace(shape=None), None, POSE, None)
+    for _ in range(30):
+        state.update(None)
+    assert len(searched) == searches and state.confidence > 0.9
+    assert state.camera_from_shape is (POSE if doubt_passes else elsewhere)
 
 
 def test_refining_with_depth_corrects_the_distance_behind_something_nearer(estimator):

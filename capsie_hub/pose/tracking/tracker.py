@@ -10,7 +10,7 @@ from capsie_hub.pose.search.target import Target
 from capsie_hub.pose.tracking.following import Follower, Keyframe
 
 CHECK_EVERY = 20  # frames, while the view changes
-LONGEST_WAITS = {False: 4, True: 60}  # frames between searches, by whether the follower still holds on to something
+LONGEST_WAITS = {False: 8, True: 60}  # frames between searches, by whether the follower still holds on to something
 SURE = 0.9  # a confidence that spares the search. A lower one may belong to a part of the object that has moved on
 SAME_DEGREES = 45
 ALIKE = 1.5  # between the logits of two poses that fit about equally
@@ -61,7 +61,7 @@ class Tracker:
             self._restart(photograph, pose, confidence)
         else:
             self._failures = min(self._failures + 1, 10)
-            self._wait = min(2**self._failures * (4 if self._is_held else 1), LONGEST_WAITS[self._is_held])
+            self._wait = min(2**self._failures * (2 if self._is_held else 1), LONGEST_WAITS[self._is_held])
             self.confidence = min(self.confidence, confidence)
 
     def _restart(self, photograph: Photograph, camera_from_shape: np.ndarray, confidence: float) -> None:
@@ -77,6 +77,8 @@ class Tracker:
     def _recovered(self, photograph: Photograph) -> tuple[np.ndarray, float]:
         """Nearby first, and then anywhere. Of poses that fit alike, the one that has turned least is taken."""
         near = find_from(self._target, photograph, self.camera_from_shape)
+        if near.confidence < SURE and self._is_held and not self._failures:
+            return self.camera_from_shape, self.confidence  # most first doubts pass, with whatever was in front
         found = near if near.confidence >= SURE else find_one(self._target, photograph, None)
         if near.confidence >= found.confidence:
             return near.camera_from_shape, near.confidence

@@ -20,6 +20,8 @@ WELL_VISIBLE = 0.7
 TARGETS = {
     "Frames a second": "30",
     "Times faster than a boxed estimate": "20",
+    "Frames a second in the median video": "",
+    "Times faster in that video": "",
     "Frames within 5 degrees and a tenth of the diameter": "0.9",
     "The same with depth": "",
     "Bins: well visible instances found": "0.85",
@@ -79,9 +81,10 @@ def benchmark_tracking(
             )
         found += [index not in unclaimed for index, share in enumerate(scene.visible) if share >= WELL_VISIBLE]
 
-    rate = len(plain) / sum(seconds)
+    rates = (frames - 1) / np.array([np.mean(seconds), np.median(seconds)])  # searches for a lost object rule the mean
+    speeds = [figure for rate in rates for figure in (rate, rate * np.median(boxed))]
     shares = [np.mean(values or [0]) for values in (plain, deep, found, np.isfinite(errors).tolist())]
-    values = [rate, rate * np.median(boxed), *shares, 100 * np.median(errors or [np.inf])]
+    values = [*speeds, *shares, 100 * np.median(errors or [np.inf])]
     rows = [[name, f"{value:.3g}", target] for (name, target), value in zip(TARGETS.items(), values, strict=True)]
     print(f"{model} on {loaded.device}, with {torch.get_num_threads()} threads.")
     print(f"{len(plain):,} frames of {len(seconds)} videos, and {len(found)} well visible instances in as many bins.")
