@@ -47,3 +47,8 @@ def capsie64(pretrained: bool = True, *, device: str = "cpu") -> typing.Any:
 def capsie_dino(pretrained: bool = True, *, device: str = "cpu") -> typing.Any:
     """Geometric capsules on DINOv2-S, which is downloaded once (88 MB). With pretrained=False all is random."""
     return _load("capsie-dino", pretrained, device)
+
+
+def capsie_dino_paper(pretrained: bool = True, *, device: str = "cpu") -> typing.Any:
+    """The paper's projector and hypernetwork on DINOv2-S, in the object frame. With pretrained=False all is random."""
+    return _load("capsie-dino-paper", pretrained, device)

@@ -78,6 +78,16 @@ _CAPSIE_DINO = Weights(
     scores="results-dino.json",
     golden="dino-golden.npz",
 )
+_CAPSIE_DINO_PAPER = replace(
+    _CAPSIE_DINO,
+    name="capsie-dino-paper",
+    purpose="A baseline for research: the paper's layers and loss, in the object frame. Not for photographs.",
+    recipe="dino-paper-continued",
+    data=("furniture", "base-meshes", "kaykit", "kenney", "quaternius", *["builtin"] * 4),
+    card="dinov2-paper.md",
+    scores="results-dino-paper.json",
+    golden="dino-paper-golden.npz",
+)
 ZOO = {
     weights.name: weights
     for weights in (
@@ -85,6 +95,7 @@ ZOO = {
         _CAPSIE_32,
         replace(_CAPSIE_32, name="capsie-64", purpose="As capsie-32, with twice the capsules."),
         _CAPSIE_DINO,
+        _CAPSIE_DINO_PAPER,
     )
 }
 

@@ -237,3 +237,10 @@ def test_a_contact_sheet_places_pictures_and_captions():
     sheet = np.asarray(contact_sheet([[(None, ""), (red, "a very long caption")]], size=32))
     assert (sheet[8:40, 48:80] == (255, 0, 0)).all()
     assert sheet[40:, 48:80].min() < 128 and sheet[:, :46].min() == 255
+
+
+@pytest.mark.parametrize("frame", ["camera", "object"])
+def test_a_search_says_when_its_turn_is_about_the_objects_axes(frame, capsys):
+    tiny_model(frame=frame, predictor="hypernetwork").save_pretrained("framed")
+    run("search photos photos --model framed --axis-angle 0 1 0 30")
+    assert ("own axes" in capsys.readouterr().err) == (frame == "object")

@@ -11,6 +11,7 @@ from capsie_hub import CapsIE, list_models
 from capsie_hub.cli import main
 from capsie_hub.rotations import angle_between, relative
 from capsie_hub.samples import load_samples
+from capsie_hub.store.registry import find_model
 from capsie_train.render.builtin.shapes import build_shape
 from capsie_train.render.turntable import turntable_views
 from helpers.tiny import random_images, skip_offline, tiny_model
@@ -19,7 +20,9 @@ SAMPLES = load_samples()
 CHAIR = SAMPLES["chair"]
 
 
-@pytest.fixture(scope="module", params=list_models())
+@pytest.fixture(
+    scope="module", params=[name for name in list_models() if find_model(name).fields["model"]["predictor"] == "wigner"]
+)
 def model(request):
     return skip_offline(CapsIE.from_pretrained, request.param)
 

@@ -180,7 +180,10 @@ def test_the_readmes_scores_are_those_of_the_cards(name):
     results = json.loads(read(ROOT / "model_cards" / weights.scores))["results"][weights.name]
     scores = results["scores" if name in ZOO else "chance"]
     (cells,) = re.findall(rf"(?m)^\| \[?{name}(?:\]\S*)? \| (.*)", read(README))
-    assert cells.startswith(" | ".join(format(scores[task][metric], form) for task, metric, form in HEADLINE_SCORES))
+    figures = [
+        format(scores[task][metric], form) if task in scores else "n/a" for task, metric, form in HEADLINE_SCORES
+    ]
+    assert cells.startswith(" | ".join(figures))
 
 
 def test_the_manual_stays_short():

@@ -18,6 +18,7 @@ GALLERY_VIEW = "066-027"
 RIVALS_FILE = CARDS_FOLDER / "rivals.json"
 PROPOSALS = "proposals"
 CAPTURE_TASKS = {f"photographs/{task}": f"captures/{task}" for task in ("relative-rotation", "uncertainty")}
+BUILTIN_TASKS = {task: f"builtin/{task}" for task in ("retrieval", "relative-rotation")}
 TASK_TITLES = {
     "captures/relative-rotation": "Captures: `relative_rotation`",
     "captures/uncertainty": "Captures: `uncertainty`",
@@ -29,13 +30,15 @@ TASK_TITLES = {
     "photographs/identity/activations": "ETH-80: one-shot identity by `activations`",
     PROPOSALS: "LM-O: rotation from templates",
     "printed/relative-rotation": "Printed cans and boxes, turned by 30 degrees",
+    "builtin/retrieval": "Built-in objects: view retrieval",
+    "builtin/relative-rotation": "Built-in objects: `relative_rotation`",
     "retrieval": "Meshes: view retrieval",
     "relative-rotation": "Meshes: `relative_rotation`",
     "identity/embedding": "Meshes: identity by `embed`",
     "identity/activations": "Meshes: identity by `activations`",
     "capsules": "Meshes: activations",
 }
-TASKS = [task for task in TASK_TITLES if task not in (PROPOSALS, *CAPTURE_TASKS.values())]
+TASKS = [task for task in TASK_TITLES if task not in (PROPOSALS, *CAPTURE_TASKS.values(), *BUILTIN_TASKS.values())]
 CARD_METRICS = METRICS | {f"within_{degrees}": (f"within {degrees} degrees", 3) for degrees in (15, 30)}
 
 _TEMPLATES = Environment(
@@ -64,14 +67,15 @@ def model_card(weights: Weights, record: dict[str, Any]) -> str:
     config = find_model(weights.name).fields["model"]
     base = weights.backbone.repo_id if weights.backbone else f"timm/{config['encoder']}.{recipe['encoder_weights']}"
     rivals = json.loads(RIVALS_FILE.read_text(encoding="utf-8"))
-    columns = {"Score": results["scores"], "Chance": results["chance"], **rivals}
+    columns = {"Score": results["scores"], "Chance": results["chance"]}
+    columns |= {name: scores for name, scores in rivals.items() if scores.keys() & results["scores"].keys()}
     return _TEMPLATES.get_template(weights.card).render(
         front_matter=FRONT_MATTER.replace("tags:", f"base_model: {base}\ntags:"),
         weights=weights,
         record=record,
         recipe=recipe,
         config=config,
-        first_stage=RECIPES.get(recipe.get("follows")),
+        recipes=RECIPES,
         sets=results["sets"],
         scores=results["scores"],
         rivals=rivals,

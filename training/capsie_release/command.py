@@ -14,8 +14,8 @@ from capsie_train.recipes import RECIPES, first_stage
 from capsie_train.render.live import MeshViews, open_meshes
 from capsie_train.run.export import models_in
 from capsie_train.run.state import STATE_NAME, read_state
-from capsie_train.views.combine import Joined
-from capsie_train.views.view_set import PROCEDURAL
+from capsie_train.views.combine import Joined, subset
+from capsie_train.views.view_set import PROCEDURAL, ViewSet
 
 GOLDEN_FOLDER = Path(__file__).parents[2] / "tests/fixtures"
 
@@ -98,11 +98,12 @@ def _training_meshes(state: dict[str, Any], names: tuple[str, ...], backgrounds:
         )
         for path in data
     ]
-    if [path in PROCEDURAL for path in data] != [name in PROCEDURAL for name in names] or not parts[0].entries[
-        0
-    ].credit:
+    is_catalogue_first = parts[0].entries[0].credit is not None
+    if [path in PROCEDURAL for path in data] != [name in PROCEDURAL for name in names] or not is_catalogue_first:
         raise CapsIEError(f"The run trained on {data}, so the cards would be wrong. Use --data {' '.join(names)}.")
-    joined = Joined(parts)
+    joined: ViewSet = Joined(parts)
+    if recipe.get("fixed_views"):
+        joined = subset(joined, range(len(joined)), recipe["fixed_views"])
     if state["inputs"]["data_fingerprint"] not in (joined.fingerprint, joined.sampled_fingerprint):
         raise CapsIEError(f"{data} changed after the run, so the cards would be wrong. Restore the data.")
     return dict(zip(names, parts, strict=True))

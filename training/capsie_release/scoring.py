@@ -8,6 +8,7 @@ from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.store.files import write_text
 from capsie_hub.store.zoo import ZOO
 from capsie_release.cards import (
+    BUILTIN_TASKS,
     CAPTURE_TASKS,
     CARDS_FOLDER,
     GALLERY_VIEW,
@@ -20,6 +21,7 @@ from capsie_release.cards import (
 from capsie_train.evaluation.bop.proposals import score_proposals
 from capsie_train.evaluation.cache import model_key
 from capsie_train.evaluation.protocol import evaluate_model
+from capsie_train.views.view_set import BUILTIN
 
 
 def score(
@@ -31,6 +33,7 @@ def score(
     lmo: Path | None = None,
     photographs: Path | None = None,
     captures: Path | None = None,
+    builtin: bool = False,
     rivals: bool = False,
 ) -> None:
     """Score zoo models, and write their cards. The scores on sets that are not named stay, so new weights need all.
@@ -42,6 +45,7 @@ def score(
         lmo: LM-O's test set, in BOP's layout.
         photographs: The pictures whose held-out fifth is printed on cans and boxes.
         captures: The objects photographed from all round.
+        builtin: Score the held-out built-in objects too.
         rivals: Score the rivals again too. All the cards share their scores.
     """
     if unknown := [name for name in names if name not in ZOO]:
@@ -77,17 +81,21 @@ def score(
                 {rival: results["rivals"][rival] | {PROPOSALS: proposals["methods"][rival]} for rival in others},
             )
         if captures:
-            _score_captures(model, captures, stored)
+            crop = model.projector.finds_object
+            results = evaluate_model(model, tasks=list(CAPTURE_TASKS), photographs=captures, crop=crop)
+            stored["sets"]["captures"] = results["sets"]["photographs"] | {"crop": crop}
+            _add_renamed(stored, results, CAPTURE_TASKS)
+        if builtin:
+            results = evaluate_model(model, BUILTIN, tasks=list(BUILTIN_TASKS), frozen_encoder=bool(ZOO[name].backbone))
+            stored["sets"][BUILTIN] = results["sets"]["val"]
+            _add_renamed(stored, results, BUILTIN_TASKS)
         _write(CARDS_FOLDER / ZOO[name].scores, record)
         write_card(ZOO[name])
 
 
-def _score_captures(model: CapsIE, captures: Path, stored: dict[str, Any]) -> None:
-    crop = model.projector.finds_object
-    results = evaluate_model(model, tasks=list(CAPTURE_TASKS), photographs=captures, crop=crop)
-    stored["sets"]["captures"] = results["sets"]["photographs"] | {"crop": crop}
+def _add_renamed(stored: dict[str, Any], results: dict[str, Any], names: dict[str, str]) -> None:
     for key in ("scores", "chance"):
-        stored[key] |= {CAPTURE_TASKS[task]: figures for task, figures in results[key].items()}
+        stored[key] |= {names[task]: figures for task, figures in results[key].items()}
 
 
 def _write(path: Path, values: dict[str, Any]) -> None:

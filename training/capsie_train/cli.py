@@ -77,12 +77,15 @@ def _default_recipe_name(arguments: list[str]) -> str:
     """With --init, the recipe that can train such a model."""
     from capsie_hub.store.checkpoint import stored_config
     from capsie_hub.store.registry import find_model
+    from capsie_train.recipes.frozen import DINO_PAPER
 
     init = _value_of("init", arguments)
     if init is None:
         return "quick"
-    is_geometric = init not in ("", "None") and stored_config(find_model(init)).projector == "geometric"
-    return "finetune-dino" if is_geometric else "finetune"
+    config = None if init in ("", "None") else stored_config(find_model(init))
+    if config == DINO_PAPER.model:
+        return "dino-paper-continued"
+    return "finetune-dino" if config and config.projector == "geometric" else "finetune"
 
 
 def _value_of(flag: str, arguments: list[str]) -> str | None:

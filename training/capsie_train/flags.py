@@ -71,7 +71,7 @@ def meant_recipe(literal: Recipe, named: Recipe, typed: Collection[str]) -> Reci
 
 
 def review_flags(recipe: Recipe, options: RunOptions, views: ViewSet, device: torch.device) -> None:
-    """Warn of each typed flag that has no effect on this run, and of a missing --backgrounds."""
+    """Warn of each typed flag that has no effect on this run, and of a missing --backgrounds or --init."""
     drawn = [views.draws_afresh(index) for index in range(len(views))]
     has_meshes = any(drawn)
     if recipe.scene in CLUTTERED_SCENES and has_meshes and options.backgrounds is None:
@@ -79,6 +79,8 @@ def review_flags(recipe: Recipe, options: RunOptions, views: ViewSet, device: to
             "The cluttered scene has no --backgrounds, so drawn patterns stand in for photographs. "
             "For a model that is to work on photographs, give a folder of varied ones."
         )
+    if recipe.freezes_encoder and not (recipe.encoder_weights or recipe.follows or options.init):
+        logger.warning("The encoder is frozen with random weights. Give --init or --encoder-weights.")
     if options.flags is not None:
         reasons = [
             *_unused_in_schedule(recipe, options, len(views)),

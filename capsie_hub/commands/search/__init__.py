@@ -39,7 +39,7 @@ def search(
         k: The number of hits for each query. By default 5, or with --per-folder one for every folder.
         by: Look for the same object at any angle, which is the default, or for views at the same angle as the query.
         rotation: Look for the query's pose after this turn, given as a quaternion x y z w.
-        axis_angle: The same turn as an axis x y z and degrees. In the zoo's models, 0 1 0 30 turns the object's front
+        axis_angle: The same turn as an axis x y z and degrees. In the camera frame, 0 1 0 30 turns the object's front
             30 degrees to the left.
         per_folder: Give only the best hit of each folder, such as one picture of each product.
         model: A zoo name, a folder or a Hub id; capsie-32 if left out. A saved gallery has its own.
@@ -52,7 +52,7 @@ def search(
         skip_unreadable: Report and skip files that are damaged or are not images, instead of stopping.
         overwrite: Replace outputs that exist.
     """
-    from capsie_hub.commands.bulk import check_csv, encode_files
+    from capsie_hub.commands.bulk import check_csv, encode_files, note
     from capsie_hub.commands.search.index import add_images, folders_of, open_gallery
     from capsie_hub.commands.search.report import print_hits, write_hits, write_sheet
     from capsie_hub.commands.search.turn import requested_turn
@@ -75,6 +75,8 @@ def search(
     turn = requested_turn(by, rotation, axis_angle)
 
     index, needs_images = open_gallery(gallery, model, device, reindex=reindex)
+    if (rotation or axis_angle) and index.model.config.frame == "object":
+        note("This model turns an object about the object's own axes, not the camera's.")
     names, encoding = encode_files(index.model, queries, skip_unreadable=skip_unreadable, crop=crop)
     if needs_images:
         # A gallery to be saved must find its files again from any working folder.

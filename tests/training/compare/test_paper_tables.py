@@ -114,6 +114,6 @@ def test_a_baseline_on_a_pooled_map_reads_every_cell_and_needs_no_embedding():
     method = create_method(replace(RECIPES["dino-sie"], model=config), 0).eval()
     (model,) = method.models
     maps = model.features(torch.randn(1, 3, 128, 128)).maps.requires_grad_()
-    assert maps.shape[2:] == (3, 3) and not method.reads_embedding
+    assert maps.shape[2:] == (2, 2) and not method.reads_embedding
     for output in model.projector(maps, None):
         assert torch.autograd.grad(output.sum(), maps)[0].all()

@@ -234,3 +234,11 @@ def test_init_picks_a_recipe_that_can_train_the_model(train, stored, tmp_path):
     assert options.out.name == "finetune-dino" and recipe.freezes_encoder
     assert train(recipe, replace(options, out=tmp_path, device="cpu", evaluate_objects=0))
     assert parsed("--init", tmp_path / "first")[0] == RECIPES["finetune"]
+    assert parsed("--init capsie-dino-paper")[0] == RECIPES["dino-paper-continued"]
+
+
+@pytest.mark.parametrize("init", [None, "capsie-dino-paper"])
+def test_a_frozen_encoder_without_weights_is_named(init, stored, caplog):
+    views = open_views([stored], "all", image_size=16)
+    flags.review_flags(RECIPES["dino-paper-continued"], RunOptions(init=init), views, torch.device("cpu"))
+    assert ("random weights" in caplog.text) == (init is None)

@@ -249,11 +249,11 @@ TABLES = {
                 Row("EquiCaps", "dino-equicaps", "? ? ? ? ? ? ?", *OUTPUTS),
             ]
         },
-        "A lower PRE is better. The probes read the projector's invariant and equivariant outputs. The paper's figures "
-        "are for ResNet-18s trained on 3DIEBench, so compare only their order. Its CapsIE in table 3 has an unstated "
-        "number of capsules. Its probes are those nearest to the outputs: CapsIE's output for classes (table 8), the "
-        "projector's first layer for CapsIE's rotations and for SIE (tables 1 and 2), and the encoder for EquiMod "
-        "(tables 9 and 10).",
+        "A lower PRE is better. The probes read the projector's invariant and equivariant outputs. The paper's "
+        "figures are for ResNet-18s trained on 3DIEBench, so compare only the order of its retrieval scores. Its "
+        "CapsIE in table 3 has an unstated number of capsules. Its probes are of different layers, those nearest to "
+        "the outputs: CapsIE's output for classes (table 8), the projector's first layer for CapsIE's rotations and "
+        "for SIE (tables 1 and 2), and the encoder for EquiMod (tables 9 and 10).",
         preset="light",
     ),
 }

@@ -11,10 +11,10 @@ DINO_PAPER = Recipe(
     method="capsie",
     model=ModelConfig(
         encoder="vit_small_patch14_dinov2",
-        blocks=(9,),
-        image_size=84,
+        blocks=(8, 12),
+        image_size=112,
         full_positions=True,
-        map_size=3,
+        map_size=2,
         capsules=16,
         primary_kernel=1,
         projector_width=256,  # the baselines' outputs are as wide as the poses of 16 capsules
@@ -25,12 +25,14 @@ DINO_PAPER = Recipe(
     routing_noise=0.3,
     hypernetwork_scale=0.1,
     frozen=("all",),
-    fixed_views=12,
+    int8_encoder=True,
+    fixed_views=32,
     objects_per_step=128,
-    steps=1200,
+    steps=8000,
     learning_rate=1e-2,
     schedule="plateau",
     warmup=0.03,
+    precision="full",
 )
 
 
@@ -43,6 +45,8 @@ def _baseline(method: str, **model: Any) -> Recipe:
 
 ON_FROZEN_DINO = {
     "dino-paper": DINO_PAPER,
+    # Among varied meshes the loss is met by identity alone, so this starts from a head that already sees rotations.
+    "dino-paper-continued": replace(DINO_PAPER, encoder_weights=None, fixed_views=16, steps=3000, learning_rate=3e-3),
     "dino-paper-32": _baseline("capsie", capsules=32),
     # A frozen encoder cannot sort its features into SIE's halves, so a split would only hide half from each MLP.
     "dino-sie": _baseline("sie", projector="dual"),

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import torch
 from safetensors.torch import load, save
+from torch.utils.data import get_worker_info
 
 from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.layers.precision import autocast, compute_dtype
@@ -30,6 +31,7 @@ from capsie_train.views.view_set import GEOMETRY_CHANNELS
 CACHE_VERSION = 2  # part of the key, so other versions' files are never read
 IMAGES_AT_ONCE = 64
 CHECKSUM_BYTES = 4
+HELD_BYTES = 500e6  # of stored views' files, which a reader also keeps in memory, since a step takes few of their rows
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +39,7 @@ logger = logging.getLogger(__name__)
 class Fetched(NamedTuple):
     sample: Sample  # with features if it was cached, and otherwise with images
     path: Path | None  # where it belongs, if it is new and is to be kept
-    rows: list[int] | slice  # the views that the step uses
+    rows: torch.Tensor | None = None  # the views that the step uses, unless it uses all
 
 
 class CacheReader:
@@ -47,6 +49,8 @@ class CacheReader:
         self.batches = batches
         self.folder = folder
         self.files = files  # the object and the render of those within the cache's bound
+        self._held: dict[Path, Sample] = {}
+        self._held_bytes = 0
 
     def __call__(self, step: int) -> list[Fetched]:
         return [self.fetch(slot) for slot in self.batches.plan(step)]
@@ -55,14 +59,14 @@ class CacheReader:
         batches = self.batches
         render = 0 if batches.recipe.pool else slot.render or 0  # a pool keeps all of an object's renders, or none
         if (slot.index, render) not in self.files or (batches.recipe.same_rotation and slot.render is None):
-            return Fetched(batches.sample(slot), None, slice(None))
-        rows: list[int] | slice = slice(None)
+            return Fetched(batches.sample(slot), None)
+        rows = None
         mirror = False
         if slot.render is None:
-            rows = batches.views.pick_views(slot.index, batches.recipe.views_per_object, slot.rng)
+            rows = torch.tensor(batches.views.pick_views(slot.index, batches.recipe.views_per_object, slot.rng))
             mirror = batches.is_mirrored(slot)
         path = self.path(slot, mirror=mirror)
-        if cached := _read(path):
+        if cached := self._read_and_hold(path) if slot.render is None else _read(path):
             return Fetched(cached, None, rows)
         if slot.render is None:
             return Fetched(batches.as_sample(batches.views.read(slot.index), mirror=mirror), path, rows)
@@ -70,6 +74,16 @@ class CacheReader:
 
     def path(self, slot: Slot, *, mirror: bool = False) -> Path:
         return self.folder / str(slot.index) / f"{slot.render or 0}{'-mirrored' if mirror else ''}.features"
+
+    def _read_and_hold(self, path: Path) -> Sample | None:
+        if path in self._held:
+            return self._held[path]
+        sample = _read(path)
+        # A worker would keep a file open for each tensor that it has both held and sent.
+        if sample and self._held_bytes < HELD_BYTES and get_worker_info() is None:
+            self._held[path] = sample
+            self._held_bytes += sum(values.nbytes for values in sample.values())
+        return sample
 
 
 class CachedBatches:
@@ -124,7 +138,7 @@ class CachedBatches:
             except OSError as error:
                 self.can_write = False
                 logger.warning("%s The run goes on more slowly, computing the features that are not stored.", error)
-        return {name: values[rows] for name, values in sample.items()}
+        return sample if rows is None else {name: values.index_select(0, rows) for name, values in sample.items()}
 
     @torch.no_grad()
     def _encode(self, images: torch.Tensor) -> Sample:
