@@ -65,7 +65,12 @@ def find_among(target: Target, frame: FrameTokens, located: Sequence[tuple[Place
     outline = moved(best.camera_from_shape, target.shape.extremes)
     own = Window.around(outline)
     holders = [place for place, _ in located[len(tried) :] if _holds(place, own)]
-    for place in (*holders[:1], box_object(target, frame, Window.around(outline, WIDER_MARGIN))):
+    wholes = [*holders[:1], box_object(target, frame, Window.around(outline, WIDER_MARGIN))]
+    # Where the object fills the frame, its many parts can take every place, and the likeliest holder is a part too.
+    largest = max(holders, key=lambda place: place.window.reach, default=None)
+    if largest is not None and largest is not holders[0] and best.agreement < FOUND:
+        wholes.append(largest)
+    for place in wholes:
         proposals = propose(target, photograph, place, 3 * count // 2, is_guess=True)
         tried.append(verify(target, photograph, proposals, best.prior))
     return best_finding(target, photograph, tried)
