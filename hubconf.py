@@ -49,6 +49,11 @@ def capsie_dino(pretrained: bool = True, *, device: str = "cpu") -> typing.Any:
     return _load("capsie-dino", pretrained, device)
 
 
+def capsie_dino_224(pretrained: bool = True, *, device: str = "cpu") -> typing.Any:
+    """As capsie_dino, at 224 px and with a pair stage: slower, and more exact. With pretrained=False all is random."""
+    return _load("capsie-dino-224", pretrained, device)
+
+
 def capsie_dino_paper(pretrained: bool = True, *, device: str = "cpu") -> typing.Any:
     """The paper's projector and hypernetwork on DINOv2-S, in the object frame. With pretrained=False all is random."""
     return _load("capsie-dino-paper", pretrained, device)

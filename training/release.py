@@ -1,7 +1,6 @@
 """`RUN` bundles a finished run, `calibrate MODELS` fits their uncertainty, and `score MODELS` writes their cards.
 
 `cards` and `samples FURNITURE` write only those again. `confidence MODEL` fits the pose estimator's confidence.
-`keep RUN` and `restore FOLDER` store and fetch the head of a model that is still in training.
 """
 
 import sys
@@ -17,8 +16,6 @@ if __name__ == "__main__":
         "score": ("capsie_release.scoring:score", ""),
         "cards": ("capsie_release.cards:write_cards", ""),
         "samples": ("capsie_release.bundle:write_samples", ""),
-        "keep": ("capsie_release.checkpoints:keep", ""),
-        "restore": ("capsie_release.checkpoints:restore", ""),
         "confidence": ("capsie_release.confidence:fit_confidence", ""),
         "calibrate": ("capsie_release.calibration:calibrate", ""),
     }

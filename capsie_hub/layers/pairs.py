@@ -23,6 +23,7 @@ GUIDANCE = 2.0  # a guided match loses this much logit for each square radius fr
 FURTHEST = 9.0  # in square radii; beyond it the softmax would give subnormal numbers, which are slow
 SMALL_TURN = 0.02  # the sine of a quarter of the angle: about 5 degrees
 CLEAR_MASK = 0.45
+PHOTOGRAPH_MARGIN = 1.5  # the bound is learned on renders; so widened, it holds as often on the captures
 GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
@@ -96,7 +97,8 @@ class PairStage(nn.Module):
         # Training shows few pictures without an object, so the mask has the last word on them.
         clarity = torch.minimum(_clarity(a[..., :1]), _clarity(b[..., :1]))[:, 0]
         without_object = 180 * (1 - clarity / CLEAR_MASK)
-        return canonical(normalize(there + inverse(back))), (bound * other_bound).sqrt().maximum(without_object)
+        widened = (PHOTOGRAPH_MARGIN * (bound * other_bound).sqrt()).clamp_max(180)
+        return canonical(normalize(there + inverse(back))), widened.maximum(without_object)
 
     def _cells(self, packed: Tensor, roll: Tensor) -> tuple[Cells, Tensor]:
         """Also (N, 2): the size of the outline, and how clearly there is an object."""

@@ -78,6 +78,17 @@ _CAPSIE_DINO = Weights(
     scores="results-dino.json",
     golden="dino-golden.npz",
 )
+_CAPSIE_DINO_224 = replace(
+    _CAPSIE_DINO,
+    name="capsie-dino-224",
+    purpose="The most accurate views and rotations in photographs. Slower than capsie-dino.",
+    dtype="float16",
+    recipe="dino-224",
+    data=("furniture", "base-meshes", "kaykit", "quaternius", "quaternius", "builtin-shapes"),
+    card="dinov2-224.md",
+    scores="results-dino-224.json",
+    golden="dino-224-golden.npz",
+)
 _CAPSIE_DINO_PAPER = replace(
     _CAPSIE_DINO,
     name="capsie-dino-paper",
@@ -95,6 +106,7 @@ ZOO = {
         _CAPSIE_32,
         replace(_CAPSIE_32, name="capsie-64", purpose="As capsie-32, with twice the capsules."),
         _CAPSIE_DINO,
+        _CAPSIE_DINO_224,
         _CAPSIE_DINO_PAPER,
     )
 }

@@ -13,7 +13,6 @@ from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.layers.pairs import PairStage
 from capsie_hub.rotations import angle_between, inverse, multiply, relative, to_matrix
 from capsie_hub.samples import load_samples
-from capsie_release.checkpoints import restore
 from capsie_train.methods.pair_losses import bound_error
 from capsie_train.run.growing import grow_head
 from helpers.tiny import random_images, skip_offline, tiny_config, tiny_model
@@ -93,6 +92,15 @@ def test_relative_rotation_is_corrected_in_every_form_of_the_call(model, tmp_pat
     assert model.poses(IMAGES).equal(poses)
 
 
+@torch.no_grad()
+@pytest.mark.parametrize(("logit", "degrees"), [(1.0, 135.0), (9.0, 180.0)])
+def test_the_bound_is_widened_up_to_half_a_turn(model, logit, degrees):
+    stage = PairStage(1, model.projector.places)
+    stage.answer[-1, 3] = logit  # 1 gives a learned bound of 90 degrees
+    a, b, _, guess = two_views_of_a_dome(stage.places, 2)
+    assert stage.both_ways(a, b, guess, torch.ones(2, 2))[1].tolist() == pytest.approx([degrees] * 2)
+
+
 def test_a_bound_is_best_at_the_quantile():
     errors = torch.arange(100.0)
     assert bound_error(errors.unsqueeze(1), errors).mean(1).argmin() in (67, 68)
@@ -131,20 +139,19 @@ def test_a_grown_head_starts_with_the_poses_of_its_source():
 
 
 @pytest.fixture(scope="module")
-def kept(tmp_path_factory):
-    skip_offline(restore, folder := tmp_path_factory.mktemp("kept"))
-    return CapsIE.from_pretrained(folder)
+def shipped():
+    return skip_offline(CapsIE.from_pretrained, "capsie-dino-224")
 
 
-def test_the_kept_head_turns_near_views_of_an_unseen_chair(kept):
+def test_the_shipped_head_turns_near_views_of_an_unseen_chair(shipped):
     chair = load_samples()["chair"]
     rotations = torch.from_numpy(chair.rotations)
     apart, nearest = (values[:, 1] for values in angle_between(rotations[:8, None], rotations).topk(2, largest=False))
-    found = kept.relative_rotation(chair.images[:8], chair.images[nearest])
+    found = shipped.relative_rotation(chair.images[:8], chair.images[nearest])
     errors = angle_between(found, relative(rotations[:8], rotations[nearest], "camera"))
     assert errors.median() < min(20, 0.7 * apart.median())
 
 
-def test_the_kept_head_doubts_noise(kept):
+def test_the_shipped_head_doubts_noise(shipped):
     noise = np.random.default_rng(0).integers(256, size=(2, 224, 224, 3), dtype=np.uint8)
-    assert kept.relative_rotation(noise[0], noise[1], modes=1).uncertainty > 45
+    assert shipped.relative_rotation(noise[0], noise[1], modes=1).uncertainty > 45

@@ -52,7 +52,7 @@ sys.modules["tyro"] = None
 torch.hub.set_dir({str(tmp_path)!r})
 options = dict(trust_repo=True, skip_validation=True)
 assert torch.hub.list("org/capsie:main", **options) == [
-    "capsie16", "capsie32", "capsie64", "capsie_dino", "capsie_dino_paper"
+    "capsie16", "capsie32", "capsie64", "capsie_dino", "capsie_dino_224", "capsie_dino_paper"
 ]
 model = torch.hub.load("org/capsie:main", "capsie32", **options)
 assert "org_capsie_main" in sys.modules["capsie_hub"].__file__ and not model.training

@@ -120,6 +120,21 @@ def test_a_release_needs_the_first_stage_that_its_cards_describe(first, data, me
         release(tmp_path, hardware="", overwrite=True)
 
 
+@pytest.mark.parametrize(
+    ("changes", "options", "message"),
+    [
+        ({"steps": 10}, {}, "did not follow.*steps"),
+        ({"steps": 10}, {"continued": True}, "Pass --note"),
+        ({"steps": 10, "learning_rate": 1.0}, {"continued": True, "note": "Two runs."}, r"follow.*\(learning_rate"),
+        ({"steps": 10}, {"continued": True, "note": "Two runs."}, "capsie-dino-224.json"),  # accepted, but bundled
+    ],
+)
+def test_a_continued_run_may_be_shorter_than_its_recipe_but_not_otherwise(changes, options, message, tmp_path):
+    write_state(tmp_path, {"step": 10, "steps": 10, "recipe": RECIPES["dino-224"].to_dict() | changes})
+    with pytest.raises(CapsIEError, match=message):
+        release(tmp_path, hardware="", **options)
+
+
 def test_bundling_a_bundled_model_again_loses_nothing(tmp_path, monkeypatch):
     model = CapsIE.from_pretrained("capsie-16")
     write_weights(ZOO["capsie-16"], model, tmp_path)

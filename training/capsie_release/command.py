@@ -18,10 +18,18 @@ from capsie_train.views.combine import Joined, subset
 from capsie_train.views.view_set import PROCEDURAL, ViewSet
 
 GOLDEN_FOLDER = Path(__file__).parents[2] / "tests/fixtures"
+OF_ONE_RUN = ("steps", "warmup", "seed", "precision", "int8_encoder", "grows_from", "encoder_weights")
 
 
 def release(
-    run: Path, /, *, backgrounds: Path | None = None, hardware: str, note: str = "", overwrite: bool = False
+    run: Path,
+    /,
+    *,
+    backgrounds: Path | None = None,
+    hardware: str,
+    note: str = "",
+    continued: bool = False,
+    overwrite: bool = False,
 ) -> None:
     """Bundle the models of a finished run in this checkout, and record their training. `score` then writes their cards.
 
@@ -30,10 +38,13 @@ def release(
         backgrounds: The folder of photographs that the run was given, if any.
         hardware: What it trained on, in words for the cards.
         note: Sentences for the cards on what the run does not record, such as the time of its first stage.
+        continued: The run is the last of several that took the recipe's steps between them. Describe them in the note.
         overwrite: Replace the bundled weights.
     """
     state = read_state(run)
-    records = _records_of(run, state)
+    if continued and not note:
+        raise CapsIEError("The cards must describe the runs that this one continued. Pass --note.")
+    records = _records_of(run, state, continued)
     if not overwrite:
         for weights in records:
             refuse_existing(WEIGHTS_FOLDER / f"{weights.name}.json")
@@ -50,7 +61,7 @@ def release(
     for credit in filter(None, (entry.credit for entry in sources[shared.data[0]].entries)):
         creators[f"{credit.library} ({credit.licence})"].add(credit.creator)
     record = {
-        "recipe": state["recipe"],
+        "recipe": RECIPES[shared.recipe].to_dict(),
         "objects": {name: len(meshes) for name, meshes in sources.items()},
         "minutes": round(state["seconds"] / 60),
         "hardware": hardware,
@@ -61,10 +72,14 @@ def release(
     write_text(CARDS_FOLDER / shared.scores, json.dumps(record, indent=1) + "\n")
 
 
-def _records_of(run: Path, state: dict[str, Any]) -> list[Weights]:
+def _records_of(run: Path, state: dict[str, Any], continued: bool) -> list[Weights]:
     if state["step"] < state["steps"]:
         raise CapsIEError(f"{run} is not finished. Train it to its end.")
-    differences = {weights.recipe: RECIPES[weights.recipe].differences(state["recipe"]) for weights in ZOO.values()}
+    differences = {}
+    for weights in ZOO.values():
+        recipe = RECIPES[weights.recipe]
+        excused = {key: recipe.to_dict()[key] for key in OF_ONE_RUN if continued}
+        differences[weights.recipe] = recipe.differences(state["recipe"] | excused)
     nearest = min(differences, key=lambda recipe: len(differences[recipe]))
     if differences[nearest]:
         raise CapsIEError(

@@ -119,9 +119,9 @@ DINO_224 = replace(
     objects_per_step=12,
     renders_per_object=None,
     pool=3072,
-    steps=1130,
+    steps=4000,
     learning_rate=2e-3,
-    warmup=50 / 1130,
+    warmup=0.01,
 )
 
 BUILT_IN = {
