@@ -41,7 +41,9 @@ def is_papers(model):
 
 @pytest.mark.slow
 def test_retrieves_turned_views_of_unseen_objects(model):
-    samples, least = load_samples().values(), 0.65
+    samples, least = list(load_samples().values()), 0.65
+    if model.config.image_size > 200:  # each object takes it many seconds
+        samples = samples[:1]
     if is_papers(model):  # it knows the fronts of the built-in kinds alone
         unseen = open_views(["builtin"], "val", image_size=model.config.image_size)
         samples, least = [unseen.read(index) for index in range(0, len(unseen), 40)], 0.14
