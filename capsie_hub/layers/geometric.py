@@ -60,8 +60,6 @@ class GeometricProjector(Projector):
         self.reduce = nn.Linear(channels, hidden)
         self.position_embedding = nn.Parameter(0.1 * torch.randn(height * width, hidden))
         layers = [Block(hidden, hidden // NECK_HEAD_WIDTH, 2.0, qkv_bias=True) for _ in range(config.neck_layers)]
-        for layer in layers if height * width < PLAIN_ATTENTION_TOKENS else ():
-            cast(Any, layer.attn).fused_attn = False
         self.neck = nn.Sequential(*layers, nn.LayerNorm(hidden))
         self.cells = nn.Linear(hidden, CELLS_A_SIDE**2 * (8 + 16 + DESCRIPTOR_SIZE))
         self.route_weight = nn.Parameter(1.5 * torch.randn(config.capsules, DESCRIPTOR_SIZE))
@@ -84,6 +82,12 @@ class GeometricProjector(Projector):
             self.prior_gain = nn.Parameter(torch.tensor(1.5))
         if config.pair_layers:
             self.pairs = PairStage(config.pair_layers, self.places)
+        self.train()
+
+    def train(self, mode: bool = True) -> "GeometricProjector":
+        for layer in self.neck[:-1]:
+            cast(Any, layer.attn).fused_attn = not mode or len(self.position_embedding) >= PLAIN_ATTENTION_TOKENS
+        return super().train(mode)
 
     def forward(self, maps: Tensor, embedding: Tensor | None = None) -> tuple[Tensor, Tensor]:
         return self.route(self.parts(maps))
