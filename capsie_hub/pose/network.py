@@ -44,7 +44,7 @@ class Network:
         if not model.projector.finds_object or not is_plain_vit:
             raise CapsIEError(
                 "This model cannot estimate a mesh's pose, which needs geometric capsules on a vision transformer. "
-                "Use capsie-dino, or a model adapted from it."
+                "Use capsie-dino, capsie-dino-224, or a model adapted from one."
             )
         self.model = model
         self.size = model.config.image_size

@@ -38,7 +38,7 @@ class SearchSettings:
 
     @classmethod
     def fast(cls) -> "SearchSettings":
-        """Under half of the work for an estimate in a box. Confidences are often lower."""
+        """About half of the work for an estimate in a box. Confidences are often lower."""
         return cls(looks=3, candidates=4, finalists=1, rounds=1, refine_size=140)
 
     def __post_init__(self) -> None:
