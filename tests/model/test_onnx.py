@@ -35,11 +35,15 @@ def test_the_model_matches_pytorch_at_any_batch_size(exported, count):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("additions", [{}, {"full_positions": True, "routed_activations": True, "pair_layers": 1}])
-def test_a_transformer_with_geometric_votes_matches_pytorch(additions, tmp_path):
-    model = tiny_model(
-        encoder="test_vit2", blocks=(1, 2), projector="geometric", projector_width=32, neck_layers=1, **additions
-    )
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"encoder": "test_vit2"},
+        {"encoder": "test_vit", "full_positions": True, "routed_activations": True, "pair_layers": 1},
+    ],
+)
+def test_a_transformer_with_geometric_votes_matches_pytorch(settings, tmp_path):
+    model = tiny_model(blocks=(1, 2), projector="geometric", projector_width=32, neck_layers=1, **settings)
     model.encoder.blocks = model.encoder.blocks[:3]  # each block takes seconds to export
     model.predictor = None
     pixels = random_images(3)

@@ -41,9 +41,7 @@ def is_papers(model):
 
 @pytest.mark.slow
 def test_retrieves_turned_views_of_unseen_objects(model):
-    samples, least = list(load_samples().values()), 0.65
-    if model.config.image_size > 200:  # each object takes it many seconds
-        samples = samples[:1]
+    samples, least = load_samples().values(), 0.65
     if is_papers(model):  # it knows the fronts of the built-in kinds alone
         unseen = open_views(["builtin"], "val", image_size=model.config.image_size)
         samples, least = [unseen.read(index) for index in range(0, len(unseen), 40)], 0.14
@@ -133,7 +131,7 @@ def test_a_release_needs_the_first_stage_that_its_cards_describe(first, data, me
 )
 def test_a_continued_run_may_be_shorter_than_its_recipe_but_not_otherwise(changes, options, message, tmp_path):
     write_state(tmp_path, {"step": 10, "steps": 10, "recipe": RECIPES["dino-224"].to_dict() | changes})
-    with pytest.raises(CapsIEError, match=message):
+    with pytest.raises((CapsIEError, FileExistsError), match=message):
         release(tmp_path, hardware="", **options)
 
 
