@@ -75,11 +75,12 @@ def release(
 def _records_of(run: Path, state: dict[str, Any], continued: bool) -> list[Weights]:
     if state["step"] < state["steps"]:
         raise CapsIEError(f"{run} is not finished. Train it to its end.")
+    excused = OF_ONE_RUN if continued else ()
     differences = {}
     for weights in ZOO.values():
         recipe = RECIPES[weights.recipe]
-        excused = {key: recipe.to_dict()[key] for key in OF_ONE_RUN if continued}
-        differences[weights.recipe] = recipe.differences(state["recipe"] | excused)
+        settings = recipe.to_dict()
+        differences[weights.recipe] = recipe.differences(state["recipe"] | {key: settings[key] for key in excused})
     nearest = min(differences, key=lambda recipe: len(differences[recipe]))
     if differences[nearest]:
         raise CapsIEError(
