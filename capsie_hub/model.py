@@ -15,12 +15,12 @@ from capsie_hub.config import ModelConfig
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images import Images
 from capsie_hub.images.transform import Transform
-from capsie_hub.inference.provenance import note_origin
-from capsie_hub.inference.relative import look_at, rotations_between
-from capsie_hub.inference.running import foreground, in_eval_mode, model_batches, require_masks, run_batches
-from capsie_hub.inference.uncertainty import RelativeRotations
 from capsie_hub.layers.architecture import Architecture
 from capsie_hub.layers.precision import Precision, resolve_device
+from capsie_hub.matching.provenance import note_origin
+from capsie_hub.matching.relative import look_at, rotations_between
+from capsie_hub.matching.running import foreground, in_eval_mode, model_batches, require_masks, run_batches
+from capsie_hub.matching.uncertainty import RelativeRotations
 from capsie_hub.rotations import RotationLike, as_quaternions
 from capsie_hub.store.card import default_card
 from capsie_hub.store.checkpoint import complete_unpickled, first_non_finite, load_model

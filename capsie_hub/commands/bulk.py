@@ -11,8 +11,8 @@ from tqdm import tqdm
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images.folders import SUFFIXES, image_files
 from capsie_hub.images.rendered import is_contact_sheet
-from capsie_hub.inference.running import model_batches
 from capsie_hub.layers.precision import Precision
+from capsie_hub.matching.running import model_batches
 from capsie_hub.model import CapsIE, Encoding
 from capsie_hub.store.files import atomic_path, refuse_existing
 

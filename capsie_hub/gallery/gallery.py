@@ -24,9 +24,9 @@ from capsie_hub.gallery.vector_blocks import (
     take_rows,
 )
 from capsie_hub.images import Images
-from capsie_hub.inference.provenance import is_from_another
-from capsie_hub.inference.running import in_eval_mode, model_batches
 from capsie_hub.layers.precision import resolve_device
+from capsie_hub.matching.provenance import is_from_another
+from capsie_hub.matching.running import in_eval_mode, model_batches
 from capsie_hub.model import CapsIE, Encoding, checked_model
 from capsie_hub.rotation_search import search_rotations
 from capsie_hub.rotations import RotationLike, as_quaternions, turn

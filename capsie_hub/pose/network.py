@@ -11,10 +11,10 @@ from timm.models import VisionTransformer
 from torch import Tensor
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.inference.running import in_eval_mode
 from capsie_hub.layers.encoders.backbones import encoder_features
 from capsie_hub.layers.encoders.positions import for_any_size
 from capsie_hub.layers.precision import autocast, compute_dtype
+from capsie_hub.matching.running import in_eval_mode
 from capsie_hub.model import CapsIE
 from capsie_hub.pose.camera import Photograph, Window
 

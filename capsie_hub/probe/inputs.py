@@ -10,9 +10,9 @@ from tqdm import tqdm
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images import Images
-from capsie_hub.inference.provenance import is_from_another
-from capsie_hub.inference.running import model_batches, run_batches
 from capsie_hub.layers.projector import CAPSULE_GRID
+from capsie_hub.matching.provenance import is_from_another
+from capsie_hub.matching.running import model_batches, run_batches
 from capsie_hub.model import CapsIE, Encoding
 from capsie_hub.probe.features import read_features
 

@@ -17,7 +17,7 @@ from scipy.spatial.transform import Rotation
 from capsie_hub import CapsIE, CapsIEError, Gallery
 from capsie_hub.cli import main
 from capsie_hub.commands.convert.checkpoints import convert_checkpoint
-from capsie_hub.inference.uncertainty import Seen
+from capsie_hub.matching.uncertainty import Seen
 from capsie_hub.rotations import angle_between
 from helpers.paths import REFERENCE
 

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 
 from capsie_hub.rotations import relative
+from capsie_train.data.views.latents import rotations_from_latents
+from capsie_train.data.views.view_set import Views, ViewSet
 from capsie_train.evaluation.features import Features
-from capsie_train.views.latents import rotations_from_latents
-from capsie_train.views.view_set import Views, ViewSet
 
 
 class NoiseViews(ViewSet):

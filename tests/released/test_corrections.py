@@ -19,17 +19,17 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from capsie_hub import Encoding, ModelConfig
 from capsie_hub.layers.encoders.backbones import create_encoder
-from capsie_train import pretrain
 from capsie_train.cli import main
 from capsie_train.compare import command as compare
 from capsie_train.data.sources import open_views
 from capsie_train.methods.batches import StepBatches
-from capsie_train.options import RunOptions
 from capsie_train.recipe import Objective, Recipe
 from capsie_train.recipes import RECIPES
 from capsie_train.recipes.corrections import as_begun
 from capsie_train.render import studio_scene
+from capsie_train.run import pretrain
 from capsie_train.run.logs import RunLog
+from capsie_train.run.options import RunOptions
 from capsie_train.run.state import read_state
 from helpers.command_lines import parsed, render
 from helpers.paths import FIXTURES, unpack

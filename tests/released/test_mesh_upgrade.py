@@ -9,9 +9,9 @@ import pytest
 from capsie_hub import CapsIEError, ModelConfig
 from capsie_train.cli import main
 from capsie_train.data.sources import open_views
-from capsie_train.pretrain import RunOptions, pretrain
 from capsie_train.recipe import Objective, Recipe
 from capsie_train.run import earlier_meshes
+from capsie_train.run.pretrain import RunOptions, pretrain
 from capsie_train.run.state import read_state, write_state
 from helpers.paths import unpack
 

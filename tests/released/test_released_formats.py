@@ -10,10 +10,10 @@ import pytest
 from capsie_hub import CapsIE, ModelConfig
 from capsie_train.cli import main
 from capsie_train.evaluation.cache import model_key
-from capsie_train.pretrain import RunOptions, pretrain
 from capsie_train.recipe import Objective, Recipe
 from capsie_train.render.live import MeshViews, Settings
 from capsie_train.run.logs import RunLog
+from capsie_train.run.pretrain import RunOptions, pretrain
 from capsie_train.run.state import read_state
 from helpers.paths import unpack
 

@@ -10,12 +10,13 @@ from torch import Tensor
 from tqdm import tqdm
 
 from capsie_hub import CapsIE, CapsIEError
-from capsie_hub.inference.relative import capsule_rotations, look_at
-from capsie_hub.inference.uncertainty import CALIBRATION_FILE, Calibration, Seen, rotation_cues
+from capsie_hub.matching.relative import capsule_rotations, look_at
+from capsie_hub.matching.uncertainty import CALIBRATION_FILE, Calibration, Seen, rotation_cues
 from capsie_hub.probe.fitting import fit, seeded
 from capsie_hub.rotations import angle_between, relative
 from capsie_hub.store.files import atomic_path
 from capsie_hub.store.storage import write_tensors
+from capsie_train.data.views.view_set import EULER_ANGLES, Scene, Views
 from capsie_train.methods.pair_losses import GUESS_DEGREES, bound_error
 from capsie_train.render import studio_scene
 from capsie_train.render.backgrounds import random_background
@@ -24,7 +25,6 @@ from capsie_train.render.cluttered.printing import printed
 from capsie_train.render.live import open_meshes
 from capsie_train.render.meshes.cache import read_mesh
 from capsie_train.render.turntable import turntable_views
-from capsie_train.views.view_set import EULER_ANGLES, Scene, Views
 
 VIEWS = 5
 FIRST_SEED = 10_000  # of plain shapes, beyond those that training and the evaluation use

@@ -10,12 +10,12 @@ from capsie_hub.store.files import refuse_existing, write_text
 from capsie_hub.store.zoo import WEIGHTS_FOLDER, ZOO, Weights
 from capsie_release.bundle import write_golden, write_weights
 from capsie_release.cards import CARDS_FOLDER
+from capsie_train.data.views.combine import Joined, subset
+from capsie_train.data.views.view_set import PROCEDURAL, ViewSet
 from capsie_train.recipes import RECIPES, first_stage
 from capsie_train.render.live import MeshViews, open_meshes
 from capsie_train.run.export import models_in
 from capsie_train.run.state import STATE_NAME, read_state
-from capsie_train.views.combine import Joined, subset
-from capsie_train.views.view_set import PROCEDURAL, ViewSet
 
 GOLDEN_FOLDER = Path(__file__).parents[2] / "tests/fixtures"
 OF_ONE_RUN = ("steps", "warmup", "seed", "precision", "int8_encoder", "grows_from", "encoder_weights")

@@ -18,10 +18,10 @@ from capsie_release.cards import (
     read_record,
     write_card,
 )
+from capsie_train.data.views.view_set import BUILTIN
 from capsie_train.evaluation.bop.proposals import score_proposals
 from capsie_train.evaluation.cache import model_key
 from capsie_train.evaluation.protocol import evaluate_model
-from capsie_train.views.view_set import BUILTIN
 
 
 def score(

@@ -13,7 +13,7 @@ from capsie_hub.cli import dispatch, run_function
 COMMANDS = {
     "render": ("capsie_train.render.command:render", "draw meshes into a data set with known rotations"),
     "pack": ("capsie_train.data.pack.command:pack", "turn a data set into a few large files"),
-    "pretrain": ("capsie_train.pretrain:pretrain", "train a model, or resume a run"),
+    "pretrain": ("capsie_train.run.pretrain:pretrain", "train a model, or resume a run"),
     "evaluate": ("capsie_train.evaluation.command:evaluate", "score a model on held-out objects"),
     "export": ("capsie_train.run.export:export", "turn a run's saved state into a model folder"),
     "compare": ("capsie_train.compare.command:compare", "train and score several recipes at an equal budget"),
@@ -47,11 +47,11 @@ def run_benchmark(default: Callable[..., object], program: str, arguments: list[
 def run_with_recipe(function: Callable[..., object], program: str, arguments: list[str]) -> object:
     """An optional first argument names the recipe, which gives the defaults of the flags after it."""
     from capsie_hub.layers.routing import ROUTERS
-    from capsie_train.flags import meant_recipe, offering_settings_of, typed_settings
     from capsie_train.methods import METHODS
-    from capsie_train.options import Flags, RunOptions
     from capsie_train.recipe import Recipe
     from capsie_train.recipes import RECIPES, named_recipe
+    from capsie_train.run.flags import meant_recipe, offering_settings_of, typed_settings
+    from capsie_train.run.options import Flags, RunOptions
 
     if arguments and not arguments[0].startswith("-"):
         name, *arguments = arguments

@@ -13,7 +13,7 @@ import torch
 from capsie_hub.config import ModelConfig
 from capsie_hub.errors import CapsIEError
 from capsie_hub.layers.precision import compute_dtype
-from capsie_train.views.view_set import Scene
+from capsie_train.data.views.view_set import Scene
 
 PLATEAU_FALL = 0.3
 ALL_PARTS = "all"

@@ -11,7 +11,7 @@ from torch import Tensor
 from capsie_hub.commands.bulk import printable
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images.batches import image_batches
-from capsie_hub.inference.running import model_batches, run_batches
+from capsie_hub.matching.running import model_batches, run_batches
 from capsie_hub.model import CapsIE
 
 PICTURE_SIZE = 224

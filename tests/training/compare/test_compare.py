@@ -9,13 +9,13 @@ from PIL import Image
 
 from capsie_hub import CapsIE
 from capsie_hub.layers.encoders.backbones import create_encoder
-from capsie_train import pretrain
 from capsie_train.cli import main
 from capsie_train.compare import command as compare
 from capsie_train.compare import plots
 from capsie_train.compare.report import markdown
 from capsie_train.evaluation import monitor, presets
 from capsie_train.evaluation.protocol import evaluate_model
+from capsie_train.run import pretrain
 from capsie_train.run.logs import RunLog
 from helpers.command_lines import overridden
 from helpers.paths import FIXTURES

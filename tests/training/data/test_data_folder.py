@@ -11,7 +11,7 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.rotations import relative
 from capsie_train.data.readers import folder, layout
 from capsie_train.data.sources import open_views
-from capsie_train.views.latents import WORLD_TO_CAMERA, latents_from_rotations, rotations_from_latents
+from capsie_train.data.views.latents import WORLD_TO_CAMERA, latents_from_rotations, rotations_from_latents
 from helpers.data_samples import OBJECTS, latent, write_layout, write_split
 
 

@@ -14,8 +14,8 @@ from capsie_train.data.pack.command import pack
 from capsie_train.data.readers.eth80 import read_eth80
 from capsie_train.data.readers.table import parse_table, read_table
 from capsie_train.data.sources import open_views
+from capsie_train.data.views.latents import WORLD_TO_CAMERA, rotations_from_viewpoints
 from capsie_train.evaluation.protocol import evaluate_model
-from capsie_train.views.latents import WORLD_TO_CAMERA, rotations_from_viewpoints
 from helpers.data_samples import assert_same_views, members_of, picture, workbook, write_archive, write_photographs
 from helpers.tiny import tiny_model
 

@@ -6,7 +6,7 @@ import pytest
 from capsie_hub.errors import CapsIEError
 from capsie_train.benchmarks.loading import benchmark_loading
 from capsie_train.data.sources import open_views, subset
-from capsie_train.views.splits import held_out
+from capsie_train.data.views.splits import held_out
 from helpers.data_samples import OBJECTS, assert_same_views, write_layout, write_photographs, write_split
 
 

@@ -9,8 +9,8 @@ from PIL import Image
 
 from capsie_train.data.readers import folder
 from capsie_train.data.sources import open_views
+from capsie_train.data.views import file_digests
 from capsie_train.render.meshes import cache
-from capsie_train.views import file_digests
 from helpers.data_samples import write_layout
 
 

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from capsie_hub import CapsIE, CapsIEError
-from capsie_train import pretrain
 from capsie_train.cli import main
 from capsie_train.compare.plans import SIZES, plan_runs
 from capsie_train.data.sources import open_views
+from capsie_train.data.views.latents import latents_from_rotations
 from capsie_train.recipes import RECIPES
 from capsie_train.render import builtin
-from capsie_train.views.latents import latents_from_rotations
+from capsie_train.run import pretrain
 from helpers.tiny_runs import write_views
 
 

@@ -7,8 +7,8 @@ from scipy.spatial.transform import Rotation
 from scipy.special import log_softmax, softmax
 
 from capsie_hub import CapsIEError, Encoding
+from capsie_train.data.views.latents import rotations_from_latents
 from capsie_train.methods.batches import Batch
-from capsie_train.views.latents import rotations_from_latents
 from helpers.tiny_runs import CAPSULES, WIDTH, small_method
 
 N = 6

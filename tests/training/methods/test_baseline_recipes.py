@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 
 from capsie_hub import CapsIE, CapsIEError, Gallery
+from capsie_train.data.views.latents import rotations_from_latents
+from capsie_train.data.views.view_set import Views, ViewSet
 from capsie_train.distributed import World
 from capsie_train.methods import create_method
 from capsie_train.methods.batches import StepBatches
@@ -16,8 +18,6 @@ from capsie_train.recipes import RECIPES
 from capsie_train.recipes.baselines import BASELINES
 from capsie_train.run.export import models_in
 from capsie_train.run.trainer import Trainer
-from capsie_train.views.latents import rotations_from_latents
-from capsie_train.views.view_set import Views, ViewSet
 from helpers.tiny import random_images, tiny_config
 from helpers.tiny_runs import start
 

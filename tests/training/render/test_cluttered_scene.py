@@ -7,13 +7,13 @@ from scipy.spatial.transform import Rotation
 
 from capsie_hub import CapsIEError
 from capsie_train.data.sources import open_views
+from capsie_train.data.views.view_set import MASK, NORMAL, POINT, POSITION
 from capsie_train.methods.batches import mirrored
 from capsie_train.render.builtin.shapes import SHAPES, build_shape
 from capsie_train.render.cluttered import scene
 from capsie_train.render.cluttered.photographs import PhotographPool
 from capsie_train.render.cluttered.printing import printed
 from capsie_train.render.cluttered.styles import STYLES
-from capsie_train.views.view_set import MASK, NORMAL, POINT, POSITION
 
 SIZE = 48
 

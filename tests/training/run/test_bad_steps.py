@@ -15,10 +15,10 @@ from capsie_train.data.sources import open_views
 from capsie_train.distributed import World
 from capsie_train.methods import create_method
 from capsie_train.methods.batches import StepBatches
-from capsie_train.pretrain import RunOptions, pretrain
 from capsie_train.recipes import RECIPES
 from capsie_train.run.bad_steps import BadSteps
 from capsie_train.run.logs import RunLog
+from capsie_train.run.pretrain import RunOptions, pretrain
 from capsie_train.run.state import read_state
 from capsie_train.run.trainer import Trainer
 from helpers.tiny_runs import FIRST_STAGE, start, write_views

@@ -10,13 +10,13 @@ import pytest
 import torch
 
 from capsie_hub import CapsIE, CapsIEError
-from capsie_train import flags, pretrain
 from capsie_train.cli import main
 from capsie_train.data.sources import open_views
 from capsie_train.methods import METHODS
-from capsie_train.options import Flags, RunOptions
 from capsie_train.recipe import Objective, Recipe, _leaves
 from capsie_train.recipes import RECIPES
+from capsie_train.run import flags, pretrain
+from capsie_train.run.options import Flags, RunOptions
 from helpers.command_lines import parsed
 from helpers.mesh_samples import wedge
 from helpers.tiny import StandInEncoder, random_images, tiny_config
@@ -115,7 +115,7 @@ def train(tmp_path, monkeypatch):
         return digests.pop()
 
     digests = []
-    for module in ("capsie_hub.layers.architecture", "capsie_train.flags"):
+    for module in ("capsie_hub.layers.architecture", "capsie_train.run.flags"):
         monkeypatch.setattr(f"{module}.create_encoder", StandInEncoder)
     monkeypatch.setattr("capsie_train.methods.capsie_contrastive.RIVAL_STEPS", 2)
     monkeypatch.setattr(pretrain, "finish", finish)

@@ -14,12 +14,12 @@ from capsie_hub import CapsIE, CapsIEError
 from capsie_train.data.sources import open_views
 from capsie_train.methods import create_method
 from capsie_train.methods.batches import StepBatches
-from capsie_train.pretrain import RunOptions, pretrain
 from capsie_train.recipes import RECIPES
 from capsie_train.run import feature_cache
 from capsie_train.run.int8 import runs_int8, with_int8_encoder
 from capsie_train.run.logs import RunLog
 from capsie_train.run.muon import orthogonalised
+from capsie_train.run.pretrain import RunOptions, pretrain
 from capsie_train.run.trainer import Trainer
 from helpers.tiny_runs import start, write_views
 

@@ -18,7 +18,7 @@ from capsie_hub.config import PAPER_MODEL
 from capsie_hub.errors import CapsIEError
 from capsie_train.data.pack.command import pack
 from capsie_train.data.sources import open_views
-from capsie_train.views.view_set import ViewSet
+from capsie_train.data.views.view_set import ViewSet
 
 MEAN, STD = PAPER_MODEL.mean, PAPER_MODEL.std
 VIEWS = 8

@@ -21,17 +21,17 @@ from capsie_train.compare.report import markdown, paper_table
 from capsie_train.compare.sizes import model_sizes
 from capsie_train.compare.tables import SIZE, Table, named_table
 from capsie_train.data.sources import open_views
+from capsie_train.data.views.view_set import Up
 from capsie_train.distributed import World, join_world
 from capsie_train.evaluation.presets import PRESETS
 from capsie_train.evaluation.protocol import evaluate_model
 from capsie_train.evaluation.tasks.table import select_tasks
-from capsie_train.options import Flags, RunOptions
-from capsie_train.pretrain import pretrain
 from capsie_train.recipes import RECIPES
 from capsie_train.recipes.corrections import TIMM_RESNET, with_timm_resnet
 from capsie_train.run.folder import RECIPE_NAME
 from capsie_train.run.logs import LOG_NAME, read_records
-from capsie_train.views.view_set import Up
+from capsie_train.run.options import Flags, RunOptions
+from capsie_train.run.pretrain import pretrain
 
 __all__ = ["compare", "read_comparison"]
 

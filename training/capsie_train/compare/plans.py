@@ -12,9 +12,9 @@ import tyro
 
 from capsie_hub import CapsIEError
 from capsie_hub.store.backbones import pretrained_settings
-from capsie_train.flags import meant_recipe, offering_settings_of, unused_in_model, warn_of_unused
 from capsie_train.recipe import Recipe
 from capsie_train.recipes import named_recipe
+from capsie_train.run.flags import meant_recipe, offering_settings_of, unused_in_model, warn_of_unused
 
 SIZES = ("encoder", "image_size", "capsules", "projector_width")  # the flags that set fields of the model
 

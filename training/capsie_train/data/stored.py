@@ -7,7 +7,7 @@ import numpy as np
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images import Resize, fit_image, read_image
-from capsie_train.views.view_set import ViewSet
+from capsie_train.data.views.view_set import ViewSet
 
 DRAFT_MARGIN = 4  # as in inference: a JPEG decoded at this multiple of the final size resizes like the full picture
 

@@ -13,10 +13,10 @@ from torch import nn
 
 from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.store.files import atomic_path, cache_folder, explained_write, sha256, write_text
+from capsie_train.data.views.fingerprints import fingerprint_of, identifying_fields
+from capsie_train.data.views.view_set import ViewSet
 from capsie_train.distributed import World
 from capsie_train.evaluation.features import Features, array_shapes, encode_objects, stored_dtype
-from capsie_train.views.fingerprints import fingerprint_of, identifying_fields
-from capsie_train.views.view_set import ViewSet
 
 CACHE_VERSION = 1  # part of the key, so other versions' files are never read
 ALWAYS_IN_KEY = """encoder image_size resize mean std projector projector_width capsules pose_size primary_kernel

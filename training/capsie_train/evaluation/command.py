@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Literal
 
 from capsie_hub.store.files import locked, refuse_existing, refuse_other_kind, write_text
+from capsie_train.data.views.view_set import Split, Up
 from capsie_train.distributed import starts_as_first_rank
 from capsie_train.evaluation.pictures import PICTURES
 from capsie_train.evaluation.protocol import evaluate_model
 from capsie_train.evaluation.report import format_report
-from capsie_train.views.view_set import Split, Up
 
 RESULTS_NAME = "results.json"
 REPORT_NAME = "results.md"

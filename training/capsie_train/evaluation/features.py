@@ -10,11 +10,11 @@ from torch import Tensor
 from tqdm import tqdm
 
 from capsie_hub import CapsIE, CapsIEError
-from capsie_hub.inference.running import in_eval_mode
 from capsie_hub.layers.projector import CAPSULE_GRID, CELLS
+from capsie_hub.matching.running import in_eval_mode
 from capsie_hub.probe.features import read_features
 from capsie_train.data.loading import read_ahead
-from capsie_train.views.view_set import LIGHT_HUE, ViewSet
+from capsie_train.data.views.view_set import LIGHT_HUE, ViewSet
 
 VECTORS = ("embedding", "activations", "poses", "primary")
 HALVES = ("invariant-half", "equivariant-half")  # of SIE's embedding

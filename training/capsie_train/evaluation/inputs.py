@@ -11,9 +11,9 @@ from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.images.cropping import DETAIL
 from capsie_train.data.readers import find_reader
 from capsie_train.data.sources import open_views
+from capsie_train.data.views.view_set import Split, Up, ViewSet
 from capsie_train.evaluation.made_sets import Cropped, PrintedContainers, UpsideDown
 from capsie_train.evaluation.presets import Preset, choose
-from capsie_train.views.view_set import Split, Up, ViewSet
 
 
 @dataclass

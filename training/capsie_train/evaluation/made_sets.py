@@ -9,8 +9,8 @@ from scipy.spatial.transform import Rotation
 
 from capsie_hub import CapsIE
 from capsie_hub.images.cropping import crop_to_objects
-from capsie_train.views.fingerprints import fingerprint_of
-from capsie_train.views.view_set import Views, ViewSet
+from capsie_train.data.views.fingerprints import fingerprint_of
+from capsie_train.data.views.view_set import Views, ViewSet
 
 CROP_VERSION = 1  # goes up whenever the same masks would give other crops
 CROPS_AT_ONCE = 32

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from capsie_hub import CapsIE, CapsIEError
+from capsie_train.data.views.view_set import ViewSet
 from capsie_train.distributed import World
 from capsie_train.evaluation.features import Features, NonFiniteFeatures, features_in_memory
 from capsie_train.evaluation.frozen import from_shared_encoder, shares_encoder
@@ -14,7 +15,6 @@ from capsie_train.evaluation.tasks.invariance import capsules_in_use, collapse_w
 from capsie_train.evaluation.tasks.probes import Probes
 from capsie_train.evaluation.tasks.retrieval import from_first_view, view_retrieval
 from capsie_train.evaluation.tasks.scores import Score, Scores, Unsupported
-from capsie_train.views.view_set import ViewSet
 
 HEADS = Preset(classification_epochs=30, rotation_epochs=30, mlp_width=128)
 TRAIN_VIEWS = 4

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from capsie_train.views.combine import subset
-from capsie_train.views.view_set import ViewSet
+from capsie_train.data.views.combine import subset
+from capsie_train.data.views.view_set import ViewSet
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,10 +12,11 @@ from torch import Tensor
 from tqdm import tqdm
 
 from capsie_hub import CapsIE, CapsIEError
-from capsie_hub.inference.running import require_masks
 from capsie_hub.layers.projector import CAPSULE_GRID, CELLS, HIDDEN
+from capsie_hub.matching.running import require_masks
 from capsie_hub.probe.features import INVARIANT
 from capsie_train.data.sources import open_views
+from capsie_train.data.views.view_set import Split, Up
 from capsie_train.distributed import World, join_world
 from capsie_train.evaluation.cache import cached_features, model_key
 from capsie_train.evaluation.features import VECTORS, Features
@@ -29,7 +30,6 @@ from capsie_train.evaluation.tasks.invariance import collapse_warnings
 from capsie_train.evaluation.tasks.rival_scores import TaskScores, check_rivals_fit, score_rivals
 from capsie_train.evaluation.tasks.scores import Unsupported
 from capsie_train.evaluation.tasks.table import PRINTED_TASK, Evaluation, Task, lacking_in, select_tasks
-from capsie_train.views.view_set import Split, Up
 
 FORMAT_VERSION = 1
 GPU_WORKERS = 8

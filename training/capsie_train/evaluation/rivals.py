@@ -8,7 +8,7 @@ from torch import Tensor
 
 from capsie_hub import CapsIE, ModelConfig
 from capsie_hub.images import image_batches
-from capsie_hub.inference.running import run_batches
+from capsie_hub.matching.running import run_batches
 from capsie_hub.store.backbones import pretrained_encoder_weights
 
 RIVAL_SIZE = 112

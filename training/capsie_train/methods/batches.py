@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from capsie_train.data.loading import read_ahead
+from capsie_train.data.views.view_set import NORMAL, POSITION, Views, ViewSet
 from capsie_train.distributed import gather
 from capsie_train.recipe import Recipe
-from capsie_train.views.view_set import NORMAL, POSITION, Views, ViewSet
 
 Sample = dict[str, Tensor]  # some views of one object, by the names of Batch's fields; each has a row for each view
 

@@ -9,13 +9,13 @@ from capsie_hub import CapsIE, Encoding
 from capsie_hub.layers.encoders.backbones import Features
 from capsie_hub.layers.geometric import Parts
 from capsie_hub.layers.precision import no_autocast
+from capsie_train.data.views.view_set import CLUTTERED_SCENES, GEOMETRY_CHANNELS, MASK, NORMAL, POINT, POSITION
 from capsie_train.methods import losses, part_losses
 from capsie_train.methods.base import Terms
 from capsie_train.methods.batches import Batch
 from capsie_train.methods.capsie_contrastive import AllPairsMethod
 from capsie_train.methods.disguise import disguised
 from capsie_train.methods.pair_losses import pair_errors
-from capsie_train.views.view_set import CLUTTERED_SCENES, GEOMETRY_CHANNELS, MASK, NORMAL, POINT, POSITION
 
 PAIR_TERMS = ("pair_rotation", "pair_bound")
 PAIR_WEIGHT = 2.0  # the stage's own weights learn from nothing else, so this only sets its pull on the parts

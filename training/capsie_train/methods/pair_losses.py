@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from capsie_hub import CapsIE
-from capsie_hub.inference.uncertainty import COVERAGE, likeness
+from capsie_hub.matching.uncertainty import COVERAGE, likeness
 from capsie_hub.rotation_search import search_rotations
 from capsie_hub.rotations import angle_between, relative
+from capsie_train.data.views.view_set import MASK
 from capsie_train.methods.batches import Batch
-from capsie_train.views.view_set import MASK
 
 GUESS_DEGREES = 150  # the error of an unrelated pair: a random rotation is nearer in 68% of the cases
 SMALL_DEGREES = 10  # added to angles before their logarithm, which keeps rare half turns from ruling a mean

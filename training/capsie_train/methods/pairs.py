@@ -6,11 +6,11 @@ from torch import Tensor
 from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.config import Frame
 from capsie_hub.rotations import relative
+from capsie_train.data.views.view_set import FLOOR_HUE, LIGHT_HUE
 from capsie_train.methods import losses
 from capsie_train.methods.base import LossSettings, Method, Terms
 from capsie_train.methods.batches import Batch
 from capsie_train.recipe import Objective
-from capsie_train.views.view_set import FLOOR_HUE, LIGHT_HUE
 
 VARIANCE_SETTINGS: LossSettings = {"variance": 10.0, "covariance": 1.0}  # what `variance_terms` reads
 

@@ -11,11 +11,11 @@ from tqdm import tqdm
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images.sheet import contact_sheet
 from capsie_hub.store.files import atomic_path
+from capsie_train.data.views.view_set import Up
 from capsie_train.render import output
 from capsie_train.render.live import Settings
 from capsie_train.render.meshes.sources import collect, warn_if_up_is_unused
 from capsie_train.render.workers import parallel_map
-from capsie_train.views.view_set import Up
 
 SHEET = "contact_sheet.png"
 SHEET_OBJECTS = 24

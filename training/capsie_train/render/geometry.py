@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from capsie_train.data.views.view_set import GEOMETRY_CHANNELS, MASK, NORMAL, POINT, POSITION
 from capsie_train.render.drawing.draw import Drawn, Shot
 from capsie_train.render.mesh import Mesh
-from capsie_train.views.view_set import GEOMETRY_CHANNELS, MASK, NORMAL, POINT, POSITION
 
 STRAIGHT = np.eye(3)
 

@@ -10,16 +10,8 @@ from typing import Any, get_args
 import numpy as np
 
 from capsie_hub.errors import CapsIEError
-from capsie_train.render import random_scene, studio_scene
-from capsie_train.render.cluttered import scene as cluttered
-from capsie_train.render.cluttered.photographs import PhotographPool
-from capsie_train.render.cluttered.styles import STYLES, Style
-from capsie_train.render.mesh import Mesh
-from capsie_train.render.meshes.cache import read_mesh
-from capsie_train.render.meshes.entry import MeshEntry
-from capsie_train.render.meshes.sources import Collection, collect, is_mesh_source
-from capsie_train.views.fingerprints import identifying_fields
-from capsie_train.views.view_set import (
+from capsie_train.data.views.fingerprints import identifying_fields
+from capsie_train.data.views.view_set import (
     CLUTTERED_SCENES,
     EULER_ANGLES,
     SHAPES,
@@ -30,6 +22,14 @@ from capsie_train.views.view_set import (
     Views,
     ViewSet,
 )
+from capsie_train.render import random_scene, studio_scene
+from capsie_train.render.cluttered import scene as cluttered
+from capsie_train.render.cluttered.photographs import PhotographPool
+from capsie_train.render.cluttered.styles import STYLES, Style
+from capsie_train.render.mesh import Mesh
+from capsie_train.render.meshes.cache import read_mesh
+from capsie_train.render.meshes.entry import MeshEntry
+from capsie_train.render.meshes.sources import Collection, collect, is_mesh_source
 
 __all__ = ["MeshViews", "is_mesh_source", "open_meshes"]
 

@@ -18,12 +18,12 @@ from PIL import Image
 
 from capsie_hub.errors import CapsIEError, refuse_newer_format
 from capsie_hub.store.files import acquire_lock, atomic_path, write_text
+from capsie_train.data.views.latents import latents_from_rotations
+from capsie_train.data.views.splits import RENDER_RECORD, SPLIT_FILES, reading_of
+from capsie_train.data.views.view_set import Up
 from capsie_train.render.live import LOOK_VERSION, Settings, fixed_views
 from capsie_train.render.meshes.entry import MeshEntry
 from capsie_train.render.meshes.sources import Collection
-from capsie_train.views.latents import latents_from_rotations
-from capsie_train.views.splits import RENDER_RECORD, SPLIT_FILES, reading_of
-from capsie_train.views.view_set import Up
 
 FORMAT_VERSION = 1
 PARTIAL = ".partial-"

@@ -8,12 +8,12 @@ import numpy as np
 from scipy.ndimage import gaussian_filter
 from scipy.spatial.transform import Rotation
 
+from capsie_train.data.views.latents import WORLD_TO_CAMERA
+from capsie_train.data.views.view_set import Views
 from capsie_train.render.backgrounds import as_row, random_background, random_colour
 from capsie_train.render.drawing.draw import Shot, direction, draw, rows, to_bytes
 from capsie_train.render.drawing.shading import Finish, Floor, Lights, vector
 from capsie_train.render.mesh import Mesh
-from capsie_train.views.latents import WORLD_TO_CAMERA
-from capsie_train.views.view_set import Views
 
 REACH = math.radians(60)  # how far nearby views are from their base view, at most
 OUTLINE_POINTS = 4000  # enough of a mesh's vertices to find its outline

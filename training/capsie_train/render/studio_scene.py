@@ -7,12 +7,20 @@ from typing import Literal
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+from capsie_train.data.views.latents import WORLD_TO_CAMERA, rotations_from_latents
+from capsie_train.data.views.view_set import (
+    EULER_ANGLES,
+    FLOOR_HUE,
+    LIGHT_HUE,
+    LIGHT_PHI,
+    LIGHT_THETA,
+    TRANSLATION,
+    Views,
+)
 from capsie_train.render.drawing.draw import Shot, direction, draw, to_bytes
 from capsie_train.render.drawing.shading import Floor, Lights, vector
 from capsie_train.render.geometry import surface_geometry
 from capsie_train.render.mesh import Mesh
-from capsie_train.views.latents import WORLD_TO_CAMERA, rotations_from_latents
-from capsie_train.views.view_set import EULER_ANGLES, FLOOR_HUE, LIGHT_HUE, LIGHT_PHI, LIGHT_THETA, TRANSLATION, Views
 
 TranslationAxes = Literal["object", "world"]
 

@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 
+from capsie_train.data.views.view_set import Views
 from capsie_train.render.backgrounds import random_background
 from capsie_train.render.cluttered.scene import NO_FLOOR
 from capsie_train.render.drawing.draw import Shot, draw, to_bytes
 from capsie_train.render.drawing.shading import Finish
 from capsie_train.render.mesh import Mesh
 from capsie_train.render.random_scene import random_lights, world_to_camera
-from capsie_train.views.view_set import Views
 
 
 def turntable_views(mesh: Mesh, turns: np.ndarray, size: int, rng: np.random.Generator) -> Views:

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from capsie_hub import CapsIEError
+from capsie_train.data.views.splits import MESH_READING, reading_of
 from capsie_train.run.state import STATE_NAME
-from capsie_train.views.splits import MESH_READING, reading_of
 
 
 def explains_difference(before: dict[str, Any], now: dict[str, Any]) -> bool:

@@ -21,12 +21,12 @@ from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.layers.precision import autocast, compute_dtype
 from capsie_hub.store.files import atomic_path, cache_folder
 from capsie_train.data.loading import read_ahead
+from capsie_train.data.views.fingerprints import fingerprint_of
+from capsie_train.data.views.view_set import GEOMETRY_CHANNELS
 from capsie_train.evaluation.cache import weights_key
 from capsie_train.methods import Method
 from capsie_train.methods.batches import Batch, Sample, Slot, StepBatches
 from capsie_train.run.int8 import runs_int8, with_int8_encoder
-from capsie_train.views.fingerprints import fingerprint_of
-from capsie_train.views.view_set import GEOMETRY_CHANNELS
 
 CACHE_VERSION = 2  # part of the key, so other versions' files are never read
 IMAGES_AT_ONCE = 64

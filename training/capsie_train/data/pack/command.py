@@ -29,7 +29,7 @@ from capsie_train.data.pack.packed import FORMAT_VERSION, IMAGES, INDEX, MANIFES
 from capsie_train.data.readers import READERS, find_reader, layout
 from capsie_train.data.readers.folder import object_folders
 from capsie_train.data.readers.table import TABLE_NAME, TABLE_NAMES, Table, table_folder
-from capsie_train.views.splits import SPLIT_FILES
+from capsie_train.data.views.splits import SPLIT_FILES
 
 MAX_SIZE = 4096
 WAITING_FILES = 256

@@ -20,8 +20,8 @@ from capsie_train.data.pack.packed import FORMAT_VERSION, INDEX, MANIFEST, ROW, 
 from capsie_train.data.readers import layout
 from capsie_train.data.readers.table import TABLE_NAME, TABLE_NAMES, Table, parse_table
 from capsie_train.data.stored import Catalogue
-from capsie_train.views.latents import rotations_from_latents
-from capsie_train.views.splits import SPLIT_FILES
+from capsie_train.data.views.latents import rotations_from_latents
+from capsie_train.data.views.splits import SPLIT_FILES
 
 NAMED_PROBLEMS = 100
 

@@ -16,8 +16,8 @@ from capsie_hub.errors import CapsIEError, refuse_newer_format
 from capsie_hub.images import Resize
 from capsie_train.data.pack.encoding import decode_stored
 from capsie_train.data.stored import Catalogue, StoredViews
-from capsie_train.views.fingerprints import fingerprint_of
-from capsie_train.views.view_set import Views
+from capsie_train.data.views.fingerprints import fingerprint_of
+from capsie_train.data.views.view_set import Views
 
 FORMAT_VERSION = 1
 MANIFEST = "pack.json"

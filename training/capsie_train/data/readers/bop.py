@@ -13,10 +13,10 @@ from capsie_hub.pose.camera import Box
 from capsie_train.data.readers.bop_files import WELL_VISIBLE, Frame, read_frames, scene_folders
 from capsie_train.data.readers.photographs import ends_of
 from capsie_train.data.stored import Catalogue, StoredViews
-from capsie_train.views.file_digests import digest_of_files
-from capsie_train.views.fingerprints import fingerprint_of
-from capsie_train.views.splits import held_out
-from capsie_train.views.view_set import Views
+from capsie_train.data.views.file_digests import digest_of_files
+from capsie_train.data.views.fingerprints import fingerprint_of
+from capsie_train.data.views.splits import held_out
+from capsie_train.data.views.view_set import Views
 
 
 def find_bop(source: Path) -> Path | None:

@@ -11,7 +11,7 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.images import natural_key
 from capsie_train.data.readers.table import Table
 from capsie_train.data.stored import Catalogue
-from capsie_train.views.splits import held_out
+from capsie_train.data.views.splits import held_out
 
 VIEW_FILE = re.compile(r"((?:apple|car|cow|cup|dog|horse|pear|tomato)[0-9]+)-([0-9]{3})-([0-9]{3})\.png")
 ANGLE_STEP = 22.5  # degrees; the file names round its multiples to whole numbers

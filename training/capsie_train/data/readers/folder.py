@@ -14,11 +14,11 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.images import Resize
 from capsie_train.data.readers import layout
 from capsie_train.data.stored import StoredViews, decode, missing, read_file
-from capsie_train.views.file_digests import digest_of_files
-from capsie_train.views.fingerprints import fingerprint_of
-from capsie_train.views.latents import rotations_from_latents
-from capsie_train.views.splits import RENDER_RECORD
-from capsie_train.views.view_set import Views
+from capsie_train.data.views.file_digests import digest_of_files
+from capsie_train.data.views.fingerprints import fingerprint_of
+from capsie_train.data.views.latents import rotations_from_latents
+from capsie_train.data.views.splits import RENDER_RECORD
+from capsie_train.data.views.view_set import Views
 
 LISTED_IN_FULL = (
     2000  # objects; a larger folder has its views counted in a sample, since 3DIEBench is five million files

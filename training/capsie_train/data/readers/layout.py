@@ -10,8 +10,8 @@ import numpy as np
 
 from capsie_hub.errors import CapsIEError
 from capsie_train.data.stored import Catalogue
-from capsie_train.views.splits import RENDER_RECORD, SPLIT_FILES, held_out
-from capsie_train.views.view_set import UNLABELLED
+from capsie_train.data.views.splits import RENDER_RECORD, SPLIT_FILES, held_out
+from capsie_train.data.views.view_set import UNLABELLED
 
 VIEW_FILE = re.compile(r"image_([0-9]{1,6})\.jpg|latent_([0-9]{1,6})\.npy")
 

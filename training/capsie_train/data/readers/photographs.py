@@ -12,9 +12,9 @@ from capsie_hub.images import Resize
 from capsie_hub.store.spreadsheet import locate
 from capsie_train.data.readers.table import Table, table_folder
 from capsie_train.data.stored import StoredViews, decode, read_file
-from capsie_train.views.file_digests import digest_of_files
-from capsie_train.views.fingerprints import fingerprint_of
-from capsie_train.views.view_set import Views
+from capsie_train.data.views.file_digests import digest_of_files
+from capsie_train.data.views.fingerprints import fingerprint_of
+from capsie_train.data.views.view_set import Views
 
 HASHED_BYTES = 1 << 15  # from each end of a photograph
 

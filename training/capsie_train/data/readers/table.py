@@ -13,8 +13,8 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.images import natural_key
 from capsie_hub.store.spreadsheet import WORKBOOK_SUFFIXES, Row, parse_number, read_rows, refuse_large_description
 from capsie_train.data.stored import Catalogue
-from capsie_train.views.latents import rotations_from_viewpoints
-from capsie_train.views.splits import held_out
+from capsie_train.data.views.latents import rotations_from_viewpoints
+from capsie_train.data.views.splits import held_out
 
 TABLE_NAME = "views.csv"
 TABLE_NAMES = (TABLE_NAME, *(f"views{suffix}" for suffix in WORKBOOK_SUFFIXES))  # of several, the earliest is read

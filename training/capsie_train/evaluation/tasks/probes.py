@@ -10,12 +10,12 @@ from capsie_hub.probe.fitting import fit, seeded
 from capsie_hub.probe.heads import HeadKind, head_for
 from capsie_hub.probe.targets import r2, top1
 from capsie_hub.rotations import inverse, multiply, relative
+from capsie_train.data.views.latents import rotations_from_latents
+from capsie_train.data.views.view_set import FLOOR_HUE, LIGHT_HUE
 from capsie_train.evaluation.features import Features
 from capsie_train.evaluation.metrics import median_degrees, r2_paper
 from capsie_train.evaluation.presets import Preset
 from capsie_train.evaluation.tasks.scores import Score, Scores, Unsupported
-from capsie_train.views.latents import rotations_from_latents
-from capsie_train.views.view_set import FLOOR_HUE, LIGHT_HUE
 
 BATCH = 256
 LINEAR_CLASSIFIER_BATCH = 64

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from capsie_hub import CapsIE
-from capsie_hub.inference.relative import capsule_rotations, rotations_between
-from capsie_hub.inference.uncertainty import Seen
 from capsie_hub.layers.projector import CELLS
+from capsie_hub.matching.relative import capsule_rotations, rotations_between
+from capsie_hub.matching.uncertainty import Seen
 from capsie_hub.rotation_search import RotationModes
 from capsie_hub.rotations import angle_between, relative, to_matrix
 from capsie_train.evaluation.features import Features

@@ -11,13 +11,13 @@ from torch.nn.functional import normalize
 
 from capsie_hub import CapsIEError
 from capsie_hub.rotations import angle_between, relative, turn
+from capsie_train.data.views.view_set import ViewSet
 from capsie_train.evaluation.features import Features
 from capsie_train.evaluation.metrics import rank_scores
 from capsie_train.evaluation.rivals import CLASS_TOKEN, PATCHES, rival_features
 from capsie_train.evaluation.tasks.invariance import one_shot_identity
 from capsie_train.evaluation.tasks.retrieval import moderate_turns
 from capsie_train.evaluation.tasks.scores import Unsupported
-from capsie_train.views.view_set import ViewSet
 
 MOST_VIEWS = 10_000  # their patch tokens take 2 GB
 

@@ -3,8 +3,8 @@
 import torch
 
 from capsie_hub import CapsIE
-from capsie_hub.inference.relative import rotations_between
-from capsie_hub.inference.uncertainty import COVERAGE, picture_contrast
+from capsie_hub.matching.relative import rotations_between
+from capsie_hub.matching.uncertainty import COVERAGE, picture_contrast
 from capsie_hub.rotations import angle_between, relative
 from capsie_train.evaluation.features import Features
 from capsie_train.evaluation.metrics import area_under_curve

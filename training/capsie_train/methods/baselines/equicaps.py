@@ -5,13 +5,13 @@ from torch import Tensor
 
 from capsie_hub import CapsIE, CapsIEError, Encoding
 from capsie_hub.rotations import to_matrix
+from capsie_train.data.views.latents import WORLD_TO_CAMERA
+from capsie_train.data.views.view_set import TRANSLATION
 from capsie_train.methods import losses
 from capsie_train.methods.base import Terms
 from capsie_train.methods.batches import Batch
 from capsie_train.methods.capsie import ACTIVATION_SETTINGS, activation_terms
 from capsie_train.methods.pairs import VARIANCE_SETTINGS, PairMethod, rotation_change, variance_terms
-from capsie_train.views.latents import WORLD_TO_CAMERA
-from capsie_train.views.view_set import TRANSLATION
 
 
 class EquiCaps(PairMethod):

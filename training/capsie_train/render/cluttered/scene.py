@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image, ImageFilter
 from scipy.spatial.transform import Rotation
 
+from capsie_train.data.views.view_set import MASK, Views
 from capsie_train.render.backgrounds import random_background
 from capsie_train.render.cluttered.camera import Framing, frame, photographed, walk_round
 from capsie_train.render.cluttered.photographs import PhotographPool
@@ -22,7 +23,6 @@ from capsie_train.render.drawing.shading import Finish, Floor, vector
 from capsie_train.render.geometry import surface_geometry
 from capsie_train.render.mesh import Mesh
 from capsie_train.render.random_scene import random_finish, random_lights
-from capsie_train.views.view_set import MASK, Views
 
 NEIGHBOURS = 3
 NO_FLOOR = Floor((0.0, 0.0, 1.0), 1.0, is_lit=False, shadow=0.0)

@@ -13,9 +13,9 @@ from safetensors.numpy import load_file, save_file
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.store.files import atomic_path, cache_folder
+from capsie_train.data.views.splits import reading_of
 from capsie_train.render.mesh import Mesh
 from capsie_train.render.meshes.entry import MeshEntry
-from capsie_train.views.splits import reading_of
 
 MISSING = "missing"
 _UNREADABLE = (OSError, SafetensorError, ValueError, KeyError)

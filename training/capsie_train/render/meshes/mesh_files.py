@@ -8,11 +8,11 @@ import numpy as np
 
 from capsie_hub.mesh.assets import Assets, Folder, read_file
 from capsie_hub.mesh.parse import parse_mesh
+from capsie_train.data.views.view_set import UNLABELLED, Up
 from capsie_train.render.meshes.cache import stamp
 from capsie_train.render.meshes.entry import ORIENTATIONS, Loaded, MeshEntry
 from capsie_train.render.meshes.fitting import fit
 from capsie_train.render.meshes.naming import folder_name, variant_group
-from capsie_train.views.view_set import UNLABELLED, Up
 
 GENERIC_STEMS = ("model", "model_normalized", "scene", "mesh", "textured", "untitled")  # the folder names the object
 SHAPENET = re.compile(r"/(\d{8})/([^/]+)/(models/model_normalized|model)\.obj$")

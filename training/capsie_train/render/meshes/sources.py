@@ -13,13 +13,13 @@ from tqdm import tqdm
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh.formats.table import OTHER_SUFFIXES, READERS
+from capsie_train.data.views.splits import held_out
+from capsie_train.data.views.view_set import BUILTIN, PROCEDURAL, SHAPES, Up
 from capsie_train.render.meshes import cache
 from capsie_train.render.meshes.entry import ORIENTATIONS, Loaded, MeshEntry
 from capsie_train.render.meshes.mesh_files import SHAPENET, mesh_file
 from capsie_train.render.meshes.sweet_home import read_library
 from capsie_train.render.workers import Mapper
-from capsie_train.views.splits import held_out
-from capsie_train.views.view_set import BUILTIN, PROCEDURAL, SHAPES, Up
 
 BUILTIN_SEEDS = 25
 BUILTIN_TRAIN_SEEDS = 20

@@ -14,10 +14,10 @@ from capsie_hub.mesh.assets import Assets
 from capsie_hub.mesh.formats.common.archive import ZIP_ERRORS, read_member
 from capsie_hub.mesh.limits import check_members
 from capsie_hub.mesh.parse import parse_mesh
+from capsie_train.data.views.view_set import UNLABELLED
 from capsie_train.render.meshes.entry import ORIENTATIONS, Credit, Loaded, MeshEntry
 from capsie_train.render.meshes.fitting import fit
 from capsie_train.render.meshes.naming import folder_name, variant_group, words
-from capsie_train.views.view_set import UNLABELLED
 
 CATALOGUE = "PluginFurnitureCatalog.properties"
 

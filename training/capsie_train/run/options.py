@@ -5,8 +5,8 @@ from pathlib import Path
 
 from tyro.conf import Suppress
 
+from capsie_train.data.views.view_set import Up
 from capsie_train.recipe import Recipe
-from capsie_train.views.view_set import Up
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from capsie_hub.images import rendered
-from capsie_train.views.view_set import EULER_ANGLES
+from capsie_train.data.views.view_set import EULER_ANGLES
 
 WORLD_TO_CAMERA = Rotation.from_matrix(rendered.WORLD_TO_CAMERA)
 

@@ -11,11 +11,11 @@ from torch import nn
 from capsie_hub import ModelConfig
 from capsie_hub.cli import setting_of
 from capsie_hub.layers.encoders.backbones import create_encoder
+from capsie_train.data.views.view_set import CLUTTERED_SCENES, ViewSet
 from capsie_train.methods import METHODS, Method
-from capsie_train.options import RunOptions
 from capsie_train.recipe import Recipe, objective_of
 from capsie_train.run.int8 import runs_int8
-from capsie_train.views.view_set import CLUTTERED_SCENES, ViewSet
+from capsie_train.run.options import RunOptions
 
 Unused = Iterator[tuple[str, str]]  # a setting such as model.pose_size, and why it has no effect
 

@@ -18,25 +18,25 @@ from capsie_hub.store.checkpoint import stored_config
 from capsie_hub.store.files import write_text
 from capsie_hub.store.registry import find_model
 from capsie_train.data.sources import EmptySplit, open_views, subset
+from capsie_train.data.views.splits import MESH_READING
+from capsie_train.data.views.view_set import Split, ViewSet
 from capsie_train.distributed import World, join_world
 from capsie_train.evaluation.monitor import Monitor
-from capsie_train.flags import review_flags
 from capsie_train.methods import create_method
 from capsie_train.methods.batches import StepBatches
-from capsie_train.options import RunOptions
 from capsie_train.recipe import Recipe
 from capsie_train.recipes import first_stage
 from capsie_train.recipes.corrections import TIMM_RESNET, as_begun, with_timm_resnet
 from capsie_train.run.feature_cache import CachedBatches
+from capsie_train.run.flags import review_flags
 from capsie_train.run.folder import RECIPE_NAME, check_resumable, claim
 from capsie_train.run.growing import grow_head
 from capsie_train.run.logs import RunLog
 from capsie_train.run.loop import run_loop
+from capsie_train.run.options import RunOptions
 from capsie_train.run.results import finish, validate
 from capsie_train.run.state import STATE_NAME, read_state, write_state
 from capsie_train.run.trainer import Trainer
-from capsie_train.views.splits import MESH_READING
-from capsie_train.views.view_set import Split, ViewSet
 
 STOPPED_STATUS = 75  # EX_TEMPFAIL: the state is saved, and the same command goes on
 

@@ -6,9 +6,9 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from capsie_hub.inference.running import in_eval_mode, run_batches
-from capsie_hub.inference.uncertainty import RelativeRotations, Seen, error_bounds, likeness, picture_contrast
 from capsie_hub.layers.architecture import Architecture
+from capsie_hub.matching.running import in_eval_mode, run_batches
+from capsie_hub.matching.uncertainty import RelativeRotations, Seen, error_bounds, likeness, picture_contrast
 from capsie_hub.rotation_search import RotationModes, search_rotations
 
 CORRECTIONS_AT_ONCE = 32

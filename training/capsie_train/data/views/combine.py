@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from capsie_hub.errors import CapsIEError
-from capsie_train.views.fingerprints import fingerprint_of
-from capsie_train.views.view_set import Views, ViewSet
+from capsie_train.data.views.fingerprints import fingerprint_of
+from capsie_train.data.views.view_set import Views, ViewSet
 
 
 class Subset(ViewSet):

@@ -12,7 +12,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from capsie_hub.store.files import cache_folder, sha256
-from capsie_train.views.fingerprints import fingerprint_of
+from capsie_train.data.views.fingerprints import fingerprint_of
 
 FILES_IN_A_GROUP = 4096  # stored fingerprints depend on it
 SETTLED_SECONDS = 3  # the coarsest file times have steps of 2 s, within which a second change would not show
