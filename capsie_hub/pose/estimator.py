@@ -15,32 +15,32 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.images.read import ImageSource
 from capsie_hub.mesh import TriangleMesh, load_mesh
 from capsie_hub.model import CapsIE, checked_model
-from capsie_hub.pose.camera import Photograph, degrees_between, moved
-from capsie_hub.pose.depth import checked_depth
+from capsie_hub.pose.alignment.fitting import NEAREST
+from capsie_hub.pose.cameras.depth import checked_depth
+from capsie_hub.pose.cameras.geometry import Photograph, degrees_between, moved
+from capsie_hub.pose.cameras.lens import Camera
 from capsie_hub.pose.found import Pose, draw_overlay
 from capsie_hub.pose.inputs import (
     SMALLEST_BOX,
-    Shot,
+    Observation,
     checked_colour,
     checked_distance,
+    checked_observation,
     checked_rigid,
     checked_sequence,
-    checked_shot,
     checked_up,
     one_picture,
 )
-from capsie_hub.pose.lens import Camera
-from capsie_hub.pose.network import Network
-from capsie_hub.pose.saving import load_target, save_target
-from capsie_hub.pose.search.fitting import NEAREST
 from capsie_hub.pose.search.instances import find_all, find_from, find_one
 from capsie_hub.pose.search.pipeline import Finding
 from capsie_hub.pose.search.proposing import SEPARATION
-from capsie_hub.pose.search.target import Target
 from capsie_hub.pose.settings import SearchSettings
-from capsie_hub.pose.shape import Shape
-from capsie_hub.pose.symmetries import checked_symmetries, nearest_equivalent
-from capsie_hub.pose.templates import TEMPLATES, make_templates
+from capsie_hub.pose.target.network import Network
+from capsie_hub.pose.target.prepared import Target
+from capsie_hub.pose.target.saving import load_target, save_target
+from capsie_hub.pose.target.shape import Shape
+from capsie_hub.pose.target.symmetries import checked_symmetries, nearest_equivalent
+from capsie_hub.pose.target.templates import TEMPLATES, make_templates
 from capsie_hub.pose.tracking.tracker import Tracker
 
 MOST_TEMPLATES = 1000
@@ -110,21 +110,21 @@ class PoseEstimator:
                 that range is given only if no other is found, and has a confidence of 0.
             depth: The z of each pixel in the mesh's units, as an array or a file. It is 0 or NaN where it is missing.
         """
-        photograph, box, camera = self._shot(image, intrinsics, depth, distance, box=box, mask=mask)
-        return self._described(find_one(self._target, photograph, box), camera)
+        photograph, box, camera = self._observation(image, intrinsics, depth, distance, box=box, mask=mask)
+        return self._as_pose(find_one(self._target, photograph, box), camera)
 
     def estimate_all(
         self, image: ImageSource, *, intrinsics: Any = None, depth: Any = None, distance: Any = None
     ) -> list[Pose]:
         """Every confident instance in one picture, best first. The list may be empty."""
-        photograph, _, camera = self._shot(image, intrinsics, depth, distance)
-        return [self._described(finding, camera) for finding in find_all(self._target, photograph)]
+        photograph, _, camera = self._observation(image, intrinsics, depth, distance)
+        return [self._as_pose(finding, camera) for finding in find_all(self._target, photograph)]
 
     def refine(self, image: ImageSource, pose: Any, *, intrinsics: Any = None, depth: Any = None) -> Pose:
         """Improves and scores a `Pose` or a 4x4 matrix that is within some 20 degrees of the truth."""
-        photograph, _, camera = self._shot(image, intrinsics, depth)
+        photograph, _, camera = self._observation(image, intrinsics, depth)
         start = self._start(pose, photograph)
-        return self._described(find_from(self._target, photograph, start), camera, start)
+        return self._as_pose(find_from(self._target, photograph, start), camera, start)
 
     def track(
         self,
@@ -161,7 +161,7 @@ class PoseEstimator:
                 raise CapsIEError(
                     f"depth ended at frame {number}. Give a depth map, or None, for each frame."
                 ) from None
-            photograph, box, camera = self._shot(
+            photograph, box, camera = self._observation(
                 frame, intrinsics, depth, is_unit_known=is_unit_known, box=None if tracker else box
             )
             is_unit_known |= photograph.depth is not None
@@ -173,11 +173,11 @@ class PoseEstimator:
                 raise CapsIEError(f"Frame {number} has the size {camera.size}, and the first {size}. Give one video.")
             else:
                 tracker.update(photograph)
-            found = self._described(Finding(tracker.camera_from_shape, tracker.confidence, [], {}), camera, previous)
+            found = self._as_pose(Finding(tracker.camera_from_shape, tracker.confidence, [], {}), camera, previous)
             previous = self._target.shape.camera_from_shape(found.matrix)
             yield found
 
-    def _shot(
+    def _observation(
         self,
         image: ImageSource,
         intrinsics: Any,
@@ -186,14 +186,14 @@ class PoseEstimator:
         *,
         is_unit_known: bool = False,
         **place: Any,
-    ) -> Shot:
-        shot = checked_shot(image, intrinsics=intrinsics, **place)
+    ) -> Observation:
+        observed = checked_observation(image, intrinsics=intrinsics, **place)
         radius = self._target.shape.radius
-        shot.photograph.distances = checked_distance(distance, radius)
-        shot.photograph.depth = (
-            None if depth is None else checked_depth(depth, shot, radius, is_unit_known=is_unit_known)
+        observed.photograph.distances = checked_distance(distance, radius)
+        observed.photograph.depth = (
+            None if depth is None else checked_depth(depth, observed.camera, radius, is_unit_known=is_unit_known)
         )
-        return shot
+        return observed
 
     def _start(self, pose: Any, photograph: Photograph) -> np.ndarray:
         shape = self._target.shape
@@ -207,7 +207,7 @@ class PoseEstimator:
             )
         return start
 
-    def _described(self, finding: Finding, camera: Camera, previous: np.ndarray | None = None) -> Pose:
+    def _as_pose(self, finding: Finding, camera: Camera, previous: np.ndarray | None = None) -> Pose:
         shape, symmetries = self._target.shape, self._target.symmetries
         pose = nearest_equivalent(finding.camera_from_shape, symmetries, shape.axes.T if previous is None else previous)
         known = [pose]

@@ -11,9 +11,9 @@ from scipy.spatial.transform import Rotation
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh import render
-from capsie_hub.pose.camera import Box, Photograph, moved
-from capsie_hub.pose.lens import Camera, Distortion, IntrinsicsSource
-from capsie_hub.pose.shape import Shape
+from capsie_hub.pose.cameras.geometry import Box, Photograph, moved
+from capsie_hub.pose.cameras.lens import Camera, Distortion, IntrinsicsSource
+from capsie_hub.pose.target.shape import Shape
 
 CONFIDENT = 0.5
 UNIT_NAMES = {1e-6: "um", 0.001: "mm", 0.01: "cm", 0.0254: "in", 0.3048: "ft", 1: "m"}

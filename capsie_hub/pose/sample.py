@@ -7,8 +7,8 @@ import numpy as np
 from PIL import Image, ImageFilter
 
 from capsie_hub.mesh import TriangleMesh, render
-from capsie_hub.pose.camera import rigid, rolls
-from capsie_hub.pose.templates import upright_views
+from capsie_hub.pose.cameras.geometry import rigid, rolls
+from capsie_hub.pose.target.templates import upright_views
 
 SIZE = (640, 480)
 INTRINSICS = np.array([[600, 0, 319.5], [0, 600, 239.5], [0, 0, 1]])

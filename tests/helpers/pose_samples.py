@@ -10,7 +10,7 @@ from scipy.spatial.transform import Rotation
 
 from capsie_hub import CapsIE, ModelConfig, SearchSettings
 from capsie_hub.mesh import TriangleMesh, render
-from capsie_hub.pose.camera import rigid
+from capsie_hub.pose.cameras.geometry import rigid
 
 INTRINSICS = np.array([[300.0, 0, 158.5], [0, 305, 121], [0, 0, 1]])
 SIZE = (320, 240)

@@ -11,7 +11,7 @@ from scipy.special import expit
 
 from capsie_hub import CapsIE
 from capsie_hub.mesh import TriangleMesh, render
-from capsie_hub.pose.camera import rigid
+from capsie_hub.pose.cameras.geometry import rigid
 from capsie_hub.pose.estimator import prepare
 from capsie_hub.pose.search.scoring import Cues
 from capsie_release import confidence, pose_trials

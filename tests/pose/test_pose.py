@@ -17,15 +17,16 @@ from scipy.spatial.transform import Rotation
 from capsie_hub import CapsIEError, PoseEstimator, SearchSettings
 from capsie_hub.cli import main
 from capsie_hub.mesh import TriangleMesh, render
-from capsie_hub.pose.camera import Photograph, degrees_between, moved, rigid
+from capsie_hub.pose.alignment.fitting import Matches, robust_fit
+from capsie_hub.pose.alignment.outline import Edges
+from capsie_hub.pose.cameras.exif import assumed_intrinsics
+from capsie_hub.pose.cameras.geometry import Photograph, degrees_between, moved, rigid
 from capsie_hub.pose.found import AXIS_COLOURS, OUTLINE_COLOURS, Pose
-from capsie_hub.pose.inputs import assumed_intrinsics, checked_mask
-from capsie_hub.pose.search.colours import FrameColours, mesh_colours, mesh_histogram
-from capsie_hub.pose.search.fitting import Matches, robust_fit
-from capsie_hub.pose.search.outline import Edges
+from capsie_hub.pose.inputs import checked_mask
 from capsie_hub.pose.search.pipeline import find_in_box
 from capsie_hub.pose.search.proposing import poses_filling_box
-from capsie_hub.pose.shape import Shape
+from capsie_hub.pose.target.colours import FrameColours, mesh_colours, mesh_histogram
+from capsie_hub.pose.target.shape import Shape
 from helpers.paths import ROOT
 from helpers.pose_samples import INTRINSICS, SHORT_SEARCH, SIZE, bracket, photograph, placed, tiny_model, write_mesh
 

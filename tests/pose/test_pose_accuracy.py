@@ -16,7 +16,7 @@ from capsie_hub import CapsIE, PoseEstimator, SearchSettings
 from capsie_hub.cli import main
 from capsie_hub.commands.pose import demo
 from capsie_hub.mesh import TriangleMesh, render
-from capsie_hub.pose.camera import degrees_between, rigid
+from capsie_hub.pose.cameras.geometry import degrees_between, rigid
 from capsie_hub.pose.sample import load_pose_sample, sample_frames
 from helpers.paths import FIXTURES
 from helpers.pose_samples import INTRINSICS, SIZE, placed

@@ -12,10 +12,11 @@ from scipy import ndimage
 
 from capsie_hub import CapsIEError
 from capsie_hub.mesh import render
-from capsie_hub.pose.camera import moved
+from capsie_hub.pose.cameras.exif import assumed_intrinsics
+from capsie_hub.pose.cameras.geometry import moved
 from capsie_hub.pose.found import Pose, draw_overlay
-from capsie_hub.pose.inputs import assumed_intrinsics, checked_camera, checked_mask, checked_shot
-from capsie_hub.pose.shape import Shape
+from capsie_hub.pose.inputs import checked_camera, checked_mask, checked_observation
+from capsie_hub.pose.target.shape import Shape
 from helpers.pose_samples import INTRINSICS, SIZE, bracket, placed
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -118,7 +119,7 @@ def test_distortion_is_undone_for_the_search_and_put_back_in_the_results(tmp_pat
     mask[tuple(np.rint(pixels).astype(int).T[::-1])] = True
     box = (*(pixels.min(0) + 0.5), *(pixels.max(0) + 0.5))
 
-    shot = checked_shot(Image.fromarray(mask), intrinsics=written(tmp_path, text), mask=mask)
+    shot = checked_observation(Image.fromarray(mask), intrinsics=written(tmp_path, text), mask=mask)
     pinhole = render(mesh, truth, shot.photograph.intrinsics, shot.photograph.image.size).mask
     depth = shot.camera.undistorted_depth(np.float32(450) * mask)
     assert set(np.unique(depth)) == {0, 450}

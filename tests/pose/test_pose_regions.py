@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from capsie_hub.pose.camera import Photograph
+from capsie_hub.pose.cameras.geometry import Photograph
 from capsie_hub.pose.estimator import prepare
-from capsie_hub.pose.search.colours import opponent_colours
 from capsie_hub.pose.search.locating import FrameTokens, locate
 from capsie_hub.pose.search.regions import Regions, means_by_label, superpixels
+from capsie_hub.pose.target.colours import opponent_colours
 from helpers.pose_samples import INTRINSICS, SHORT_SEARCH, bracket, photograph, placed, tiny_model
 
 

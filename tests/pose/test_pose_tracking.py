@@ -11,10 +11,10 @@ from scipy.spatial.transform import Rotation
 
 from capsie_hub import CapsIE, CapsIEError, PoseEstimator, SearchSettings
 from capsie_hub.mesh import TriangleMesh, render
-from capsie_hub.pose.camera import degrees_between, rigid
-from capsie_hub.pose.depth import read_depth
+from capsie_hub.pose.cameras.depth import read_depth
+from capsie_hub.pose.cameras.geometry import degrees_between, rigid
 from capsie_hub.pose.search.pipeline import Finding
-from capsie_hub.pose.shape import Shape
+from capsie_hub.pose.target.shape import Shape
 from capsie_hub.pose.tracking import tracker
 from capsie_hub.pose.tracking.tracker import Tracker
 from capsie_train.benchmarks import tracking

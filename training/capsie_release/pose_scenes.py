@@ -13,7 +13,7 @@ from PIL import Image, ImageFilter
 from scipy.spatial.transform import Rotation
 
 from capsie_hub.mesh.triangle_mesh import Paint, TriangleMesh
-from capsie_hub.pose.camera import Box, Photograph, rigid
+from capsie_hub.pose.cameras.geometry import Box, Photograph, rigid
 from capsie_train.render.backgrounds import random_background
 from capsie_train.render.cluttered.camera import photographed
 from capsie_train.render.cluttered.photographs import PhotographPool

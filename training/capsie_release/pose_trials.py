@@ -8,12 +8,12 @@ import numpy as np
 
 from capsie_hub import CapsIE, CapsIEError, SearchSettings
 from capsie_hub.mesh import TriangleMesh
-from capsie_hub.pose.camera import Box, degrees_between
+from capsie_hub.pose.cameras.geometry import Box, degrees_between
 from capsie_hub.pose.estimator import prepare
 from capsie_hub.pose.search.locating import FrameTokens
 from capsie_hub.pose.search.pipeline import find_in_box, find_in_frame
 from capsie_hub.pose.search.scoring import Cues
-from capsie_hub.pose.search.target import Target
+from capsie_hub.pose.target.prepared import Target
 from capsie_release.pose_scenes import Instance, as_triangle_mesh, table_scene
 from capsie_train.evaluation.bop.poses import RIGHT_DEGREES
 from capsie_train.render.backgrounds import random_colour

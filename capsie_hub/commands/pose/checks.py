@@ -14,8 +14,8 @@ from capsie_hub.commands.pose.results import refuse_foreign
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images.folders import SUFFIXES
 from capsie_hub.images.read import read_image
-from capsie_hub.pose.camera import Box
-from capsie_hub.pose.depth import aligned_depth
+from capsie_hub.pose.cameras.depth import aligned_depth
+from capsie_hub.pose.cameras.geometry import Box
 from capsie_hub.pose.inputs import checked_box, checked_camera, checked_mask
 from capsie_hub.store.files import refuse_existing
 from capsie_hub.store.storage import check_destination

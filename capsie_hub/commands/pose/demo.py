@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 from capsie_hub.commands.pose import describe
 from capsie_hub.images.sheet import caption_font
 from capsie_hub.model import CapsIE
-from capsie_hub.pose.camera import degrees_between
+from capsie_hub.pose.cameras.geometry import degrees_between
 from capsie_hub.pose.estimator import PoseEstimator
 from capsie_hub.pose.sample import load_pose_sample, sample_frames
 from capsie_hub.store.files import atomic_path

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from capsie_hub.commands.bulk import cell_text
 from capsie_hub.commands.pose.footage import Frame
-from capsie_hub.pose.inputs import GUESSED_LENS
+from capsie_hub.pose.cameras.exif import GUESSED_LENS
 from capsie_hub.store.files import explained_write, refuse_other_kind, sha256
 
 FORMAT_VERSION = 1

@@ -21,8 +21,8 @@ from capsie_hub.images.read import read_image
 from capsie_hub.mesh import load_mesh
 from capsie_hub.mesh.formats.table import READERS
 from capsie_hub.model import CapsIE
-from capsie_hub.pose.camera import Box
-from capsie_hub.pose.depth import read_depth
+from capsie_hub.pose.cameras.depth import read_depth
+from capsie_hub.pose.cameras.geometry import Box
 from capsie_hub.pose.estimator import PoseEstimator
 from capsie_hub.pose.found import Pose
 from capsie_hub.pose.search.instances import sharing_one_frame

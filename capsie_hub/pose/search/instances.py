@@ -8,19 +8,19 @@ from contextvars import ContextVar
 
 import numpy as np
 
-from capsie_hub.pose.camera import Box, Photograph, Place, degrees_between, moved
-from capsie_hub.pose.depth import UNIT_ADVICE
+from capsie_hub.pose.alignment.surface import depth_evidence, fit_depth, measured_ratio, onto_depth
+from capsie_hub.pose.cameras.depth import UNIT_ADVICE
+from capsie_hub.pose.cameras.geometry import Box, Photograph, Place, degrees_between, moved
 from capsie_hub.pose.found import CONFIDENT
 from capsie_hub.pose.search.locating import FrameTokens, locate
 from capsie_hub.pose.search.pipeline import Finding, best_finding, find_among, find_in_box, find_in_frame, find_near
 from capsie_hub.pose.search.proposing import propose
-from capsie_hub.pose.search.refining import close_up, rendering
+from capsie_hub.pose.search.refining import encoded_crop, rendering
 from capsie_hub.pose.search.scoring import score
-from capsie_hub.pose.search.surface import depth_evidence, fit_depth, measured_ratio, onto_depth
-from capsie_hub.pose.search.target import Target
 from capsie_hub.pose.search.verifying import verify
 from capsie_hub.pose.search.voting import is_on_shape, voted_poses
-from capsie_hub.pose.shape import Shape
+from capsie_hub.pose.target.prepared import Target
+from capsie_hub.pose.target.shape import Shape
 
 FITTED = 120  # voted poses in a frame, at most
 LEAST_SUPPORT = 0.25  # by the depth, of a voted pose that is worth the network's time
@@ -107,28 +107,28 @@ def find_from(target: Target, photograph: Photograph, camera_from_shape: np.ndar
     """Refines and scores a pose that is roughly right."""
     if photograph.depth is not None:
         camera_from_shape = onto_depth(target.shape, photograph, camera_from_shape)
-    return _weighed(target.shape, photograph, find_near(target, photograph, camera_from_shape))
+    return _rescored_by_depth(target.shape, photograph, find_near(target, photograph, camera_from_shape))
 
 
 def confidence_of(target: Target, photograph: Photograph, camera_from_shape: np.ndarray) -> float:
     """Scores a pose without moving it."""
-    seen = close_up(target, photograph, camera_from_shape)
+    seen = encoded_crop(target, photograph, camera_from_shape)
     by_picture = score(target.shape, seen, rendering(target, seen, camera_from_shape)).confidence
-    return _weighed(target.shape, photograph, Finding(camera_from_shape, by_picture, [], {})).confidence
+    return _rescored_by_depth(target.shape, photograph, Finding(camera_from_shape, by_picture, [], {})).confidence
 
 
 def _checked_by_depth(target: Target, photograph: Photograph, finding: Finding) -> Finding:
     """What the picture alone gave, fitted to the depth."""
     if photograph.depth is None:
         return finding
-    ratio = measured_ratio(target.shape, photograph, finding.camera_from_shape, doubt=np.inf)
+    ratio = measured_ratio(target.shape, photograph, finding.camera_from_shape, sigma=np.inf)
     if finding.confidence >= CONFIDENT and not 1 / OTHER_UNIT < ratio < OTHER_UNIT:
         warnings.warn(
             f"The depth is {ratio:.3g} times the distance at which the picture seems to show the object, so its unit "
             f"may not be the mesh's. {UNIT_ADVICE}",
             stacklevel=4,
         )
-        return _weighed(target.shape, photograph, finding)
+        return _rescored_by_depth(target.shape, photograph, finding)
     return find_from(target, photograph, finding.camera_from_shape)
 
 
@@ -181,10 +181,10 @@ def _find_at(target: Target, photograph: Photograph, place: Place, seeds: list[n
     verified = verify(
         target, photograph, proposals._replace(camera_from_shape=poses[order], rank_scores=supports[order])
     )
-    return _weighed(shape, photograph, best_finding(target, photograph, [verified]))
+    return _rescored_by_depth(shape, photograph, best_finding(target, photograph, [verified]))
 
 
-def _weighed(shape: Shape, photograph: Photograph, finding: Finding) -> Finding:
+def _rescored_by_depth(shape: Shape, photograph: Photograph, finding: Finding) -> Finding:
     if photograph.depth is None or not photograph.allows(finding.camera_from_shape):
         return finding
     poses = [(finding.camera_from_shape, finding.confidence), *finding.alternatives]

@@ -9,11 +9,11 @@ from scipy import ndimage
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, grid_sample, interpolate, normalize
 
-from capsie_hub.pose.camera import Photograph, Place, Window
-from capsie_hub.pose.network import Look, Network
-from capsie_hub.pose.search.colours import FrameColours, opponent_colours
+from capsie_hub.pose.cameras.geometry import Photograph, Place, Window
 from capsie_hub.pose.search.regions import STEP, Regions, means_by_label, superpixels
-from capsie_hub.pose.search.target import WORDS, Target
+from capsie_hub.pose.target.colours import FrameColours, opponent_colours
+from capsie_hub.pose.target.network import Features, Network
+from capsie_hub.pose.target.prepared import WORDS, Target
 
 MERGING_CHANNELS = 96  # the tokens' strongest principal components
 # A hierarchy is made for each. Tokens alone keep a printed object whole, and colour finds the borders of a plain one.
@@ -21,7 +21,7 @@ COLOUR_WEIGHTS = (0, 4)
 SAME_BOX = 0.55  # an intersection over union
 LARGE_AREAS = (0.1, 0.3)  # of the frame. The best region that is larger than each is always looked at
 USUAL_AREA = 0.008  # of the frame
-RANK_WEIGHT = 25  # of the best template's score in a look at a region, beside the region's own
+RANK_WEIGHT = 25  # of the best template's score in a region's crop, beside the region's own
 
 
 class FrameTokens:
@@ -68,11 +68,11 @@ def locate(target: Target, frame: FrameTokens) -> list[tuple[Place, float]]:
     scores = region_scores(target, frame)
     chosen = _shortlist(frame, scores, _has_possible_size(target, frame), target.settings.windows)
     places = [frame.photograph.place(tuple(frame.boxes[region])) for region in chosen]
-    looks = target.network.look_through(frame.photograph, [place.window for place in places])
+    crops = target.network.features_in(frame.photograph, [place.window for place in places])
     located = []
     for index, (place, score) in enumerate(zip(places, scores[chosen], strict=True)):
-        look = Look._make(field[index : index + 1] for field in looks)
-        ranked = target.ranker.scores(look, np.zeros(1), place.sides).combined[target.is_allowed].max()
+        features = Features._make(field[index : index + 1] for field in crops)
+        ranked = target.ranker.scores(features, np.zeros(1), place.sides).combined[target.is_allowed].max()
         located.append((place, float(0.75 * score + RANK_WEIGHT * ranked)))
     return sorted(located, key=lambda pair: -pair[1])
 
@@ -103,7 +103,7 @@ def box_object(target: Target, frame: FrameTokens, window: Window) -> Place:
     network = target.network
     crops = frame.photograph.crop(window, network.size)[None]
     by_colour = adaptive_avg_pool2d(frame.colours.chances(target.histogram, crops), network.cells)
-    return _foreground_place(window, network.look(crops).foreground[0] + by_colour.flatten())
+    return _foreground_place(window, network.features(crops).foreground[0] + by_colour.flatten())
 
 
 def _has_possible_size(target: Target, frame: FrameTokens) -> np.ndarray:

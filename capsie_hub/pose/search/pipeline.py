@@ -5,13 +5,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from capsie_hub.pose.camera import Photograph, Place, Window, degrees_between, moved
+from capsie_hub.pose.cameras.geometry import Photograph, Place, Window, degrees_between, moved
 from capsie_hub.pose.search.locating import FrameTokens, box_object, locate
 from capsie_hub.pose.search.proposing import SEPARATION, propose
-from capsie_hub.pose.search.refining import CloseUp, Refined, Rendering, close_up, fit_outline, refine, rendering
+from capsie_hub.pose.search.refining import (
+    EncodedCrop,
+    Refined,
+    Rendering,
+    encoded_crop,
+    fit_outline,
+    refine,
+    rendering,
+)
 from capsie_hub.pose.search.scoring import Evidence, score
-from capsie_hub.pose.search.target import Target
 from capsie_hub.pose.search.verifying import Candidate, Verified, verify
+from capsie_hub.pose.target.prepared import Target
 
 WIDER_MARGIN = 1.9
 ODDS_WEIGHT = 0.015  # of a place's log odds, beside the agreement of its candidates
@@ -34,7 +42,7 @@ class Finding(NamedTuple):
 class _Finalist(NamedTuple):
     """After one round of refining. The drawing of the result both judges it and starts the next round."""
 
-    seen: CloseUp
+    seen: EncodedCrop
     refined: Refined
     drawn: Rendering
     evidence: Evidence
@@ -121,7 +129,7 @@ def _ranked(photograph: Photograph, tried: Sequence[Verified]) -> list[tuple[Can
 
 
 def _finalist(target: Target, photograph: Photograph, rough: np.ndarray) -> _Finalist:
-    seen = close_up(target, photograph, rough)
+    seen = encoded_crop(target, photograph, rough)
     refined = refine(target, seen, rendering(target, seen, rough))
     drawn = rendering(target, seen, refined.outlined)
     return _Finalist(seen, refined, drawn, score(target.shape, seen, drawn))

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from capsie_hub.pose.camera import Photograph, Place, Window, distinct, rigid, rolls
-from capsie_hub.pose.search.fitting import NEAREST
-from capsie_hub.pose.search.target import Target
+from capsie_hub.pose.alignment.fitting import NEAREST
+from capsie_hub.pose.cameras.geometry import Photograph, Place, Window, distinct, rigid, rolls
+from capsie_hub.pose.target.prepared import Target
 
 SEPARATION = 30  # degrees between proposals, and between alternatives
 LOOKS_AT_A_GUESS = 3
@@ -24,9 +24,11 @@ def propose(target: Target, photograph: Photograph, place: Place, count: int, *,
     window = place.window
     looks = min(target.settings.looks, LOOKS_AT_A_GUESS) if is_guess else target.settings.looks
     angles = np.arange(looks) * 2 * np.pi / looks
-    look = target.network.look_through(photograph, [Window(roll @ window.turn, window.reach) for roll in rolls(angles)])
+    features = target.network.features_in(
+        photograph, [Window(roll @ window.turn, window.reach) for roll in rolls(angles)]
+    )
     patches, capsules, combined = (
-        scores[target.is_allowed] for scores in target.ranker.scores(look, angles, place.sides)
+        scores[target.is_allowed] for scores in target.ranker.scores(features, angles, place.sides)
     )
     rotations = target.ranker.rotations[target.is_allowed]
     order = np.argsort(-combined, kind="stable")

@@ -5,23 +5,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from capsie_hub.pose.camera import Photograph, Window, moved
-from capsie_hub.pose.network import Tokens
-from capsie_hub.pose.search.fitting import Matches, Term, robust_fit
-from capsie_hub.pose.search.matching import token_matches
-from capsie_hub.pose.search.outline import Edges
-from capsie_hub.pose.search.surface import depth_terms
-from capsie_hub.pose.search.target import Target
-from capsie_hub.pose.shape import Drawing, Shape
+from capsie_hub.pose.alignment.fitting import Matches, Term, robust_fit
+from capsie_hub.pose.alignment.matching import token_matches
+from capsie_hub.pose.alignment.outline import Edges
+from capsie_hub.pose.alignment.surface import depth_terms
+from capsie_hub.pose.cameras.geometry import Photograph, Window, moved
+from capsie_hub.pose.target.network import Tokens
+from capsie_hub.pose.target.prepared import Target
+from capsie_hub.pose.target.shape import Drawing, Shape
 
-CLOSE_UP_MARGIN = 1.25
+CROP_MARGIN = 1.25
 STRIDES = (0.027, 0.018, 0.013)  # of the search for edges, in half widths of the window
 TOKEN_TOLERANCES = (0.3, 0.2, 0.12, 0.08, 0.08)
 OUTLINE_TOLERANCES = (0.08, 0.04, 0.04)
 TOKEN_SHARE = 0.1  # of the tokens' matches beside the outline's
 
 
-class CloseUp(NamedTuple):
+class EncodedCrop(NamedTuple):
     """The photograph around a rough pose. It is encoded once, for every pose that is tried there."""
 
     photograph: Photograph
@@ -31,7 +31,7 @@ class CloseUp(NamedTuple):
 
 
 class Rendering(NamedTuple):
-    """A pose, drawn and encoded through a close-up's window. It serves both to score the pose and to refine it."""
+    """A pose, drawn and encoded through a crop's window. It serves both to score the pose and to refine it."""
 
     drawing: Drawing
     picture: np.ndarray
@@ -43,21 +43,21 @@ class Refined(NamedTuple):
     outlined: np.ndarray  # and after fitting the outline too
 
 
-def close_up(target: Target, photograph: Photograph, camera_from_shape: np.ndarray) -> CloseUp:
-    window = Window.around(moved(camera_from_shape, target.shape.extremes), CLOSE_UP_MARGIN)
+def encoded_crop(target: Target, photograph: Photograph, camera_from_shape: np.ndarray) -> EncodedCrop:
+    window = Window.around(moved(camera_from_shape, target.shape.extremes), CROP_MARGIN)
     picture = photograph.crop(window, target.network.in_whole_patches(target.settings.refine_size))
-    return CloseUp(photograph, window, picture, target.network.tokens(picture))
+    return EncodedCrop(photograph, window, picture, target.network.tokens(picture))
 
 
-def rendering(target: Target, seen: CloseUp, camera_from_shape: np.ndarray) -> Rendering:
+def rendering(target: Target, seen: EncodedCrop, camera_from_shape: np.ndarray) -> Rendering:
     drawing = target.shape.draw(camera_from_shape, seen.window)
     picture = drawing.picture(len(seen.picture), detail=seen.photograph.pixels_across(seen.window))
     return Rendering(drawing, picture, target.network.tokens(picture))
 
 
-def refine(target: Target, seen: CloseUp, start: Rendering) -> Refined:
+def refine(target: Target, seen: EncodedCrop, start: Rendering) -> Refined:
     """One round, which runs no network."""
-    matches = token_matches(start.drawing, start.tokens.placing, seen.tokens.placing)
+    matches = token_matches(start.drawing, start.tokens.shallow, seen.tokens.shallow)
     terms = [matches, *depth_terms(seen.photograph, start.drawing)]
     matched = robust_fit(start.drawing.camera_from_shape, terms, seen.window, TOKEN_TOLERANCES)
     return Refined(matched, fit_outline(target.shape, seen.photograph, matched, seen.window, matches))

@@ -13,11 +13,11 @@ import numpy as np
 from PIL import Image
 from scipy.special import expit
 
-from capsie_hub.pose.search.colours import opponent_colours
-from capsie_hub.pose.search.matching import agreement, share_in_place
-from capsie_hub.pose.search.outline import colour_histograms, edge_support, inner_edge_support
-from capsie_hub.pose.search.refining import CloseUp, Rendering
-from capsie_hub.pose.shape import Drawing, Shape
+from capsie_hub.pose.alignment.matching import agreement, share_in_place
+from capsie_hub.pose.alignment.outline import colour_histograms, edge_support, inner_edge_support
+from capsie_hub.pose.search.refining import EncodedCrop, Rendering
+from capsie_hub.pose.target.colours import opponent_colours
+from capsie_hub.pose.target.shape import Drawing, Shape
 from capsie_hub.store.zoo import WEIGHTS_FOLDER
 
 FIT_FILE = WEIGHTS_FOLDER / "confidence.json"
@@ -61,14 +61,14 @@ class Evidence(NamedTuple):
         return self._replace(cues=self.cues._replace(agreement=self.cues.agreement - shortfall))
 
 
-def score(shape: Shape, seen: CloseUp, drawn: Rendering) -> Evidence:
+def score(shape: Shape, seen: EncodedCrop, drawn: Rendering) -> Evidence:
     drawing = drawn.drawing
     mask = np.asarray(Image.fromarray(drawing.mask).resize(seen.picture.shape[:2]))
     pixels = seen.photograph.pixels_across(seen.window)
     is_colourless = not shape.has_colours_in(seen.photograph)
     cues = Cues(
-        agreement=agreement(drawing, drawn.tokens.telling, seen.tokens.telling),
-        in_place=share_in_place(drawing, drawn.tokens.telling, seen.tokens.telling),
+        agreement=agreement(drawing, drawn.tokens.deep, seen.tokens.deep),
+        in_place=share_in_place(drawing, drawn.tokens.deep, seen.tokens.deep),
         outline=edge_support(seen.picture, drawing),
         inner_edges=inner_edge_support(seen.picture, drawn.picture, mask),
         camouflage=float(np.sqrt(colour_histograms(seen.picture, mask).prod(0)).sum()),

@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from capsie_hub.pose.camera import Photograph
-from capsie_hub.pose.search.fitting import robust_fit
-from capsie_hub.pose.search.matching import agreement
-from capsie_hub.pose.search.outline import Edges
+from capsie_hub.pose.alignment.fitting import robust_fit
+from capsie_hub.pose.alignment.matching import agreement
+from capsie_hub.pose.alignment.outline import Edges
+from capsie_hub.pose.alignment.surface import depth_terms
+from capsie_hub.pose.cameras.geometry import Photograph
 from capsie_hub.pose.search.proposing import Proposals
-from capsie_hub.pose.search.surface import depth_terms
-from capsie_hub.pose.search.target import Target
-from capsie_hub.pose.shape import DRAWN_SIZE
+from capsie_hub.pose.target.prepared import Target
+from capsie_hub.pose.target.shape import DRAWN_SIZE
 
 ROUGH_STRIDES = (0.036, 0.027)  # of the search for edges, in half widths of the window
 ROUGH_TOLERANCES = np.array([3.3, 2.2, 2.2])  # in strides
@@ -56,7 +56,7 @@ def verify(target: Target, photograph: Photograph, proposals: Proposals, prior: 
     size = target.network.in_whole_patches(target.settings.verify_size)
     detail = photograph.pixels_across(window)
     pictures = [*(drawing.picture(size, detail=detail) for drawing in drawings), photograph.crop(window, size)]
-    *drawn, seen = target.network.telling_tokens(np.stack(pictures))
+    *drawn, seen = target.network.deep_tokens(np.stack(pictures))
     candidates = [
         Candidate(drawing.camera_from_shape, agreement(drawing, tokens, seen), float(score), prior)
         for drawing, tokens, score in zip(drawings, drawn, proposals.rank_scores, strict=True)

@@ -7,15 +7,15 @@ import numba
 import numpy as np
 from scipy.spatial import KDTree
 
-from capsie_hub.pose.camera import Box, Photograph, cell_places, moved, rigid, rolls
-from capsie_hub.pose.search.surface import depth_gaps
-from capsie_hub.pose.shape import Shape
-from capsie_hub.pose.templates import draw_template, upright_views
+from capsie_hub.pose.alignment.surface import depth_gaps
+from capsie_hub.pose.cameras.geometry import Box, Photograph, cell_places, moved, rigid, rolls
+from capsie_hub.pose.target.shape import Shape
+from capsie_hub.pose.target.templates import draw_template, upright_views
 
 SPACING = 0.1  # of the points, in the shape's radii
 STEPS = 15  # the longest pair, in spacings
 ANGLES = 12  # bins in half a turn
-TABLE = 3000  # points in one plane. No face of the shape has more than about 400
+LARGE_PLANE = 3000  # points in one plane. No face of the shape has more than about 400
 VOTERS = 2000  # at most, among the measured points
 MOST_PAIRS = 400  # of the shape with one feature. More would say little, and cost much
 FEWEST_PIXELS = 24  # across an object that depth can find
@@ -32,7 +32,7 @@ def voted_poses(shape: Shape, photograph: Photograph, box: Box | None) -> tuple[
     if len(corners) < FEWEST_PIXELS:
         return np.zeros((0, 4, 4)), np.zeros((0, 3))
     points = _voxels(photograph.rays(corners + 0.5) * depth[corners[:, 1], corners[:, 0], None])
-    points, normals = _oriented(_without_tables(points))
+    points, normals = _oriented(_without_planes(points))
     voters = np.random.default_rng(0).permutation(len(points))[: VOTERS if box is None else VOTERS // 10]
     own_frames, *table = _pair_table(shape)
     frames = _frames(points, normals)
@@ -82,17 +82,17 @@ def _voxels(cloud: np.ndarray) -> np.ndarray:
     return np.stack([np.bincount(voxels, values) / counts for values in cloud.T], axis=1)
 
 
-def _without_tables(points: np.ndarray) -> np.ndarray:
+def _without_planes(points: np.ndarray) -> np.ndarray:
     """RANSAC removes planes that are far larger than the shape, since they would attract most of the votes."""
     rng = np.random.default_rng(0)
-    while len(points) > TABLE:
+    while len(points) > LARGE_PLANE:
         first, second, third = points[rng.integers(len(points), size=(3, 200))]
         normals = np.cross(second - first, third - first)
         normals /= np.linalg.norm(normals, axis=1, keepdims=True) + 1e-12
         offsets = (normals * first).sum(1)
         counts = (np.abs(points[:: len(points) // 1000] @ normals.T - offsets) < SPACING).sum(0) * normals.any(1)
         is_off = np.abs(points @ normals[counts.argmax()] - offsets[counts.argmax()]) > SPACING
-        if (~is_off).sum() < TABLE or not is_off.any():
+        if (~is_off).sum() < LARGE_PLANE or not is_off.any():
             break
         points = points[is_off]
     return points

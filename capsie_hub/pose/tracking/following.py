@@ -11,11 +11,11 @@ from PIL import Image
 from scipy.spatial.distance import cdist
 from scipy.spatial.transform import Rotation
 
-from capsie_hub.pose.camera import Photograph, Window, degrees_between, moved, rigid
-from capsie_hub.pose.search.fitting import Matches, robust_fit
-from capsie_hub.pose.search.outline import Edges, colour_histograms
-from capsie_hub.pose.search.surface import depth_terms
-from capsie_hub.pose.shape import DRAWN_SIZE, Drawing, Shape
+from capsie_hub.pose.alignment.fitting import Matches, robust_fit
+from capsie_hub.pose.alignment.outline import Edges, colour_histograms
+from capsie_hub.pose.alignment.surface import depth_terms
+from capsie_hub.pose.cameras.geometry import Photograph, Window, degrees_between, moved, rigid
+from capsie_hub.pose.target.shape import DRAWN_SIZE, Drawing, Shape
 from capsie_hub.pose.tracking.patches import UNKNOWN, patch_matches, reproject
 
 MARGIN = 1.5

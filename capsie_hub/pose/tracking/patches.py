@@ -5,8 +5,8 @@ import math
 import numba
 import numpy as np
 
-from capsie_hub.pose.search.fitting import Matches
-from capsie_hub.pose.shape import Drawing
+from capsie_hub.pose.alignment.fitting import Matches
+from capsie_hub.pose.target.shape import Drawing
 
 UNKNOWN = np.float32(-1000)  # a colour that stays negative in a mean of four
 CELLS = 16  # across the window, each with one patch at most
@@ -14,7 +14,7 @@ RADIUS = 3  # of a patch, in pixels
 REACH = 3  # of its search
 FAINTEST = 12.0  # the variance of a patch that is worth matching, in square grey levels
 LEAST_CORRELATION = 0.7
-PULL = 0.004  # off the correlation for each square pixel of movement, which holds a patch still along an edge
+SHIFT_PENALTY = 0.004  # off the correlation for each square pixel of movement, which holds a patch still along an edge
 LEAST_VARIANCE = 0.3  # of a match's place, in square pixels
 HIDDEN = 0.1  # in radii, behind the surface that a picture shows
 
@@ -113,8 +113,8 @@ def _match(expected: np.ndarray, seen: np.ndarray, width: int, out: np.ndarray) 
                 squares += r * r + g * g + b * b
                 product += r * own[index, 0] + g * own[index, 1] + b * own[index, 2]
             correlation = product / math.sqrt(abs(squares - (red * red + green * green + blue * blue) / count) + count)
-            if correlation - PULL * (down * down + across * across) > best:
-                best = float(correlation - PULL * (down * down + across * across))
+            if correlation - SHIFT_PENALTY * (down * down + across * across) > best:
+                best = float(correlation - SHIFT_PENALTY * (down * down + across * across))
                 out[2], out[3], out[4] = across, down, correlation
 
     shift = int(out[3]) * width + 3 * int(out[2])

@@ -3,10 +3,10 @@
 import numpy as np
 from scipy.special import logit
 
-from capsie_hub.pose.camera import Box, Photograph, degrees_between, rigid
+from capsie_hub.pose.cameras.geometry import Box, Photograph, degrees_between, rigid
 from capsie_hub.pose.found import CONFIDENT
 from capsie_hub.pose.search.instances import confidence_of, find_from, find_one
-from capsie_hub.pose.search.target import Target
+from capsie_hub.pose.target.prepared import Target
 from capsie_hub.pose.tracking.following import Follower, Keyframe
 
 CHECK_EVERY = 20  # frames, while the view changes

@@ -7,9 +7,9 @@ import torch
 from scipy.spatial.transform import Rotation
 
 from capsie_hub import CapsIEError, SearchSettings
-from capsie_hub.pose.camera import degrees_between, facing, moved, rigid
+from capsie_hub.pose.cameras.geometry import degrees_between, facing, moved, rigid
 from capsie_hub.pose.search.pipeline import Finding
-from capsie_hub.pose.templates import upright_views
+from capsie_hub.pose.target.templates import upright_views
 from capsie_train.cli import main
 from capsie_train.data.readers.bop_files import Benchmark
 from capsie_train.data.sources import open_views

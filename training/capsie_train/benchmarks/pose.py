@@ -14,7 +14,7 @@ from PIL import Image
 
 from capsie_hub import CapsIE, CapsIEError, PoseEstimator
 from capsie_hub.mesh import TriangleMesh
-from capsie_hub.pose.camera import degrees_between
+from capsie_hub.pose.cameras.geometry import degrees_between
 from capsie_hub.pose.sample import PoseSample, load_pose_sample
 from capsie_train.benchmarks.measure import peak_gigabytes
 from capsie_train.evaluation.report import format_table

@@ -8,7 +8,7 @@ from PIL import Image, ImageFilter
 from scipy.spatial.transform import Rotation
 
 from capsie_hub.mesh import TriangleMesh, render
-from capsie_hub.pose.camera import rigid
+from capsie_hub.pose.cameras.geometry import rigid
 from capsie_hub.pose.sample import INTRINSICS, SIZE
 from capsie_train.render.cluttered.photographs import PhotographPool
 

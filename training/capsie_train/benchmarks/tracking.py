@@ -8,7 +8,7 @@ import torch
 
 from capsie_hub import CapsIE, CapsIEError, PoseEstimator
 from capsie_hub.mesh import TriangleMesh, load_mesh
-from capsie_hub.pose.camera import degrees_between
+from capsie_hub.pose.cameras.geometry import degrees_between
 from capsie_hub.pose.sample import INTRINSICS
 from capsie_train.benchmarks.scenes import Frame, bin_of, resized, video
 from capsie_train.evaluation.report import format_table

@@ -9,7 +9,7 @@ from scipy.spatial.transform import Rotation
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images import Resize
-from capsie_hub.pose.camera import Box
+from capsie_hub.pose.cameras.geometry import Box
 from capsie_train.data.readers.bop_files import WELL_VISIBLE, Frame, read_frames, scene_folders
 from capsie_train.data.readers.photographs import ends_of
 from capsie_train.data.stored import Catalogue, StoredViews

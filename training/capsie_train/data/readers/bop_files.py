@@ -14,7 +14,7 @@ from scipy.spatial.transform import Rotation
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images import read_image
 from capsie_hub.images.folders import SUFFIXES
-from capsie_hub.pose.camera import Box, Photograph, rigid
+from capsie_hub.pose.cameras.geometry import Box, Photograph, rigid
 
 TRUTH = "scene_gt.json"
 CAMERAS = "scene_camera.json"

@@ -11,7 +11,7 @@ import torch
 from capsie_hub import CapsIE, CapsIEError, SearchSettings
 from capsie_hub.mesh.triangle_mesh import GREY
 from capsie_hub.pose.estimator import prepare
-from capsie_hub.pose.templates import TEMPLATES
+from capsie_hub.pose.target.templates import TEMPLATES
 from capsie_hub.store.files import locked, refuse_existing, write_text
 from capsie_train.data.readers.bop_files import Benchmark
 from capsie_train.distributed import starts_as_first_rank

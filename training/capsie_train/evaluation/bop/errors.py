@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from capsie_hub.pose.camera import degrees_between, moved
+from capsie_hub.pose.cameras.geometry import degrees_between, moved
 
 MSSD_THRESHOLDS = np.arange(1, 11) * 0.05  # of the object's diameter
 MSPD_THRESHOLDS = np.arange(1, 11) * 5.0  # pixels, in a picture that is 640 wide

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from capsie_hub.mesh import load_mesh
 from capsie_hub.pose.search.locating import FrameTokens
 from capsie_hub.pose.search.pipeline import find_in_box, find_in_frame
-from capsie_hub.pose.search.target import Target
+from capsie_hub.pose.target.prepared import Target
 from capsie_train.data.readers.bop_files import WELL_VISIBLE, Benchmark, Frame
 from capsie_train.evaluation.bop import errors
 from capsie_train.evaluation.metrics import area_under_curve

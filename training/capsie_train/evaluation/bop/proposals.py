@@ -11,8 +11,8 @@ from tqdm import tqdm
 
 from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.mesh import load_mesh
-from capsie_hub.pose.shape import Drawing, Shape
-from capsie_hub.pose.templates import draw_template, upright_views
+from capsie_hub.pose.target.shape import Drawing, Shape
+from capsie_hub.pose.target.templates import draw_template, upright_views
 from capsie_train.data.readers.bop_files import WELL_VISIBLE, Benchmark
 from capsie_train.evaluation.bop.errors import rotation_error, summarise_degrees
 from capsie_train.evaluation.bop.proposer import Proposer

@@ -16,12 +16,12 @@ from capsie_hub.layers.encoders.positions import for_any_size
 from capsie_hub.layers.precision import autocast, compute_dtype
 from capsie_hub.matching.running import in_eval_mode
 from capsie_hub.model import CapsIE
-from capsie_hub.pose.camera import Photograph, Window
+from capsie_hub.pose.cameras.geometry import Photograph, Window
 
 BATCH_TOKENS = 1024
 
 
-class Look(NamedTuple):
+class Features(NamedTuple):
     """Of N pictures at the model's own size. The cells of its parts lie on a grid twice as fine as the tokens'."""
 
     tokens: Tensor  # (N, side, side, channels)
@@ -33,8 +33,8 @@ class Look(NamedTuple):
 class Tokens(NamedTuple):
     """Each is (side, side, channels)."""
 
-    placing: Tensor  # from the first half of the encoder, where tokens place parts best
-    telling: Tensor  # from three quarters of the way, where they best tell objects apart, whatever their colour
+    shallow: Tensor  # from the first half of the encoder, where tokens place parts best
+    deep: Tensor  # from three quarters of the way, where they best tell objects apart, whatever their colour
 
 
 class Network:
@@ -67,7 +67,7 @@ class Network:
         width = self._encoder.embed_dim
         return Tokens(maps[..., : max(maps.shape[2] - width, width)], maps[..., -width:])
 
-    def telling_tokens(self, images: np.ndarray) -> Tensor:
+    def deep_tokens(self, images: np.ndarray) -> Tensor:
         return self._encoded(images, self._compared_blocks[-1:])
 
     def locating_tokens(self, image: np.ndarray) -> Tensor:
@@ -83,14 +83,14 @@ class Network:
         return torch.cat(maps).permute(0, 2, 3, 1).to("cpu", torch.float32)
 
     @torch.no_grad()
-    def look(self, images: np.ndarray) -> Look:
+    def features(self, images: np.ndarray) -> Features:
         tokens = self._encoded(images, self._blocks)
         parts = self._projector.parts(tokens.permute(0, 3, 1, 2).to(self.model.pixel_mean))
         outputs = parts.foreground.sigmoid(), parts.descriptors, self._projector.route(parts)[1]
-        return Look(tokens, *(output.to("cpu", torch.float32) for output in outputs))
+        return Features(tokens, *(output.to("cpu", torch.float32) for output in outputs))
 
-    def look_through(self, photograph: Photograph, windows: Sequence[Window]) -> Look:
-        return self.look(np.stack([photograph.crop(window, self.size) for window in windows]))
+    def features_in(self, photograph: Photograph, windows: Sequence[Window]) -> Features:
+        return self.features(np.stack([photograph.crop(window, self.size) for window in windows]))
 
     def in_whole_patches(self, pixels: int) -> int:
         return self.patch * math.ceil(pixels / self.patch)

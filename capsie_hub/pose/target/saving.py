@@ -10,12 +10,12 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.layers.precision import resolve_device
 from capsie_hub.mesh.triangle_mesh import Paint, TriangleMesh
 from capsie_hub.model import CapsIE
-from capsie_hub.pose.camera import moved
-from capsie_hub.pose.network import Network
-from capsie_hub.pose.search.target import Target
+from capsie_hub.pose.cameras.geometry import moved
 from capsie_hub.pose.settings import SearchSettings
-from capsie_hub.pose.shape import Shape
-from capsie_hub.pose.templates import Templates
+from capsie_hub.pose.target.network import Network
+from capsie_hub.pose.target.prepared import Target
+from capsie_hub.pose.target.shape import Shape
+from capsie_hub.pose.target.templates import Templates
 from capsie_hub.store.checkpoint import load_model
 from capsie_hub.store.storage import RESTORE, read_manifest, write_folder
 

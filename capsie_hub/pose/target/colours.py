@@ -6,8 +6,8 @@ from PIL import Image
 from scipy import ndimage
 from torch import Tensor
 
-from capsie_hub.pose.shape import Shape
-from capsie_hub.pose.templates import draw_template, upright_views
+from capsie_hub.pose.target.shape import Shape
+from capsie_hub.pose.target.templates import draw_template, upright_views
 
 BINS = (24, 24, 8)  # of the logarithms of red over green, of blue over green, and of the brightness
 VIEWS = 8

@@ -9,13 +9,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from capsie_hub.pose.camera import cell_places
-from capsie_hub.pose.search.fitting import Matches
-from capsie_hub.pose.shape import Drawing
+from capsie_hub.pose.alignment.fitting import Matches
+from capsie_hub.pose.cameras.geometry import cell_places
+from capsie_hub.pose.target.shape import Drawing
 
 LEAST_COVER = 0.2  # of a token that is matched
 REACH = 2  # in tokens
-PULL = 0.005  # off the cosine for each squared token of movement, which settles ties
+SHIFT_PENALTY = 0.005  # off the cosine for each squared token of movement, which settles ties
 GAIN = 1.4  # tokens also encode their place, so that a match covers only part of the way
 TEMPERATURE = 0.15
 LEAST_VARIANCE = 0.15  # of a match's place, in square tokens
@@ -48,7 +48,7 @@ def token_matches(drawing: Drawing, drawn: Tensor, seen: Tensor) -> Matches:
     cells = np.flatnonzero(cover >= LEAST_COVER * cover.max())
     volume = _by_shift(_cosines(drawn, seen, _weights(cover)), cells, side)
     shifts = np.arange(-REACH, REACH + 1)
-    inner = volume[:, 1:-1, 1:-1] - PULL * (shifts[:, None] ** 2 + shifts**2)
+    inner = volume[:, 1:-1, 1:-1] - SHIFT_PENALTY * (shifts[:, None] ** 2 + shifts**2)
     rows, columns = np.divmod(inner.reshape(len(cells), -1).argmax(1), len(shifts))
     around = sliding_window_view(volume, (3, 3), axis=(1, 2))[np.arange(len(cells)), rows, columns].reshape(-1, 9)
 

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from capsie_hub.errors import video_library
-from capsie_hub.pose.camera import GREY, Box
+from capsie_hub.pose.cameras.geometry import GREY, Box
 
 IntrinsicsSource = Literal["given", "exif", "guess"]
 
@@ -63,7 +63,7 @@ class Camera:
         left, top, right, bottom = box
         x = (left + right) / 2
         y = (top + bottom) / 2
-        middles = self._straightened(np.array([[left, y], [x, top], [right, y], [x, bottom]]) - 0.5)
+        middles = self._undistorted_pixels(np.array([[left, y], [x, top], [right, y], [x, bottom]]) - 0.5)
         return _bounds(middles + 0.5 - self._extent[0])
 
     def distorted(self, layer: Image.Image) -> Image.Image:
@@ -79,7 +79,7 @@ class Camera:
         pixels = scaled[:, :2] / np.maximum(scaled[:, 2:], 1e-6)
         if self.distortion is not None:
             known = pixels.clip(*self._extent)  # a calibration says nothing of what lies beyond the picture
-            pixels += self._bent(known) - known
+            pixels += self._distorted_pixels(known) - known
         return _bounds(pixels + 0.5)
 
     @cached_property
@@ -88,7 +88,7 @@ class Camera:
         size = np.array(self.size)
         if self.distortion is None:
             return np.array([[0, 0], size])
-        pixels = self._straightened(_grid(*np.linspace(0, size - 1, 17).T))
+        pixels = self._undistorted_pixels(_grid(*np.linspace(0, size - 1, 17).T))
         corners = np.array([np.floor(pixels.min((0, 1))), np.ceil(pixels.max((0, 1))) + 1])
         return np.asarray(corners.clip(-WIDEST_MARGIN * size, (1 + WIDEST_MARGIN) * size).astype(int))
 
@@ -109,10 +109,10 @@ class Camera:
     @cached_property
     def _destinations(self) -> np.ndarray:
         """The inverse of `_sources`."""
-        pixels = self._straightened(_grid(*map(np.arange, self.size)))
+        pixels = self._undistorted_pixels(_grid(*map(np.arange, self.size)))
         return np.asarray(pixels - self._extent[0], np.float32)
 
-    def _straightened(self, pixels: np.ndarray) -> np.ndarray:
+    def _undistorted_pixels(self, pixels: np.ndarray) -> np.ndarray:
         """(..., 2) pixels of the user's picture to those of a pinhole camera with the same intrinsics."""
         assert self.distortion is not None
         cv2 = video_library("cv2")
@@ -123,8 +123,8 @@ class Camera:
         until = cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 50, 0.01
         return np.asarray(solve(*arguments, R=None, P=self.intrinsics, criteria=until)).reshape(pixels.shape)
 
-    def _bent(self, pixels: np.ndarray) -> np.ndarray:
-        """The inverse of `_straightened`, for (N, 2) pixels."""
+    def _distorted_pixels(self, pixels: np.ndarray) -> np.ndarray:
+        """The inverse of `_undistorted_pixels`, for (N, 2) pixels."""
         assert self.distortion is not None
         cv2 = video_library("cv2")
         library = cv2.fisheye if self.distortion.model == "fisheye" else cv2

@@ -7,7 +7,7 @@ from PIL import Image
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh import TriangleMesh, render
-from capsie_hub.pose.camera import GREY, Photograph, Window, cell_places, moved, rigid
+from capsie_hub.pose.cameras.geometry import GREY, Photograph, Window, cell_places, moved, rigid
 
 DRAWN_SIZE = 224
 FLATTEST = 1e-6  # the least thickness of a mesh, in its radii. Less is only rounding

@@ -13,7 +13,7 @@ import yaml
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh.view import camera_matrix
-from capsie_hub.pose.lens import Camera, Distortion
+from capsie_hub.pose.cameras.lens import Camera, Distortion
 
 LARGEST_FILE = 4 << 20
 # Neither library fixes the names. They are compared in lower case, without underscores.

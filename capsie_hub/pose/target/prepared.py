@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 
-from capsie_hub.pose.camera import facing
-from capsie_hub.pose.network import Network
-from capsie_hub.pose.search.colours import mesh_colours, mesh_histogram, opponent_colours
-from capsie_hub.pose.search.ranking import Ranker
+from capsie_hub.pose.cameras.geometry import facing
 from capsie_hub.pose.settings import SearchSettings
-from capsie_hub.pose.shape import Shape
-from capsie_hub.pose.templates import Templates, spread_cells
+from capsie_hub.pose.target.colours import mesh_colours, mesh_histogram, opponent_colours
+from capsie_hub.pose.target.network import Network
+from capsie_hub.pose.target.ranking import Ranker
+from capsie_hub.pose.target.shape import Shape
+from capsie_hub.pose.target.templates import Templates, spread_cells
 
 UP_TOLERANCE = 40  # degrees
 WORDS = 12  # tokens of each template that are looked for in a frame

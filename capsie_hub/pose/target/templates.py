@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.pose.camera import rigid, rolls
-from capsie_hub.pose.network import Network
-from capsie_hub.pose.shape import Drawing, Shape, sphere_directions
+from capsie_hub.pose.cameras.geometry import rigid, rolls
+from capsie_hub.pose.target.network import Network
+from capsie_hub.pose.target.shape import Drawing, Shape, sphere_directions
 
 TEMPLATES = 72
 TEMPLATE_DISTANCE = 10.0  # in the shape's radii
@@ -52,17 +52,17 @@ def make_templates(network: Network, shape: Shape, count: int) -> Templates:
 
 def _templates(network: Network, shape: Shape, views: np.ndarray) -> Templates:
     drawings = [draw_template(shape, view) for view in views]
-    look = network.look(np.stack([drawing.picture(network.size) for drawing in drawings]))
+    features = network.features(np.stack([drawing.picture(network.size) for drawing in drawings]))
     part_cover, part_points = map(np.stack, zip(*(drawing.cells(network.cells) for drawing in drawings), strict=True))
     cover, token_points = map(np.stack, zip(*(drawing.cells(network.side) for drawing in drawings), strict=True))
     kept = np.arange(len(views))[:, None], np.stack([spread_cells(shares, PARTS) for shares in part_cover])
     return Templates(
         torch.from_numpy(np.stack([drawing.window.turn for drawing in drawings]) @ views),
-        look.poses,
+        features.poses,
         torch.from_numpy(part_points[kept]).float(),
-        look.descriptors[kept],
+        features.descriptors[kept],
         torch.from_numpy(token_points).float(),
-        look.tokens.flatten(1, 2).half(),
+        features.tokens.flatten(1, 2).half(),
         torch.from_numpy(cover),
     )
 

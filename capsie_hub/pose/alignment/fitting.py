@@ -7,7 +7,7 @@ import numba
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from capsie_hub.pose.camera import Window, moved, rigid
+from capsie_hub.pose.cameras.geometry import Window, moved, rigid
 
 DAMPING = 1e-3  # of the terms' total precision. It keeps still what they leave free, such as a can's turn
 LONGEST_STEP = 0.5  # in radians, radii or the logarithm of the distance

@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.nn.functional import grid_sample, normalize
 
 from capsie_hub.layers.predictors import WignerPredictor
-from capsie_hub.pose.camera import rolls
-from capsie_hub.pose.network import Look
-from capsie_hub.pose.templates import Templates
+from capsie_hub.pose.cameras.geometry import rolls
+from capsie_hub.pose.target.network import Features
+from capsie_hub.pose.target.templates import Templates
 from capsie_hub.rotations import from_matrix
 
 ROLLS = 24  # of each template
 POOLING = np.radians(22)  # how far apart two templates' views may be and still share their capsules' poses
-ROLL_FOCUS = 5.0  # how strongly a candidate relies on the look whose roll is nearest to its template's
+ROLL_FOCUS = 5.0  # how strongly a candidate relies on the crop whose roll is nearest to its template's
 CAPSULE_WEIGHT = 0.3
 DESCRIPTOR_WEIGHT = 0.25
 TOKEN_WEIGHT = 0.4
@@ -56,9 +56,9 @@ class Ranker:
         self._token_places = token_places[is_kept]
         self._token_owners = is_kept.nonzero()[:, 0]
 
-    def scores(self, look: Look, angles: np.ndarray, sides: np.ndarray) -> Scores:
-        """`look` is of one window, rolled by each of the `angles`, in which the object has a box of (2,) `sides`."""
-        poses = normalize(look.poses.flatten(1)).unflatten(1, (-1, 16)) @ self._wigner(rolls(angles))
+    def scores(self, features: Features, angles: np.ndarray, sides: np.ndarray) -> Scores:
+        """`features` are of one window, rolled by each of the `angles`. The object's box has the (2,) `sides`."""
+        poses = normalize(features.poses.flatten(1)).unflatten(1, (-1, 16)) @ self._wigner(rolls(angles))
         capsules = (poses.mean(0).T @ self._poses).flatten(1) @ self._roll_matrices.T
         aspects = (self._sides[..., 0] / self._sides[..., 1] * (sides[1] / sides[0])).log().abs()
         combined = CAPSULE_WEIGHT * capsules - ASPECT_WEIGHT * aspects
@@ -68,8 +68,8 @@ class Ranker:
         for index, roll in enumerate(torch.from_numpy(rolls(angles)[:, :2, :2] * sides.sum()).float()):
             near = (shares[index] > 0.02).nonzero()[:, 0]
             places = self._part_places[:, :, near].flatten(0, 1) @ roll.T
-            parts = _cosines_at(self._descriptors, look.descriptors[index], places)
-            seen = normalize(look.tokens[index].flatten(0, 1)[:, self._channels] - self._means)
+            parts = _cosines_at(self._descriptors, features.descriptors[index], places)
+            seen = normalize(features.tokens[index].flatten(0, 1)[:, self._channels] - self._means)
             tokens = _cosines_at(self._tokens, seen, self._token_places[:, near] @ roll.T)
             by_template = parts.view(len(combined), -1, len(near)).mean(1)
             combined[:, near] += DESCRIPTOR_WEIGHT * shares[index, near] * by_template

@@ -8,9 +8,9 @@ from scipy.spatial.transform import Rotation
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh.view import checked_numbers
-from capsie_hub.pose.camera import degrees_between, moved, rigid
+from capsie_hub.pose.cameras.geometry import degrees_between, moved, rigid
 from capsie_hub.pose.inputs import checked_rigid
-from capsie_hub.pose.shape import Shape, sphere_directions
+from capsie_hub.pose.target.shape import Shape, sphere_directions
 
 TURNS = 720  # that stand for a continuous symmetry
 KEYS = ("symmetries_discrete", "symmetries_continuous")

@@ -4,9 +4,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import ndimage
 
-from capsie_hub.pose.camera import Photograph, Window
-from capsie_hub.pose.search.fitting import Matches
-from capsie_hub.pose.shape import DRAWN_SIZE, Drawing
+from capsie_hub.pose.alignment.fitting import Matches
+from capsie_hub.pose.cameras.geometry import Photograph, Window
+from capsie_hub.pose.target.shape import DRAWN_SIZE, Drawing
 
 POINTS = 160  # at most, on the outline
 REACH = 6  # steps along the normal, each way

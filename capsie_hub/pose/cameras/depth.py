@@ -10,7 +10,7 @@ import torch
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images.read import read_header, read_values
-from capsie_hub.pose.inputs import Shot, rereadable
+from capsie_hub.pose.cameras.lens import Camera
 
 SPANS = (6, 3)  # a plausible object is at least 6 pixels across, and at most 3 pictures
 UNIT_ADVICE = "Give the depth in the mesh's units: for example, divide millimetres by 1,000 for a mesh in metres."
@@ -18,7 +18,7 @@ UNIT_ADVICE = "Give the depth in the mesh's units: for example, divide millimetr
 
 def read_depth(source: Any) -> np.ndarray:
     """(height, width) float32 as stored in an array, a tensor, a .npy file or a picture, with 0 where it is missing."""
-    source = rereadable(source)
+    source = source.read() if hasattr(source, "read") else source
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The depth"
     if isinstance(source, torch.Tensor):
         values = source.detach().cpu().float().numpy()
@@ -53,17 +53,17 @@ def aligned_depth(source: Any, size: tuple[int, int]) -> np.ndarray:
     return depth
 
 
-def checked_depth(source: Any, shot: Shot, radius: float, *, is_unit_known: bool = False) -> np.ndarray | None:
-    """In radii of the shape, and aligned with the shot's photograph. None if all of it is missing."""
-    depth = aligned_depth(source, shot.camera.size)
+def checked_depth(source: Any, camera: Camera, radius: float, *, is_unit_known: bool = False) -> np.ndarray | None:
+    """In radii of the shape, and aligned with the undistorted picture. None if all of it is missing."""
+    depth = aligned_depth(source, camera.size)
     known = depth[depth > 0]
     if not len(known):
         return None
     nearest, usual, furthest = np.quantile(known[:: 1 + len(known) // 5000], [0.002, 0.5, 0.9])
-    across = 2 * radius * shot.camera.intrinsics[0, 0]  # in pixels, at a depth of 1
-    if not is_unit_known and (across / nearest < SPANS[0] or across / furthest > SPANS[1] * max(shot.camera.size)):
+    across = 2 * radius * camera.intrinsics[0, 0]  # in pixels, at a depth of 1
+    if not is_unit_known and (across / nearest < SPANS[0] or across / furthest > SPANS[1] * max(camera.size)):
         raise CapsIEError(
             f"The depth's unit does not fit the mesh. Its median is {usual:.4g}, where a mesh of size {2 * radius:.4g} "
             f"would be {across / usual:,.1f} pixels across. {UNIT_ADVICE}"
         )
-    return shot.camera.undistorted_depth(depth / np.float32(radius))
+    return camera.undistorted_depth(depth / np.float32(radius))

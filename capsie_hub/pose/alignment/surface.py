@@ -6,9 +6,9 @@ import numpy as np
 from scipy import ndimage
 from scipy.special import expit, logit
 
-from capsie_hub.pose.camera import Photograph, Window, cell_places, moved, rigid
-from capsie_hub.pose.search.fitting import Term, robust_fit
-from capsie_hub.pose.shape import Drawing, Shape
+from capsie_hub.pose.alignment.fitting import Term, robust_fit
+from capsie_hub.pose.cameras.geometry import Photograph, Window, cell_places, moved, rigid
+from capsie_hub.pose.target.shape import Drawing, Shape
 
 POINTS = 400  # at most, in the term
 PRECISION = 2.0  # of each, which is that of a sharp edge
@@ -16,7 +16,7 @@ SIZE = 64  # of the drawings that are made here
 MARGIN = 1.3
 TOLERANCES = ((0.3, 0.2, 0.15), (0.15, 0.1, 0.07), (0.07, 0.05))  # of the steps after each drawing
 CLOSE = 0.07  # in radii: surfaces that are nearer than this agree, if the noise is small
-DOUBT = 0.15  # of the logarithm of a distance that was judged from the picture
+DISTANCE_SIGMA = 0.15  # of the logarithm of a distance that was judged from the picture
 
 
 class Planes(NamedTuple):
@@ -81,8 +81,10 @@ def depth_terms(photograph: Photograph, drawing: Drawing) -> list[Term]:
     return [Planes(points, normals, PRECISION * is_facing[:, None, None], photograph)]
 
 
-def measured_ratio(shape: Shape, photograph: Photograph, camera_from_shape: np.ndarray, doubt: float = DOUBT) -> float:
-    """The commonest ratio of the measured depth to the drawn one, among those that `doubt` allows."""
+def measured_ratio(
+    shape: Shape, photograph: Photograph, camera_from_shape: np.ndarray, sigma: float = DISTANCE_SIGMA
+) -> float:
+    """The commonest ratio of the measured depth to the drawn one, under a log-normal prior of width `sigma`."""
     drawing = _drawn(shape, camera_from_shape)
     points = _in_camera(drawing, drawing.depth)[drawing.mask]
     logs = np.log1p(depth_gaps(photograph, points) / points[:, 2])
@@ -91,12 +93,12 @@ def measured_ratio(shape: Shape, photograph: Photograph, camera_from_shape: np.n
         return 1.0
     width = 0.15 / np.linalg.norm(camera_from_shape[:3, 3])
     counts = np.searchsorted(logs, logs + width) - np.searchsorted(logs, logs - width)
-    return float(np.exp(logs[(np.log(counts) - 0.5 * (logs / doubt) ** 2).argmax()]))
+    return float(np.exp(logs[(np.log(counts) - 0.5 * (logs / sigma) ** 2).argmax()]))
 
 
-def onto_depth(shape: Shape, photograph: Photograph, camera_from_shape: np.ndarray, doubt: float = DOUBT) -> np.ndarray:
+def onto_depth(shape: Shape, photograph: Photograph, camera_from_shape: np.ndarray) -> np.ndarray:
     """Slides a pose along its ray to the measured surface."""
-    ratio = measured_ratio(shape, photograph, camera_from_shape, doubt)
+    ratio = measured_ratio(shape, photograph, camera_from_shape)
     return rigid(camera_from_shape[:3, :3], ratio * camera_from_shape[:3, 3])
 
 
