@@ -2,16 +2,13 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, cast, overload
+from typing import Literal, NamedTuple, cast, overload
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from capsie_hub import __version__
-from capsie_hub.config import ModelConfig
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images import Images
 from capsie_hub.images.transform import Transform
@@ -23,7 +20,7 @@ from capsie_hub.matching.running import foreground, in_eval_mode, model_batches,
 from capsie_hub.matching.uncertainty import RelativeRotations
 from capsie_hub.rotations import RotationLike, as_quaternions
 from capsie_hub.store.card import default_card
-from capsie_hub.store.checkpoint import complete_unpickled, first_non_finite, load_model
+from capsie_hub.store.checkpoint import first_non_finite, load_model
 from capsie_hub.store.registry import find_model
 from capsie_hub.store.storage import reduce_precision, write_folder
 
@@ -45,17 +42,6 @@ class CapsIE(Architecture):
     take them resize, normalise and batch, run in eval mode without gradients, and return float32 tensors on the CPU.
     With `crop=True`, a model that has `masks` first finds the object in each picture, and then looks at it alone.
     """
-
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__(config)
-        self._release = __version__
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if state.get("_release") != __version__:
-            with suppress(CapsIEError):  # such as for a router of the user's that is not registered here
-                complete_unpickled(self, lambda: CapsIE(self.config))
-            self._release = __version__
 
     @classmethod
     def from_pretrained(

@@ -48,7 +48,6 @@ class Parts(NamedTuple):
 
 class GeometricProjector(Projector):
     finds_object = True
-    routed_activations = False  # for models that were pickled without it
 
     def __init__(self, config: ModelConfig, map_shape: torch.Size, embedding_size: int) -> None:
         super().__init__()

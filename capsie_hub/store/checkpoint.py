@@ -50,18 +50,3 @@ def load_model(
 
 def first_non_finite(tensors: Mapping[str, Tensor]) -> str | None:
     return next((name for name, tensor in tensors.items() if not tensor.isfinite().all()), None)
-
-
-def complete_unpickled(model: nn.Module, build: Callable[[], nn.Module]) -> None:
-    """Give a model that another release pickled the attributes and constant buffers that its layers have gained."""
-    layers = dict(model.named_modules())
-    like = next(model.buffers())
-    with torch.random.fork_rng(devices=[]):
-        fresh = build()
-    for name, new in fresh.named_modules():
-        if isinstance(old := layers.get(name), type(new)):
-            for attribute, value in vars(new).items():
-                vars(old).setdefault(attribute, value)
-            for constant in new._non_persistent_buffers_set - old._buffers.keys():
-                value = new.get_buffer(constant)
-                old.register_buffer(constant, value.to(like if value.is_floating_point() else like.device), False)

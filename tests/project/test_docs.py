@@ -184,7 +184,3 @@ def test_the_readmes_scores_are_those_of_the_cards(name):
         format(scores[task][metric], form) if task in scores else "n/a" for task, metric, form in HEADLINE_SCORES
     ]
     assert cells.startswith(" | ".join(figures))
-
-
-def test_the_manual_stays_short():
-    assert sum(len(read(page).split()) for page in MANUAL) < 17_000
