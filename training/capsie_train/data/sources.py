@@ -9,9 +9,9 @@ import numpy as np
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images import Resize
+from capsie_hub.viewpoints.table import TABLE_NAME
 from capsie_train.data.pack.archive import is_archive
 from capsie_train.data.readers import READERS, find_reader
-from capsie_train.data.readers.table import TABLE_NAME
 from capsie_train.data.views.combine import Joined, subset
 from capsie_train.data.views.view_set import CLUTTERED_SCENES, PROCEDURAL, Scene, Split, Up, ViewSet
 

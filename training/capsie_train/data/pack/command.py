@@ -21,6 +21,7 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.images.folders import SUFFIXES
 from capsie_hub.store.files import locked, refuse_existing
 from capsie_hub.store.spreadsheet import locate, refuse_large_description
+from capsie_hub.viewpoints.table import TABLE_NAME, TABLE_NAMES
 from capsie_train.data.pack.archive import archive_files, is_archive
 from capsie_train.data.pack.encoding import encode
 from capsie_train.data.pack.journal import Journal, Prepared
@@ -28,7 +29,7 @@ from capsie_train.data.pack.pack_index import plan_files, plan_table, write_inde
 from capsie_train.data.pack.packed import FORMAT_VERSION, IMAGES, INDEX, MANIFEST, UNFINISHED
 from capsie_train.data.readers import READERS, find_reader, layout
 from capsie_train.data.readers.folder import object_folders
-from capsie_train.data.readers.table import TABLE_NAME, TABLE_NAMES, Table, table_folder
+from capsie_train.data.readers.table import Table, table_folder
 from capsie_train.data.views.splits import SPLIT_FILES
 
 MAX_SIZE = 4096

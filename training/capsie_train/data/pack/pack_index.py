@@ -15,10 +15,11 @@ from tqdm import tqdm
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images import Resize
 from capsie_hub.store.files import atomic_path, write_text
+from capsie_hub.viewpoints.table import TABLE_NAME, TABLE_NAMES
 from capsie_train.data.pack.journal import FileRecord, Journal
 from capsie_train.data.pack.packed import FORMAT_VERSION, INDEX, MANIFEST, ROW, row_checksum
 from capsie_train.data.readers import layout
-from capsie_train.data.readers.table import TABLE_NAME, TABLE_NAMES, Table, parse_table
+from capsie_train.data.readers.table import Table, parse_table
 from capsie_train.data.stored import Catalogue
 from capsie_train.data.views.latents import rotations_from_latents
 from capsie_train.data.views.splits import SPLIT_FILES

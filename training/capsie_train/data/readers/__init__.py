@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from capsie_hub.images import Resize
+from capsie_hub.viewpoints.table import TABLE_NAME, find_table
 from capsie_train.data.pack.packed import MANIFEST, PackedViews, find_pack
 from capsie_train.data.readers.bop import BopViews, find_bop
 from capsie_train.data.readers.eth80 import find_eth80, read_eth80
 from capsie_train.data.readers.folder import FolderViews, find_layout
 from capsie_train.data.readers.photographs import Photographs
-from capsie_train.data.readers.table import TABLE_NAME, Table, find_table, read_table
+from capsie_train.data.readers.table import Table, read_table
 from capsie_train.data.stored import StoredViews
 
 
