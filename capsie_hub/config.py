@@ -44,7 +44,7 @@ class ModelConfig:
     encoder: str = "resnet18"
     """Any timm network, convolutional or transformer; or sie_resnet18, the one of the paper, SIE and EquiCaps."""
     blocks: tuple[int, ...] = ()
-    """The transformer blocks whose tokens the capsules read, counted from 1. By default they read the last."""
+    """The transformer blocks or CNN stages that the capsules read, counted from 1. By default they read the last."""
     image_size: int = 64
     """Side of the square input. Routing has weights for each position, so a trained model has one size."""
     full_positions: bool = False

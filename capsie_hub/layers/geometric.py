@@ -79,8 +79,10 @@ class GeometricProjector(Projector):
         self.routed_activations = config.routed_activations
         if config.routed_activations:
             self.prior_gain = nn.Parameter(torch.tensor(1.5))
+        self.shared_layers = ("input_norm", "reduce", "position_embedding", "neck", "cells")
         if config.pair_layers:
             self.pairs = PairStage(config.pair_layers, self.places)
+            self.shared_layers += ("pairs",)
         self.train()
 
     def train(self, mode: bool = True) -> "GeometricProjector":

@@ -14,6 +14,7 @@ class Projector(nn.Module):
     """`projector(maps, embedding)` gives the invariant and the equivariant output. Either may be None."""
 
     pose_shape: tuple[int, ...]
+    shared_layers: tuple[str, ...] = ()  # those that do not depend on the number of capsules
     finds_object = False  # whether it has `masks`
 
     def inner_features(self, maps: Tensor, embedding: Tensor, wanted: Collection[str]) -> dict[str, Tensor]:

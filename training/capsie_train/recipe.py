@@ -131,6 +131,10 @@ class Recipe:
     """Train the recipe of this name first, in a subfolder of the run, and start from its encoder."""
     grows_from: str | None = None
     """Start the geometric head from this model's, which may have another image size, other blocks or fewer layers."""
+    teacher: str | None = None
+    """Distil this model (zoo name, folder or Hub id), which needs geometric votes. Views are drawn at its size."""
+    taught_views: int = 1
+    """How many of each object's views the teacher labels. The renderer's geometry labels all, at far less cost."""
     routing_noise: float = 0.0
     """Standard deviation of self-routing's initial routing weights. At 0 all activations start uniform."""
     hypernetwork_scale: float = 1.0
@@ -186,7 +190,7 @@ class Recipe:
     def __post_init__(self) -> None:
         views = 1 if self.method == "supervised-class" else 2
         least: dict[str, float] = {"objects_per_step": 2, "views_per_object": views, "epochs": 1, "steps": 1}
-        least |= {"pool": self.objects_per_step, "pool_uses": 1}
+        least |= {"pool": self.objects_per_step, "pool_uses": 1, "taught_views": 1}
         least |= {"renders_per_object": 1, "fixed_views": self.views_per_object}
         own = vars(self.objective).keys() - vars(Objective()).keys()  # a method's own settings may be negative
         least |= {f"objective.{name}": -math.inf for name in own}
@@ -195,7 +199,7 @@ class Recipe:
                 raise CapsIEError(f"{name} is {value}; it must be at least {least.get(name, 0)}.")
             if value == 0 and name.endswith(("temperature", "sharpening")):
                 raise CapsIEError(f"{name} is 0; a temperature must be above 0.")
-        if self.extra_capsules and self.model.projector != "capsule":
+        if self.extra_capsules and not self.model.has_capsules:
             raise CapsIEError(f"extra_capsules is set, but the projector is {self.model.projector!r}. Leave it out.")
         if self.routing_noise and (self.model.projector, self.model.routing) != ("capsule", "self"):
             raise CapsIEError("routing_noise is set, but the model has no self-routing. Set it to 0.")
@@ -203,6 +207,10 @@ class Recipe:
             raise CapsIEError("mirror is set, but a mirrored object has no frame of its own. Use the camera frame.")
         if self.int8_encoder and not self.freezes_encoder:
             raise CapsIEError("int8_encoder is set, but the encoder trains. Pass --frozen all, or --no-int8-encoder.")
+        if self.teacher is not None and (not self.pool or self.int8_encoder):
+            raise CapsIEError("A teacher labels a pool of pictures, in floats. Set pool, and leave int8_encoder out.")
+        if self.taught_views > self.views_per_object:
+            raise CapsIEError(f"taught_views is {self.taught_views}, which is more than views_per_object. Lower it.")
         if self.pool and self.renders_per_object:
             raise CapsIEError("pool and renders_per_object are two ways to repeat views. Set one of them to None.")
         if self.fixed_views and (self.pool or self.renders_per_object or self.same_rotation):

@@ -99,14 +99,23 @@ def pooled(features: Features, side: int) -> Features:
 
 
 def _joined(maps: list[Tensor]) -> Tensor:
-    return torch.cat([one.permute(0, 2, 3, 1) for one in maps], dim=3).permute(0, 3, 1, 2)  # channels last
+    """On the grid of the middle map. A CNN's coarser stages are enlarged, and its finer ones folded into channels."""
+    side = maps[len(maps) // 2].shape[2]
+
+    def on_grid(one: Tensor) -> Tensor:
+        fold = max(1, round(one.shape[2] / side))
+        if one.shape[2] != fold * side:
+            one = nn.functional.interpolate(one, (fold * side, fold * side), mode="bilinear")
+        return (nn.functional.pixel_unshuffle(one, fold) if fold > 1 else one).permute(0, 2, 3, 1)
+
+    return torch.cat([on_grid(one) for one in maps], dim=3).permute(0, 3, 1, 2)  # channels last
 
 
 def trial_features(encoder: nn.Module, name: str, image_size: int, blocks: Sequence[int]) -> Features:
     """The features of one blank image, which give the sizes of what follows the encoder."""
-    depth = len(getattr(encoder, "blocks", ())) if hasattr(encoder, "cls_token") else 0
+    depth = len(getattr(encoder, "feature_info", ()))
     if blocks and not (hasattr(encoder, "forward_intermediates") and max(blocks) <= depth):
-        raise CapsIEError(f"blocks is {blocks}, but {name!r} has {depth} transformer blocks to read. Leave it out.")
+        raise CapsIEError(f"blocks is {blocks}, but {name!r} has {depth} blocks or stages to read. Leave it out.")
     try:
         with torch.no_grad():
             return encoder_features(encoder.eval(), torch.zeros(1, 3, image_size, image_size), blocks)

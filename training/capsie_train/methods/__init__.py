@@ -8,7 +8,7 @@ from torch import nn
 from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.layers.predictors import Hypernetwork
 from capsie_hub.plugins import Registry
-from capsie_train.methods.base import Method
+from capsie_train.methods.base import Method, share_trunk
 from capsie_train.methods.baselines.equicaps import EquiCaps
 from capsie_train.methods.baselines.equimod import EquiMod
 from capsie_train.methods.baselines.sie import SIE, OnlyEquivariance
@@ -17,6 +17,7 @@ from capsie_train.methods.baselines.supervised import SupervisedClass, Supervise
 from capsie_train.methods.baselines.vicreg import VICReg
 from capsie_train.methods.capsie import CapsIEMethod
 from capsie_train.methods.capsie_contrastive import ContrastiveCapsIE
+from capsie_train.methods.distillation import Distillation
 from capsie_train.methods.geometric import GeometricMethod
 from capsie_train.recipe import ALL_PARTS, Recipe
 
@@ -24,6 +25,7 @@ BUILT_IN: dict[str, type[Method]] = {
     "capsie": CapsIEMethod,
     "capsie-contrastive": ContrastiveCapsIE,
     "geometric": GeometricMethod,
+    "distillation": Distillation,
     "vicreg": VICReg,
     "simclr": SimCLR,
     "simclr-augself": AugSelf,
@@ -43,15 +45,14 @@ def create_method(recipe: Recipe, classes: int) -> Method:
     method = METHODS[recipe.method]
     torch.manual_seed(recipe.seed)
     models = [CapsIE(replace(recipe.model, capsules=n)) for n in (recipe.model.capsules, *recipe.extra_capsules)]
-    encoder = models[0].encoder
+    share_trunk(models)
     for model in models:
-        model.encoder = encoder
         if recipe.routing_noise:
             nn.init.normal_(model.projector.routing.route_weight, std=recipe.routing_noise)
         for hypernetwork in (part for part in model.children() if isinstance(part, Hypernetwork)):
             hypernetwork.weight.data.mul_(recipe.hypernetwork_scale)
     for name in recipe.frozen:
-        _freeze(encoder, name)
+        _freeze(models[0].encoder, name)
     return method(models, recipe, classes)
 
 

@@ -32,6 +32,7 @@ class Method(nn.Module, ABC):
     predictors: tuple[str, ...] = ("hypernetwork", "wigner")
     transformations: tuple[str, ...] = ("rotation",)
     takes_extra_capsules = True
+    takes_teacher = False
     reads_embedding = True  # otherwise the encoder's blocks after those that the projector reads are not run
     terms_read_embedding = True  # otherwise the same holds for a model with a `map_size`, whose projector does not
 
@@ -47,6 +48,8 @@ class Method(nn.Module, ABC):
             raise CapsIEError(f"The method {recipe.method!r} cannot learn from {config.transformation}. Use rotation.")
         if len(models) > 1 and not self.takes_extra_capsules:
             raise CapsIEError(f"The method {recipe.method!r} trains one model. Leave extra_capsules out.")
+        if self.takes_teacher != (recipe.teacher is not None):
+            raise CapsIEError("The method 'distillation', and no other, learns from a --teacher. Give both or neither.")
         self.models = cast(Sequence[CapsIE], nn.ModuleList(models))  # they all share one encoder
         self.recipe = recipe
         if config.map_size and not self.terms_read_embedding:
@@ -101,5 +104,19 @@ class Method(nn.Module, ABC):
             suffix = "" if model is first else f"-{model.config.capsules}"
             outputs = Encoding._make([embedding, *map(whole, projected)])
             terms |= {name + suffix: term for name, term in (self.terms(model, outputs, batch) | inner_terms).items()}
-        loss = torch.stack([weight * value for weight, value in terms.values()]).sum() / len(self.models)
-        return loss, {"loss": loss.detach()} | {name: value.detach() for name, (_, value) in terms.items()}
+        return total_loss(terms, len(self.models))
+
+
+def total_loss(terms: Terms, models: int = 1) -> tuple[Tensor, dict[str, Tensor]]:
+    """The weighted sum for each model, and all the values as detached metrics."""
+    loss = torch.stack([weight * value for weight, value in terms.values()]).sum() / models
+    return loss, {"loss": loss.detach()} | {name: value.detach() for name, (_, value) in terms.items()}
+
+
+def share_trunk(models: Sequence[CapsIE]) -> None:
+    """Give all the models the first one's encoder and, with geometric votes, all that comes before the routing."""
+    first, *others = models
+    for model in others:
+        model.encoder = first.encoder
+        for name in first.projector.shared_layers:
+            setattr(model.projector, name, getattr(first.projector, name))

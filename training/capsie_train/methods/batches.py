@@ -12,6 +12,7 @@ from capsie_train.data.loading import read_ahead
 from capsie_train.data.views.view_set import NORMAL, POSITION, Views, ViewSet
 from capsie_train.distributed import gather
 from capsie_train.recipe import Recipe
+from capsie_train.render.cluttered.photographs import PhotographPool
 
 Sample = dict[str, Tensor]  # some views of one object, by the names of Batch's fields; each has a row for each view
 
@@ -31,6 +32,10 @@ class Batch(NamedTuple):
     geometry: Tensor | None = None  # (objects, views, cells, 10): `Views.geometry`, averaged over each cell
     maps: Tensor | None = None  # (objects, views, height, width, channels): a frozen encoder's features
     embedding: Tensor | None = None  # (objects, views, D), with those
+    # With a teacher, `images` holds photographs after each object's views, and these describe the last few pictures.
+    teacher_cells: Tensor | None = None  # (objects, pictures, rows, columns, 7 + 48): geometry and descriptors
+    teacher_embedding: Tensor | None = None  # (objects, pictures, D)
+    step: int = 0
 
     def to(self, device: torch.device) -> "Batch":
         return Batch._make(v.to(device, non_blocking=True) if isinstance(v, Tensor) else v for v in self)
@@ -56,9 +61,18 @@ class StepBatches:
     """Walks through one shuffle of the objects after another, so that no step is short.
 
     With `grid`, the rows and columns of a projector's cells, batches hold the renderer's geometry.
+    `photographs` are those from which a teacher teaches, each folder as often as any other.
     """
 
-    def __init__(self, views: ViewSet, recipe: Recipe, slots: range, grid: tuple[int, int] | None = None) -> None:
+    def __init__(
+        self,
+        views: ViewSet,
+        recipe: Recipe,
+        slots: range,
+        grid: tuple[int, int] | None = None,
+        photographs: Sequence[PhotographPool] = (),
+    ) -> None:
+        self.photographs = photographs
         self.views = views
         self.recipe = recipe
         self.slots = slots
@@ -83,12 +97,16 @@ class StepBatches:
             if is_fresh and turns.start > 0:
                 yield self._slot(step, slot, turns.start - 1)
 
+    def draws_afresh(self, index: int) -> bool:
+        """Whether each sample of the object is new. With a teacher, stored views are picked and labelled anew."""
+        return self.recipe.teacher is not None or self.views.draws_afresh(index)
+
     def _slot(self, step: int, slot: int, turn: int) -> Slot:
         """The object that the walk gives a slot on its turn of this number."""
         recipe = self.recipe
         epoch, place = divmod(turn * recipe.objects_per_step + slot, len(self.views))
         index = int(_shuffle(recipe.seed, epoch, len(self.views))[place])
-        if (recipe.renders_per_object or recipe.pool) and self.views.draws_afresh(index):
+        if (recipe.renders_per_object or recipe.pool) and self.draws_afresh(index):
             render = epoch % recipe.renders_per_object if recipe.renders_per_object else epoch
             return Slot(index, render, np.random.default_rng([recipe.seed, 2, index, render]))
         return Slot(index, None, np.random.default_rng([recipe.seed, 1, step, slot]))
@@ -106,7 +124,12 @@ class StepBatches:
     def sample(self, slot: Slot) -> Sample:
         recipe = self.recipe
         views = self.views.sample(slot.index, recipe.views_per_object, slot.rng, same_rotation=recipe.same_rotation)
-        return self.as_sample(views, mirror=self.is_mirrored(slot))
+        sample = self.as_sample(views, mirror=self.is_mirrored(slot))
+        if self.photographs:
+            folder = self.photographs[slot.rng.integers(len(self.photographs))]
+            photograph = folder.crop(views.images.shape[1], slot.rng, least=0.55, upright=0.9)
+            sample["images"] = torch.cat([sample["images"], torch.from_numpy(np.array(photograph))[None]])
+        return sample
 
     def is_mirrored(self, slot: Slot) -> bool:
         return self.recipe.mirror and slot.rng.random() < 0.5
@@ -147,6 +170,9 @@ class StepBatches:
             geometry=stacked("geometry"),
             maps=stacked("maps"),
             embedding=stacked("embedding"),
+            teacher_cells=stacked("teacher_cells"),
+            teacher_embedding=stacked("teacher_embedding"),
+            step=step,
         )
 
 

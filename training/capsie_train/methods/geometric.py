@@ -1,4 +1,4 @@
-"""The objective of the geometric projector: the fast objective's pose terms, and the renderer's word on each part.
+"""The objective of the geometric projector: the fast pose terms, and per-cell mask, position and normal losses.
 
 Data without geometry, such as photographs or 3DIEBench, trains it from the rotations alone.
 """
@@ -53,13 +53,7 @@ class GeometricMethod(AllPairsMethod):
         parts = model.projector.parts(maps)
         activations, poses = model.projector.route(parts)
         with no_autocast(model.device):
-            terms = self._part_terms(parts, batch) if self.recipe.scene in CLUTTERED_SCENES else {}
-            if model.config.pair_layers:
-                errors = pair_errors(model, parts.packed(), activations, poses, batch)
-                terms |= {
-                    name: (PAIR_WEIGHT, batch.gather(error).mean())
-                    for name, error in zip(PAIR_TERMS, errors, strict=True)
-                }
+            terms = self.part_terms(parts, batch) | self.pair_terms(model, parts, activations, poses, batch)
         return (activations, poses), terms
 
     def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
@@ -68,7 +62,15 @@ class GeometricMethod(AllPairsMethod):
         identity = losses.identity_contrast(deviations, self.scenes(batch), weights.temperature)
         return {"identity": (weights.identity, identity), **self.pose_terms(model, outputs.poses, batch)}
 
-    def _part_terms(self, parts: Parts, batch: Batch) -> Terms:
+    def pair_terms(self, model: CapsIE, parts: Parts, activations: Tensor, poses: Tensor, batch: Batch) -> Terms:
+        if not model.config.pair_layers:
+            return {}
+        errors = pair_errors(model, parts.packed(), activations, poses, batch)
+        return {name: (PAIR_WEIGHT, batch.gather(error).mean()) for name, error in zip(PAIR_TERMS, errors, strict=True)}
+
+    def part_terms(self, parts: Parts, batch: Batch) -> Terms:
+        if self.recipe.scene not in CLUTTERED_SCENES:
+            return {}
         weights = self.objective
         parts = Parts._make(values.unflatten(0, batch.rotations.shape[:2]) for values in parts)
         geometry = batch.geometry
@@ -76,17 +78,24 @@ class GeometricMethod(AllPairsMethod):
             geometry = parts.foreground.new_zeros(*parts.foreground.shape, GEOMETRY_CHANNELS)
         geometry = geometry.to(parts.foreground.dtype)
         mask = geometry[..., MASK]
-        truth = geometry / mask.clamp_min(1e-3).unsqueeze(3)  # the mean over the part of the cell that is object
-        errors = {
-            "mask": (weights.mask, part_losses.mask_error(parts.foreground, mask)),
-            "position": (weights.position, part_losses.position_error(parts.positions - truth[..., POSITION], mask)),
-            "normal": (weights.normal, part_losses.vector_error(parts.normals - truth[..., NORMAL], mask)),
-            "correspondence": (
-                weights.correspondence,
-                part_losses.correspondence_error(
-                    parts.descriptors, truth[..., POINT], mask, weights.correspondence_temperature
-                ),
-            ),
-        }
+        points = _on_object(geometry, POINT)
+        matching = part_losses.correspondence_error(parts.descriptors, points, mask, weights.correspondence_temperature)
+        errors = self.geometry_errors(parts, geometry) | {"correspondence": (weights.correspondence, matching)}
         is_known = mask.flatten(1).any(1)
         return {name: (weight, batch.gather(error * is_known).mean()) for name, (weight, error) in errors.items()}
+
+    def geometry_errors(self, parts: Parts, geometry: Tensor) -> Terms:
+        """Both are (objects, views, cells, ...), and the errors are (objects,)."""
+        weights = self.objective
+        mask = geometry[..., MASK]
+        positions, normals = (_on_object(geometry, channels) for channels in (POSITION, NORMAL))
+        return {
+            "mask": (weights.mask, part_losses.mask_error(parts.foreground, mask)),
+            "position": (weights.position, part_losses.position_error(parts.positions - positions, mask)),
+            "normal": (weights.normal, part_losses.vector_error(parts.normals - normals, mask)),
+        }
+
+
+def _on_object(geometry: Tensor, channels: slice) -> Tensor:
+    """Each cell's mean over the part of it that shows the object."""
+    return geometry[..., channels] / geometry[..., MASK, None].clamp_min(1e-3)

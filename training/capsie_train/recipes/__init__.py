@@ -5,6 +5,7 @@ from dataclasses import replace
 from capsie_hub.config import PAPER_MODEL, ModelConfig
 from capsie_hub.plugins import Registry
 from capsie_train.methods.capsie_contrastive import ContrastiveCapsIE
+from capsie_train.methods.distillation import Distillation
 from capsie_train.methods.geometric import GeometricMethod
 from capsie_train.recipe import Recipe
 from capsie_train.recipes.baselines import BASELINES, PAPER
@@ -124,6 +125,37 @@ DINO_224 = replace(
     warmup=0.01,
 )
 
+DISTIL = Recipe(
+    method="distillation",
+    model=ModelConfig(
+        blocks=(3, 4, 5),
+        image_size=128,
+        projector="geometric",
+        projector_width=256,
+        neck_layers=4,
+        routed_activations=True,
+        pair_layers=3,
+        capsules=16,
+    ),
+    objective=Distillation.default_objective(),
+    extra_capsules=(32, 64),
+    encoder_weights="a1_in1k",
+    teacher="capsie-dino-224",
+    frozen=("conv1", "bn1", "layer1"),
+    scene="handheld-mixed",
+    mirror=True,
+    objects_per_step=8,
+    views_per_object=4,
+    pool=1024,
+    steps=2800,
+    optimizer="muon",
+    learning_rate=2e-3,
+    encoder_rate=0.7,
+    weight_decay=0.05,
+    schedule="plateau",
+    warmup=0.015,
+)
+
 BUILT_IN = {
     "quick": replace(
         FAST,
@@ -140,6 +172,7 @@ BUILT_IN = {
     "zoo-long": ZOO_LONG,
     "dino": DINO,
     "dino-224": DINO_224,
+    "distil": DISTIL,
     "finetune-dino": replace(
         DINO, encoder_weights=None, steps=300, learning_rate=1e-3, renders_per_object=None, int8_encoder=False
     ),

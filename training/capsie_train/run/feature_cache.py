@@ -87,6 +87,8 @@ class CacheReader:
 
 
 class CachedBatches:
+    encoded = "maps"  # what a sample holds once `_encode` has seen it
+
     def __init__(self, batches: StepBatches, method: Method, gigabytes: float) -> None:
         self.batches = batches
         self.method = method
@@ -122,16 +124,17 @@ class CachedBatches:
                 if slot.render is not None:
                     self.reader.path(slot).unlink(missing_ok=True)
             batch = self.batches.join(samples, step).to(device)
-            assert batch.maps is not None
-            scales = torch.stack([sample["scales"] for sample in samples]).to(device)
-            yield batch._replace(maps=batch.maps.float().mul_(scales))
+            if batch.maps is not None:
+                scales = torch.stack([sample["scales"] for sample in samples]).to(device)
+                batch = batch._replace(maps=batch.maps.float().mul_(scales))
+            yield batch
 
     def with_features(self, fetched: Fetched) -> Sample:
         sample, path, rows = fetched
         if path is not None and (cached := _read(path)):  # made while this one waited its turn
             return self.with_features(Fetched(cached, None, rows))
-        if "maps" not in sample:
-            sample = sample | self._encode(sample["images"]) | {"images": sample["images"][:, :0, :0]}
+        if self.encoded not in sample:
+            sample = sample | self._encode(sample["images"])
         if path is not None and self.can_write:
             try:
                 _write(path, sample)
@@ -151,22 +154,25 @@ class CachedBatches:
         maps = torch.cat([part.maps for part in parts]).float().permute(0, 2, 3, 1)
         scales = maps.abs().amax((1, 2), keepdim=True).clamp_min(1e-12) / 127  # for each view and channel
         return {
+            "images": images[:, :0, :0],
             "maps": (maps / scales).round().to("cpu", torch.int8),
             "scales": scales.cpu(),
             "embedding": torch.cat([part.embedding for part in parts]).float().cpu(),
         }
 
+    def _view_bytes(self) -> int:
+        return self.model.map_shape.numel() + 4 * (self.model.map_shape[0] + self.model.embedding_size + 16)
+
     def _within(self, bound: float) -> tuple[set[tuple[int, int]], int]:
         """The files that fit in `bound` bytes, earlier renders first, and their size."""
         views, recipe, grid = self.batches.views, self.batches.recipe, self.batches.grid
-        view_bytes = self.model.map_shape.numel() + 4 * (self.model.map_shape[0] + self.model.embedding_size + 16)
-        view_bytes += 2 * GEOMETRY_CHANNELS * grid[0] * grid[1] if grid else 0
+        view_bytes = self._view_bytes() + (2 * GEOMETRY_CHANNELS * grid[0] * grid[1] if grid else 0)
         files = set()
         total = 0
         pooled = (recipe.pool or 0) / len(views)  # the renders of each object that the pool holds, on average
         for render in range(recipe.renders_per_object or 1):
             for index in range(len(views)):
-                if views.draws_afresh(index):
+                if self.batches.draws_afresh(index):
                     count = recipe.views_per_object * (1 if recipe.renders_per_object else pooled)
                 else:
                     count = 0 if render else int(views.view_counts[index]) * (1 + recipe.mirror)
@@ -178,7 +184,7 @@ class CachedBatches:
     def _key(self) -> str:
         """What decides the files' contents. Runs that differ in their heads, losses or length share them."""
         recipe, config, views = self.batches.recipe, self.model.config, self.batches.views
-        seed = recipe.seed if any(map(views.draws_afresh, range(len(views)))) else None  # it only picks stored views
+        seed = recipe.seed if any(map(self.batches.draws_afresh, range(len(views)))) else None
         return fingerprint_of(
             CACHE_VERSION,
             weights_key(self.model.encoder),

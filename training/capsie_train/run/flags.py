@@ -139,8 +139,10 @@ def _unused_in_schedule(recipe: Recipe, options: RunOptions, objects: int) -> Un
 def _unused_in_encoder(recipe: Recipe, device: torch.device) -> Unused:
     if recipe.freezes_encoder:
         yield "encoder_rate", "the whole encoder is frozen"
-    else:
-        yield "cache_gigabytes", "features are cached only with --frozen all"
+    elif recipe.teacher is None:
+        yield "cache_gigabytes", "features are cached only with --frozen all or a --teacher"
+    if recipe.teacher is None:
+        yield "taught_views", "the run has no --teacher"
     if recipe.precision == "fast" and recipe.compute_dtype(device) == torch.float32:
         yield "precision", "this hardware has no fast bf16 or fp16 for pictures of this size"
     if recipe.int8_encoder and not runs_int8(device):

@@ -59,6 +59,8 @@ def check_resumable(folder: Path, state: dict[str, Any], recipe: Recipe, inputs:
     for flag, key in fingerprints.items():
         if state["inputs"][key] != inputs[key]:
             differences.append(f"{flag} has other content (it was {state['inputs'][flag[2:]]})")
+    if state["inputs"].get("teaching_fingerprint") != inputs.get("teaching_fingerprint"):
+        differences.append("the --teacher or its --photographs have other content")
     if differences:
         raise CapsIEError(
             f"{folder} holds another run: {'; '.join(differences)}. Repeat its settings to resume it, or choose "

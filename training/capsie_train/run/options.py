@@ -31,6 +31,8 @@ class RunOptions:
     """Keep the data's validation objects out of training, and score on them. Without it, every object is trained on."""
     backgrounds: Path | None = None
     """A folder of varied photographs, which the cluttered scene uses as backgrounds and as print on the objects."""
+    photographs: tuple[Path, ...] = ()
+    """Folders of photographs without poses, which a teacher labels. One of them joins each object's views."""
     init: str | None = None
     """Continue from this model (zoo name, folder or Hub id), whose config replaces the recipe's."""
     device: str = "auto"
@@ -40,7 +42,7 @@ class RunOptions:
     compile: bool = False
     """Run the encoder through torch.compile."""
     cache_gigabytes: float = 40.0
-    """The most disk space for a frozen encoder's features. Those that do not fit are computed again at each use."""
+    """The most disk space for a frozen encoder's features or a teacher's labels. The rest are computed at each use."""
     save_minutes: float = 5.0
     """Minutes between checkpoints."""
     evaluate_every: int | None = None

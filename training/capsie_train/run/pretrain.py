@@ -18,15 +18,18 @@ from capsie_hub.store.checkpoint import stored_config
 from capsie_hub.store.files import write_text
 from capsie_hub.store.registry import find_model
 from capsie_train.data.sources import EmptySplit, open_views, subset
+from capsie_train.data.views.fingerprints import fingerprint_of
 from capsie_train.data.views.splits import MESH_READING
 from capsie_train.data.views.view_set import Split, ViewSet
 from capsie_train.distributed import World, join_world
+from capsie_train.evaluation.cache import weights_key
 from capsie_train.evaluation.monitor import Monitor
 from capsie_train.methods import create_method
 from capsie_train.methods.batches import StepBatches
 from capsie_train.recipe import Recipe
 from capsie_train.recipes import first_stage
 from capsie_train.recipes.corrections import TIMM_RESNET, as_begun, with_timm_resnet
+from capsie_train.render.cluttered.photographs import PhotographPool
 from capsie_train.run.feature_cache import CachedBatches
 from capsie_train.run.flags import review_flags
 from capsie_train.run.folder import RECIPE_NAME, check_resumable, claim
@@ -36,6 +39,7 @@ from capsie_train.run.loop import run_loop
 from capsie_train.run.options import RunOptions
 from capsie_train.run.results import finish, validate
 from capsie_train.run.state import STATE_NAME, read_state, write_state
+from capsie_train.run.teacher import TaughtBatches
 from capsie_train.run.trainer import Trainer
 
 STOPPED_STATUS = 75  # EX_TEMPFAIL: the state is saved, and the same command goes on
@@ -70,9 +74,15 @@ def _run(recipe: Recipe, options: RunOptions, world: World, second_stage: Recipe
             if state is not None and state["step"] < state["steps"]:
                 _allow_other_precision(state["recipe"], recipe, world)
             recipe = _settle(recipe, options, initial, state, world)
-            opened = _open_split(recipe, options, "train" if options.hold_out else "all")
+            teacher = CapsIE.from_pretrained(recipe.teacher) if recipe.teacher else None
+            split: Split = "train" if options.hold_out else "all"
+            opened = _open_split(recipe, options, split, teacher)
+            photographs = _open_photographs(recipe, options)
             views = subset(opened, range(len(opened)), recipe.fixed_views) if recipe.fixed_views else opened
             inputs = _identify_inputs(options, views)
+            if teacher is not None:
+                taught_from = [weights_key(teacher), *(folder.fingerprint for folder in photographs)]
+                inputs["teaching_fingerprint"] = fingerprint_of(*taught_from)
             if state is not None:
                 if state["inputs"]["data_fingerprint"] == views.sampled_fingerprint:
                     state["inputs"]["data_fingerprint"] = views.fingerprint
@@ -81,18 +91,20 @@ def _run(recipe: Recipe, options: RunOptions, world: World, second_stage: Recipe
             if world.is_first:
                 review_flags(second_stage or recipe, options, opened, world.device)
             if state is None:
-                _load_starting_weights(method.models[0], recipe, initial, options.out)
+                _load_starting_weights(method.models[0], recipe, initial, teacher, options.out)
             validates = world.is_first and options.evaluate_objects > 0
-            monitor = _create_monitor(recipe, options, views) if validates else None
+            scored = _open_split(recipe, options, split) if teacher and validates else views
+            monitor = _create_monitor(recipe, options, scored) if validates else None
 
-        batches = StepBatches(views, recipe, world.share(recipe.objects_per_step), method.grid)
+        batches = StepBatches(views, recipe, world.share(recipe.objects_per_step), method.grid, photographs)
         batches.steps = _planned_steps(recipe, state, inputs)
         trainer = Trainer(method, world, batches.steps, compiled=options.compile)
         earlier_seconds = 0.0 if state is None else _resume(trainer, state, inputs)
+        source = _with_cache(batches, trainer, options, teacher)
         del state, initial  # each holds a second copy of the weights
 
         with closing(_open_log(trainer, inputs, options)) if world.is_first else nullcontext() as log:
-            signalled = _train(trainer, batches, monitor, log, inputs, earlier_seconds, options)
+            signalled = _train(trainer, source, monitor, log, inputs, earlier_seconds, options)
             world.barrier()  # a launcher kills the other ranks when one exits, so none may leave before the save
             if log is not None:
                 finish(trainer, monitor, log, options.out)
@@ -162,11 +174,11 @@ def _run_first_stage(recipe: Recipe, name: str, options: RunOptions, world: Worl
         raise CapsIEError(f"{error} {own_settings}") from None
 
 
-def _open_split(recipe: Recipe, options: RunOptions, split: Split) -> ViewSet:
+def _open_split(recipe: Recipe, options: RunOptions, split: Split, teacher: CapsIE | None = None) -> ViewSet:
     return open_views(
         options.data,
         split,
-        image_size=recipe.model.image_size,
+        image_size=(teacher.config if teacher else recipe.model).image_size,
         resize=recipe.model.resize,
         scene=recipe.scene,
         classes=recipe.classes,
@@ -174,6 +186,14 @@ def _open_split(recipe: Recipe, options: RunOptions, split: Split) -> ViewSet:
         backgrounds=options.backgrounds,
         up=options.up,
     )
+
+
+def _open_photographs(recipe: Recipe, options: RunOptions) -> list[PhotographPool]:
+    if options.photographs and recipe.teacher is None:
+        raise CapsIEError(
+            "--photographs have no poses, so they need a --teacher. Use the recipe distil, or leave them out."
+        )
+    return [PhotographPool(folder, "train" if options.hold_out else "all") for folder in options.photographs]
 
 
 def _identify_inputs(options: RunOptions, views: ViewSet) -> dict[str, Any]:
@@ -196,7 +216,9 @@ def _planned_steps(recipe: Recipe, state: dict[str, Any] | None, inputs: dict[st
     return inputs["steps"]
 
 
-def _load_starting_weights(model: CapsIE, recipe: Recipe, initial: CapsIE | None, out: Path) -> None:
+def _load_starting_weights(
+    model: CapsIE, recipe: Recipe, initial: CapsIE | None, teacher: CapsIE | None, out: Path
+) -> None:
     """A new run starts from a whole model, from its first stage's encoder, or from timm's. Otherwise it is random."""
     if initial is not None:
         model.load_state_dict(initial.state_dict())
@@ -205,6 +227,8 @@ def _load_starting_weights(model: CapsIE, recipe: Recipe, initial: CapsIE | None
     elif recipe.encoder_weights:
         weights = pretrained_encoder_weights(model.config.encoder, recipe.encoder_weights, model.config.encoder_size)
         model.encoder.load_state_dict(weights)
+    if teacher is not None and initial is None and teacher.config.pair_layers == model.config.pair_layers > 0:
+        model.projector.pairs.load_state_dict(teacher.projector.pairs.state_dict())
     if recipe.grows_from:
         grow_head(model, CapsIE.from_pretrained(recipe.grows_from))
 
@@ -231,7 +255,7 @@ def _open_log(trainer: Trainer, inputs: dict[str, Any], options: RunOptions) -> 
 
 def _train(
     trainer: Trainer,
-    batches: StepBatches,
+    batches: StepBatches | CachedBatches,
     monitor: Monitor | None,
     log: RunLog | None,
     inputs: dict[str, Any],
@@ -250,10 +274,9 @@ def _train(
 
     if monitor is not None and options.init and trainer.step == 0:  # on the final score's objects, so the two compare
         validate(monitor, trainer.method.models[0], log, 0, final=True)
-    source = _with_feature_cache(batches, trainer, options) if trainer.recipe.freezes_encoder else batches
     return run_loop(
         trainer,
-        source.load(trainer.step, workers=_workers(options, trainer.world), device=trainer.world.device),
+        batches.load(trainer.step, workers=_workers(options, trainer.world), device=trainer.world.device),
         log,
         save=save,
         save_seconds=60 * options.save_minutes,
@@ -262,8 +285,16 @@ def _train(
     )
 
 
-def _with_feature_cache(batches: StepBatches, trainer: Trainer, options: RunOptions) -> CachedBatches:
-    cached = CachedBatches(batches, trainer.method, options.cache_gigabytes)
+def _with_cache(
+    batches: StepBatches, trainer: Trainer, options: RunOptions, teacher: CapsIE | None
+) -> StepBatches | CachedBatches:
+    cached: CachedBatches
+    if teacher is not None:
+        cached = TaughtBatches(batches, trainer.method, options.cache_gigabytes, teacher)
+    elif trainer.recipe.freezes_encoder:
+        cached = CachedBatches(batches, trainer.method, options.cache_gigabytes)
+    else:
+        return batches
     if trainer.world.is_first and cached.bytes:
         cached.check_space()
         tqdm.write(f"The encoder's features take up to {cached.bytes / 1e9:.1f} GB in {cached.reader.folder}")

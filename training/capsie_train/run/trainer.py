@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from capsie_train.distributed import GlobalBatchNorm, World
 from capsie_train.methods import Method
+from capsie_train.methods.base import share_trunk
 from capsie_train.methods.batches import Batch
 from capsie_train.run.bad_steps import BadSteps
 from capsie_train.run.muon import MuonAndAdam
@@ -20,12 +21,10 @@ from capsie_train.run.state import STORED_MODELS
 
 def synchronize_batch_norms(method: Method) -> None:
     """The shared encoder is converted once: a second pass would drop the activations that timm fuses into its norms."""
-    first, *others = method.models
-    for model in others:
+    for model in method.models[1:]:
         model.encoder = nn.Identity()
     convert_sync_batchnorm(method)
-    for model in others:
-        model.encoder = first.encoder
+    share_trunk(method.models)
 
 
 class Trainer:

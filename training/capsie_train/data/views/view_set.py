@@ -11,8 +11,9 @@ import numpy as np
 from capsie_hub.errors import CapsIEError
 
 Split = Literal["train", "val", "all"]
-Scene = Literal["3diebench", "random", "mixed", "cluttered", "handheld"]  # where meshes are drawn
-CLUTTERED_SCENES = ("cluttered", "handheld")  # among photographs and other objects; their samples have geometry
+Scene = Literal["3diebench", "random", "mixed", "cluttered", "handheld", "handheld-mixed"]  # where meshes are drawn
+# Among photographs and other objects; their samples have geometry.
+CLUTTERED_SCENES = ("cluttered", "handheld", "handheld-mixed")
 Up = Literal["x", "y", "z", "-x", "-y", "-z"]  # the axis that points up in mesh files
 
 PROCEDURAL = BUILTIN, SHAPES = ("builtin", "builtin-shapes")  # the words that name sources of generated meshes

@@ -35,15 +35,18 @@ class PhotographPool:
         self.sampled_fingerprint = digest.hexdigest()
         self.fingerprint = digest_of_files(self.files) if self.files else self.sampled_fingerprint
 
-    def crop(self, side: int, rng: np.random.Generator) -> Image.Image:
-        """A random square of a random picture, turned or mirrored. Without photographs, a drawn pattern stands in."""
+    def crop(self, side: int, rng: np.random.Generator, *, least: float = 0.22, upright: float = 0.4) -> Image.Image:
+        """A random square of at least that share of a random picture's side, turned or mirrored unless upright.
+
+        Without photographs, a drawn pattern stands in.
+        """
         if not self.files:
             return Image.fromarray((255 * random_background(rng, side).clip(0, 1)).astype(np.uint8))
         picture = _decoded(self.files[rng.integers(len(self.files))])
-        extent = min(picture.size) * math.exp(rng.uniform(math.log(0.22), 0))
+        extent = min(picture.size) * math.exp(rng.uniform(math.log(least), 0))
         left, top = (rng.uniform(0, length - extent) for length in picture.size)
         square = picture.resize((side, side), Image.Resampling.BILINEAR, (left, top, left + extent, top + extent))
-        return square if rng.random() < 0.4 else square.transpose(Image.Transpose(int(rng.integers(7))))
+        return square if rng.random() < upright else square.transpose(Image.Transpose(int(rng.integers(7))))
 
 
 @functools.lru_cache(maxsize=1024)

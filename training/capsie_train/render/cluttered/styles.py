@@ -1,4 +1,4 @@
-"""How the two cluttered scenes differ."""
+"""How the cluttered scenes differ."""
 
 from typing import NamedTuple
 
@@ -43,3 +43,4 @@ STYLES = {
         missed=0.025,
     ),
 }
+STYLES["handheld-mixed"] = STYLES["handheld"]._replace(studio=0.28)

@@ -1,0 +1,52 @@
+"""Batches whose pictures a teacher has labelled. The pool keeps the labels on disk, with their pictures."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from capsie_hub import CapsIE
+from capsie_hub.layers.geometric import DESCRIPTOR_SIZE
+from capsie_hub.layers.precision import autocast, compute_dtype
+from capsie_train.data.views.fingerprints import fingerprint_of
+from capsie_train.data.views.view_set import NORMAL
+from capsie_train.evaluation.cache import weights_key
+from capsie_train.methods import Method
+from capsie_train.methods.batches import Sample, StepBatches
+from capsie_train.run.feature_cache import CachedBatches
+
+
+class TaughtBatches(CachedBatches):
+    encoded = "teacher_cells"
+
+    def __init__(self, batches: StepBatches, method: Method, gigabytes: float, teacher: CapsIE) -> None:
+        self.teacher = teacher.to(method.models[0].device)
+        self.taught = method.recipe.taught_views + bool(batches.photographs)
+        super().__init__(batches, method, gigabytes)
+
+    @property
+    def model(self) -> CapsIE:
+        return self.teacher
+
+    @torch.no_grad()
+    def _encode(self, images: Tensor) -> Sample:
+        teacher = self.teacher
+        with autocast(teacher.device, compute_dtype(teacher.device, self.method.recipe.precision)):
+            features = teacher.features(teacher.normalize(images[-self.taught :]))
+            parts = teacher.projector.parts(features.maps)
+        mask = parts.foreground.sigmoid().unsqueeze(2)
+        cells = torch.cat([mask, mask * parts.positions, mask * parts.normals, parts.descriptors], dim=2)
+        return {
+            "teacher_cells": cells.unflatten(1, teacher.projector.grid).to("cpu", torch.float16),
+            "teacher_embedding": features.embedding.float().cpu(),
+        }
+
+    def _view_bytes(self) -> int:
+        labels = 2 * math.prod(self.teacher.projector.grid) * (NORMAL.stop + DESCRIPTOR_SIZE)
+        views = self.method.recipe.views_per_object
+        pictures = views + bool(self.batches.photographs)
+        return (pictures * 3 * self.teacher.config.image_size**2 + self.taught * labels) // views
+
+    def _key(self) -> str:
+        folders = [folder.fingerprint for folder in self.batches.photographs]
+        return fingerprint_of(super()._key(), weights_key(self.teacher), self.taught, folders)
