@@ -145,8 +145,18 @@ def _affine_fit(vectors: Tensor, shifts: Tensor, weights: Tensor) -> tuple[Tenso
     inputs = torch.cat([vectors[:, :, 0, :2], vectors[:, :, 1, 2:], torch.ones_like(weights)], dim=2)
     weighted = (inputs * _shares(weights)).mT
     ridge = 0.01 * torch.eye(4, dtype=inputs.dtype, device=inputs.device)
-    coefficients = torch.linalg.solve_ex(weighted @ inputs + ridge, weighted @ shifts).result
+    coefficients = _solve_positive_definite(weighted @ inputs + ridge, weighted @ shifts)
     return coefficients.flatten(1), shifts - inputs @ coefficients
+
+
+def _solve_positive_definite(matrices: Tensor, targets: Tensor) -> Tensor:
+    """Gauss-Jordan elimination, which needs no pivoting here. MPS in torch 2.6 has no solver, nor has ONNX."""
+    size = matrices.shape[1]
+    rows = torch.cat([matrices, targets], dim=2)
+    for index, unit in enumerate(torch.eye(size, dtype=rows.dtype, device=rows.device)):
+        pivot_row = rows[:, index] / rows[:, index, index, None]
+        rows = rows - (rows[:, :, index] - unit).unsqueeze(2) * pivot_row.unsqueeze(1)
+    return rows[:, :, size:]
 
 
 def _clarity(seen: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch.nn.functional import interpolate, normalize
 
 from capsie_hub import CapsIE, CapsIEError
+from capsie_hub.layers import pairs
 from capsie_hub.layers.pairs import PairStage
 from capsie_hub.rotations import angle_between, inverse, multiply, relative, to_matrix
 from capsie_hub.samples import load_samples
@@ -155,3 +156,11 @@ def test_the_shipped_head_turns_near_views_of_an_unseen_chair(shipped):
 def test_the_shipped_head_doubts_noise(shipped):
     noise = np.random.default_rng(0).integers(256, size=(2, 224, 224, 3), dtype=np.uint8)
     assert shipped.relative_rotation(noise[0], noise[1], modes=1).uncertainty > 45
+
+
+def test_the_stages_solver_agrees_with_torchs():
+    torch.manual_seed(0)
+    inputs, targets = torch.randn(50, 3, 4), torch.randn(50, 4, 2)
+    matrices = inputs.mT @ inputs + 0.01 * torch.eye(4)  # singular but for the ridge
+    found, expected = (solve(matrices, targets) for solve in (pairs._solve_positive_definite, torch.linalg.solve))
+    assert (found - expected).norm() < 1e-3 * expected.norm()
