@@ -134,19 +134,18 @@ def test_a_released_comparison_keeps_one_encoder(began_with, expected, tmp_path,
     assert [message.partition(":")[0] for message in caplog.messages] == ["--capsules has no effect"]
 
 
-@pytest.mark.parametrize("more", [[], ["--overwrite"]])
-def test_a_released_render_goes_on_with_its_own_translations(more, tmp_path, caplog):
-    def picture(folder):
-        return np.asarray(Image.open(tmp_path / folder / "unlabelled/wedge/image_1.jpg"), int)
+def test_translations_along_the_worlds_axes_are_never_mixed_with_todays(tmp_path, capsys):
+    def picture():
+        return np.asarray(Image.open(tmp_path / "rendered/unlabelled/wedge/image_1.jpg"), int)
 
     unpack("translated-render-v1", tmp_path)
-    before = picture("rendered")
-    (tmp_path / "rendered/unlabelled/wedge/image_1.jpg").unlink()
-    for folder in ("rendered", "rendered", "new", "new"):
-        caplog.clear()
-        render(tmp_path / "wedge.obj", tmp_path / folder, "--translation", *more)
-        assert ("world's axes" in caplog.text) == (folder == "rendered")
-    assert np.abs(picture("rendered") - before).mean() < 0.1 < np.abs(picture("new") - before).mean()
+    before = picture()
+    assert open_views([tmp_path / "rendered"], "all", image_size=32).read(0).latents.shape == (2, 10)
+    with pytest.raises(SystemExit):
+        render(tmp_path / "wedge.obj", tmp_path / "rendered", "--translation")
+    assert "translation_axes" in capsys.readouterr().err and (picture() == before).all()
+    render(tmp_path / "wedge.obj", tmp_path / "rendered", "--translation", "--overwrite")
+    assert np.abs(picture() - before).mean() > 0.1
 
 
 def test_poses_read_off_the_drawn_placements_satisfy_equicaps_4x4(tmp_path, monkeypatch):

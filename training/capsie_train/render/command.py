@@ -57,7 +57,6 @@ def render(
         raise CapsIEError("No meshes were given. Put a file, a folder or the word builtin after --meshes.")
     out = Path(out)
     settings = Settings(size=size, scene=scene, views=views, seed=seed, translation=translation)
-    settings = output.with_translation_axes(out, settings, up)
     output.check_folder(out, settings, up, overwrite=overwrite)  # before the meshes are read, which can take long
     with parallel_map(workers) as mapper:
         sources = [meshes] if isinstance(meshes, str | Path) else meshes

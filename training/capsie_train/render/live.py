@@ -52,7 +52,6 @@ class Settings:
     views: int
     seed: int
     translation: bool = False
-    translation_axes: studio_scene.TranslationAxes = "world"  # as in the records that predate this setting
 
     def __post_init__(self) -> None:
         if self.scene not in get_args(Scene):
@@ -118,7 +117,7 @@ def fixed_views(
             for rng in rngs
         ]
     )
-    return studio_scene.views(mesh, latents, settings.size, axes=settings.translation_axes)
+    return studio_scene.views(mesh, latents, settings.size)
 
 
 def _hashed(*parts: object) -> str:

@@ -1,6 +1,5 @@
 """The folder that `capsie-train render` fills: 3DIEBench's layout, and a record of what made it."""
 
-import io
 import json
 import logging
 import re
@@ -8,7 +7,7 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from PIL import Image
 from capsie_hub.errors import CapsIEError, refuse_newer_format
 from capsie_hub.store.files import acquire_lock, atomic_path, write_text
 from capsie_train.data.views.latents import latents_from_rotations
-from capsie_train.data.views.splits import RENDER_RECORD, SPLIT_FILES, reading_of
+from capsie_train.data.views.splits import MESH_READING, RENDER_RECORD, SPLIT_FILES
 from capsie_train.data.views.view_set import Up
 from capsie_train.render.live import LOOK_VERSION, Settings, fixed_views
 from capsie_train.render.meshes.entry import MeshEntry
@@ -28,8 +27,6 @@ from capsie_train.render.meshes.sources import Collection
 FORMAT_VERSION = 1
 PARTIAL = ".partial-"
 VIEWS_AT_ONCE = 50
-VIEWS_COMPARED = 6
-VISIBLE_CHANGE = 24  # of 255, in a pixel
 
 Objects = dict[str, dict[str, Any]]  # by name: the mesh's digest and how it was read, its split and its credit
 
@@ -54,21 +51,6 @@ def check_folder(out: Path, settings: Settings, up: Up, *, overwrite: bool) -> t
             f"{out} was rendered with {'; '.join(changes)}. Use those settings, another folder, or --overwrite."
         )
     return objects, not changes
-
-
-def with_translation_axes(out: Path, settings: Settings, up: Up) -> Settings:
-    """Translations follow the object's axes, as in 3DIEBench-T, unless the folder was begun along the world's."""
-    if not settings.translation:
-        return settings
-    path = out / RENDER_RECORD
-    if path.exists() and _read_record(path)[0] == _described(settings, up):
-        logger.warning(
-            "%s was begun by an earlier version, which moved objects along the world's axes, and goes on that way. "
-            "For translations as in 3DIEBench-T, render into a new folder.",
-            out,
-        )
-        return settings
-    return replace(settings, translation_axes="object")
 
 
 def _read_record(path: Path) -> tuple[dict[str, Any], Objects]:
@@ -107,7 +89,7 @@ def begin(out: Path, collection: Collection, settings: Settings, up: Up, *, over
     objects: Objects = {
         entry.name: {
             "digest": digest,
-            "reading": reading_of(entry.origin),
+            "reading": MESH_READING,
             "split": "val" if entry.is_val else "train",
             "credit": asdict(entry.credit) if entry.credit else None,
         }
@@ -119,23 +101,21 @@ def begin(out: Path, collection: Collection, settings: Settings, up: Up, *, over
         for name, details in earlier.items()
         if not same_settings or objects.get(name, details)["digest"] != details["digest"]
     }
-    # A digest from an earlier way of reading meshes says nothing about the file, so the pictures are compared.
-    doubtful = {name for name in stale if same_settings and earlier[name].get("reading", 1) < objects[name]["reading"]}
-    stale -= {
-        entry.name for entry in collection.entries if entry.name in doubtful and _looks_the_same(entry, out, settings)
-    }
-    if not overwrite and (kept := sorted(stale & doubtful)):
+    # Version 0.1.0 recorded no reading, and its digests say nothing about the files.
+    unchecked = {name for name in stale if same_settings and "reading" not in earlier[name]}
+    if unchecked and not overwrite:
         logger.warning(
-            "%d of the objects in %s would now be drawn differently, such as %s: an earlier version misread their "
-            "meshes, or the meshes have changed. Their pictures are kept; draw them again with --overwrite.",
-            *(len(kept), out, kept[0]),
+            "%d of the objects in %s were drawn by version 0.1.0, which misread some meshes. "
+            "Their pictures are kept; draw them again with --overwrite.",
+            len(unchecked),
+            out,
         )
-        stale -= doubtful
-        objects |= {name: earlier[name] for name in kept}
+        stale -= unchecked
+        objects |= {name: earlier[name] for name in unchecked}
     if stale and not overwrite:
         raise CapsIEError(
-            f"{len(stale)} of the meshes changed since they were rendered into {out}, such as {min(stale)}. "
-            "Draw those again with --overwrite, or choose another folder."
+            f"{len(stale)} of the meshes changed since they were rendered into {out}, or are now read differently, "
+            f"such as {min(stale)}. Draw those again with --overwrite, or choose another folder."
         )
     if stale:
         for file in SPLIT_FILES:
@@ -149,23 +129,6 @@ def begin(out: Path, collection: Collection, settings: Settings, up: Up, *, over
     record = {"format_version": FORMAT_VERSION, "settings": _described(settings, up), "objects": objects}
     write_text(out / RENDER_RECORD, json.dumps(record, indent=1) + "\n")
     return objects
-
-
-def _looks_the_same(entry: MeshEntry, out: Path, settings: Settings) -> bool:
-    """An unfinished object passes, since it is drawn again in any case."""
-    if not is_complete(out / entry.name, settings.views):
-        return True
-    for number, image in enumerate(fixed_views(entry, settings, range(min(settings.views, VIEWS_COMPARED))).images):
-        stored = (out / entry.name / f"image_{number}.jpg").read_bytes()
-        before, now = (np.asarray(Image.open(io.BytesIO(jpeg)), int) for jpeg in (stored, _jpeg(image)))
-        if before.shape != now.shape or (np.abs(before - now) > VISIBLE_CHANGE).any(axis=2).mean() > 0.001:
-            return False
-    return True
-
-
-def _jpeg(image: np.ndarray) -> bytes:
-    Image.fromarray(image).save(file := io.BytesIO(), "jpeg", quality=95, subsampling=0)
-    return file.getvalue()
 
 
 def is_complete(folder: Path, views: int) -> bool:
@@ -186,7 +149,7 @@ def write_object(entry: MeshEntry, *, out: Path, settings: Settings) -> None:
             if latents is None:  # the random scene has no floor hue and no one light
                 latents = np.pad(latents_from_rotations(views.rotations), ((0, 0), (0, 4)), constant_values=np.nan)
             for number, image, latent in zip(numbers, views.images, latents, strict=True):
-                (partial / f"image_{number}.jpg").write_bytes(_jpeg(image))
+                Image.fromarray(image).save(partial / f"image_{number}.jpg", quality=95, subsampling=0)
                 np.save(partial / f"latent_{number}.npy", latent)
         folder.parent.mkdir(exist_ok=True)
         if folder.exists():  # someone has deleted some of its files
@@ -213,4 +176,5 @@ def write_splits(out: Path, objects: Objects) -> dict[str, int]:
 
 
 def _described(settings: Settings, up: Up) -> dict[str, Any]:
-    return {**settings.identity(), "up": up, "look_version": LOOK_VERSION}
+    axes = {"translation_axes": "object"} if settings.translation else {}  # without it, a record means the world's
+    return {**settings.identity(), **axes, "up": up, "look_version": LOOK_VERSION}

@@ -2,7 +2,6 @@
 
 import colorsys
 import math
-from typing import Literal
 
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -21,8 +20,6 @@ from capsie_train.render.drawing.draw import Shot, direction, draw, to_bytes
 from capsie_train.render.drawing.shading import Floor, Lights, vector
 from capsie_train.render.geometry import surface_geometry
 from capsie_train.render.mesh import Mesh
-
-TranslationAxes = Literal["object", "world"]
 
 CAMERA_DISTANCE = math.hypot(1.77, 1.77)
 FOCAL = 50 / 18  # a 50 mm lens on 36 mm film
@@ -49,15 +46,13 @@ def random_latent(rng: np.random.Generator, *, translation: bool = False, rotati
     return latent.astype(np.float32)
 
 
-def views(
-    mesh: Mesh, latents: np.ndarray, size: int, *, geometry: bool = False, axes: TranslationAxes = "object"
-) -> Views:
-    """The pictures that (V, 7) or (V, 10) latents describe. 3DIEBench-T translates along the object's own `axes`."""
+def views(mesh: Mesh, latents: np.ndarray, size: int, *, geometry: bool = False) -> Views:
+    """The pictures that (V, 7) or (V, 10) latents describe. 3DIEBench-T translates along the object's own axes."""
     rotations = rotations_from_latents(latents)
     images = []
     surfaces = []
     for latent, matrix in zip(latents, Rotation.from_quat(rotations).as_matrix(), strict=True):
-        shot = _shot(latent, matrix, size, axes)
+        shot = _shot(latent, matrix, size)
         drawn = draw(mesh, shot)
         images.append(to_bytes(drawn.image))
         if geometry:
@@ -65,14 +60,13 @@ def views(
     return Views(np.stack(images), rotations, latents, np.stack(surfaces) if geometry else None)
 
 
-def _shot(latent: np.ndarray, rotation: np.ndarray, size: int, axes: TranslationAxes) -> Shot:
+def _shot(latent: np.ndarray, rotation: np.ndarray, size: int) -> Shot:
     towards_spot = _TO_CAMERA @ direction(latent[LIGHT_THETA], latent[LIGHT_PHI])
     moves = len(latent) > 7
-    axes_to_camera = rotation if axes == "object" else _TO_CAMERA
     return Shot(
         rotation=rotation,
         scale=np.full(3, MOVING_RADIUS if moves else RADIUS),
-        position=_ORIGIN + axes_to_camera @ latent[TRANSLATION] if moves else _ORIGIN,
+        position=_ORIGIN + rotation @ latent[TRANSLATION] if moves else _ORIGIN,
         focal=FOCAL,
         background=np.broadcast_to(colorsys.hsv_to_rgb(float(latent[FLOOR_HUE]), 0.6, 0.6), (size, size, 3)),
         floor=_FLOOR,

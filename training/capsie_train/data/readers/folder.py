@@ -1,11 +1,8 @@
 """A folder in 3DIEBench's layout."""
 
 import hashlib
-import json
-import logging
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -17,15 +14,11 @@ from capsie_train.data.stored import StoredViews, decode, missing, read_file
 from capsie_train.data.views.file_digests import digest_of_files
 from capsie_train.data.views.fingerprints import fingerprint_of
 from capsie_train.data.views.latents import rotations_from_latents
-from capsie_train.data.views.splits import RENDER_RECORD
 from capsie_train.data.views.view_set import Views
 
-LISTED_IN_FULL = (
-    2000  # objects; a larger folder has its views counted in a sample, since 3DIEBench is five million files
-)
+# A folder of more objects has its views counted in a sample, since 3DIEBench is five million files.
+LISTED_IN_FULL = 2000
 SAMPLED = 64
-
-logger = logging.getLogger(__name__)
 
 
 def find_layout(root: Path) -> Path | None:
@@ -43,7 +36,6 @@ class FolderViews(StoredViews):
         counts = _view_counts(root)
         catalogue = layout.catalogue_of(counts, layout.split_files_in(root), root)
         super().__init__(catalogue, [counts[name] for name in catalogue.names], image_size, resize)
-        _note_earlier_reading(root)
         content = hashlib.sha256()
         for name in _evenly_spaced(catalogue.names, SAMPLED):
             for view in range(counts[name]):
@@ -73,18 +65,6 @@ class FolderViews(StoredViews):
             layout.check_same_length(latents[-1], latents[0], str(latent))
         stacked = np.stack(latents)
         return Views(np.stack(images), rotations_from_latents(stacked), None if np.isnan(stacked).any() else stacked)
-
-
-def _note_earlier_reading(root: Path) -> None:
-    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):  # reading the views needs no record
-        objects = json.loads((root / RENDER_RECORD).read_bytes())["objects"]
-        earlier = [name for name, details in objects.items() if "reading" not in details]  # 0.1.0 misread any format
-        if any("/builtin-" not in name for name in earlier):
-            logger.warning(
-                "%s was rendered by an earlier version, which misread some meshes, so its pictures may now differ. "
-                "Repeat its render command to find out.",
-                root,
-            )
 
 
 def _view_counts(root: Path) -> dict[str, int]:

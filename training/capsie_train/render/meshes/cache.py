@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.store.files import atomic_path, cache_folder
-from capsie_train.data.views.splits import reading_of
+from capsie_train.data.views.splits import MESH_READING
 from capsie_train.render.mesh import Mesh
 from capsie_train.render.meshes.entry import MeshEntry
 
@@ -101,4 +101,4 @@ def _texture_side(image_size: int) -> int:
 def _path(entry: MeshEntry, image_size: int) -> Path:
     key = hashlib.sha256(f"{entry.key!a} {_texture_side(image_size)}".encode()).hexdigest()[:32]
     # Releases that read a mesh differently never read each other's files.
-    return cache_folder() / f"meshes-v{reading_of(entry.origin)}" / f"{key}.safetensors"
+    return cache_folder() / f"meshes-v{MESH_READING}" / f"{key}.safetensors"
