@@ -24,6 +24,7 @@ BENCHMARKS = {
     name: (f"capsie_train.benchmarks.{name}:benchmark_{name}", summary)
     for name, summary in {
         "speed": "routing, a training step and poses(); the default",
+        "gpu": "a GPU's outputs beside the CPU's, and the time of the paper's run on it",
         "routers": "a training step with each routing algorithm",
         "scaling": "time and memory at ten times the usual sizes",
         "render": "views a second",

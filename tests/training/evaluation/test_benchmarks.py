@@ -4,6 +4,7 @@ import platform
 import re
 import runpy
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -15,8 +16,8 @@ from capsie_hub.images import read_image
 from capsie_hub.layers.routing import SelfRouting
 from capsie_hub.mesh import load_mesh, render
 from capsie_hub.pose.sample import load_pose_sample
-from capsie_train.benchmarks import measure, pose, scaling, speed
-from capsie_train.benchmarks.measure import Cost, cost
+from capsie_train.benchmarks import gpu, measure, pose, scaling, speed
+from capsie_train.benchmarks.measure import cost
 from capsie_train.cli import main
 from helpers.tiny import tiny_model
 
@@ -43,22 +44,35 @@ def test_peak_memory_counts_what_was_freed_again():
     assert 0.09 < cost(lambda: torch.ones(25_000_000).sum(), torch.device("cpu")).gigabytes < 0.2
 
 
-def test_speed_runs_every_comparison_on_one_encoder_and_prints_its_ratios(capsys, monkeypatch):
-    def side_by_side(works, device, repeats):
-        for work in works.values():
-            work()
-        return {name: Cost(2.0 * number, 0.5) for number, name in enumerate(works, 1)}
-
+def test_speed_measures_every_comparison_and_prints_what_it_measured(capsys, monkeypatch):
     small = tiny_model()
     monkeypatch.setattr(speed, "ENCODER", "test_resnet")
-    monkeypatch.setattr(speed, "side_by_side", side_by_side)
     monkeypatch.setattr(CapsIE, "from_pretrained", lambda name: small)
     encoders = record_calls(monkeypatch, speed.timm, "create_model", lambda name, **_: name)
-    main(["benchmark", "--images", "4", "--size", "32", "--repeats", "1", "--device", "cpu"])
-    rows = dict(re.findall(r"(?m)^  (\S.*?)  +(\d.*)", capsys.readouterr().out))
-    assert set(encoders) == {"test_resnet"}
-    assert rows["ours"].split() == rows["our encoder alone"].split() == ["4.000", "0.50", "2.00", "0.50"]
-    assert rows["32 capsules, plain, fp32"] == rows["poses(precision='fast')"] != rows["64 capsules"]
+    results = speed.benchmark_speed(images=4, size=32, repeats=1, device="cpu")
+    printed = [float(seconds) for seconds in re.findall(r"(?m)^  \S.*?  +(\d\S+)", capsys.readouterr().out)]
+    assert [len(costs) for costs in results.values()] == [2, 4, 4, 4] and set(encoders) == {"test_resnet"}
+    assert printed == pytest.approx([one.seconds for costs in results.values() for one in costs.values()], abs=6e-4)
+
+
+def test_the_two_sides_of_the_step_comparison_take_the_same_steps(monkeypatch):
+    monkeypatch.setattr(speed, "ENCODER", "test_resnet")
+    recipe = replace(speed.paper_recipe(4, 32), precision="full")
+    losses = []
+    for plain in (False, True):
+        step = speed.step_work(recipe, 8, torch.device("cpu"), plain=plain)
+        losses.append([step()["loss"].item() for _ in range(2)])
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3) and losses[0][0] != losses[0][1]
+
+
+def test_the_gpu_benchmark_halves_a_batch_that_does_not_fit(capsys):
+    def prepare(images, device):
+        if images > 20:
+            raise torch.OutOfMemoryError
+        return speed.routing_work(SelfRouting(4, 2), images)
+
+    gpu._train("routing", prepare, 40, 1, torch.device("cpu"), loaded=0)
+    assert re.fullmatch(r"  routing +10 .* is too slow\n", capsys.readouterr().out)
 
 
 def test_our_encoder_alone_takes_the_path_of_poses(monkeypatch):
@@ -80,20 +94,14 @@ def test_the_bare_backbone_runs_only_the_blocks_that_poses_does(monkeypatch):
 
 
 def test_scaling_measures_each_work_at_ten_times_its_size(monkeypatch):
-    def size_of(work, device):
-        sizes.clear()
-        work()
-        return Cost(max(sizes), 0.0)
-
-    sizes = []
-    monkeypatch.setattr(scaling, "SelfRouting", lambda *_: SelfRouting(4, 2))
-    monkeypatch.setattr(scaling, "cost", size_of)
-    record_calls(monkeypatch, SelfRouting, "forward", lambda _, activations, poses: sizes.append(len(poses)))
-    record_calls(monkeypatch, Gallery, "search", lambda searched, queries: sizes.append(len(searched)))
-    record_calls(monkeypatch, CapsIE, "embed", lambda _, folder: sizes.append(len(list(folder.iterdir()))))
+    routing = SelfRouting(4, 2)
+    monkeypatch.setattr(scaling, "SelfRouting", lambda *_: routing)
+    routed = record_calls(monkeypatch, routing, "forward", lambda activations, poses: len(poses))
+    searched = record_calls(monkeypatch, Gallery, "search", lambda gallery, queries: len(gallery))
+    embedded = record_calls(monkeypatch, CapsIE, "embed", lambda _, folder: len(list(folder.iterdir())))
     results = scaling.benchmark_scaling(batch=1, entries=10, files=2)
-    measured = {name: [size for size, _ in costs] for name, costs in results.items()}
-    assert measured == {"routing": [1, 10], "gallery": [10, 100], "folder": [2, 20]}
+    assert (routed, searched, embedded) == ([1, 1, 10], [10, 10, 100], [2, 2, 20])  # each warms up first
+    assert [len(costs) for costs in results.values()] == [2, 2, 2]
 
 
 def test_the_gallery_benchmark_needs_no_unix_module(monkeypatch):

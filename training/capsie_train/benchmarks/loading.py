@@ -3,26 +3,29 @@
 import statistics
 import tempfile
 import time
-from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import default_collate
 from torchvision.transforms import Compose, Normalize, ToTensor
 from tqdm import tqdm
 
 from capsie_hub.config import PAPER_MODEL
 from capsie_hub.errors import CapsIEError
+from capsie_train.data.loading import read_ahead
 from capsie_train.data.pack.command import pack
 from capsie_train.data.sources import open_views
-from capsie_train.data.views.view_set import ViewSet
+from capsie_train.methods.batches import Batch, StepBatches
+from capsie_train.recipes import RECIPES
 
 MEAN, STD = PAPER_MODEL.mean, PAPER_MODEL.std
 VIEWS = 8
-WARM_UP_BATCHES = 2
 
 
 def benchmark_loading(
@@ -38,29 +41,39 @@ def benchmark_loading(
         repeats: The number of timed passes, of which the median is reported.
         workers: The number of loader processes, both for the files and for the pack.
     """
-    if min(objects, batch_size, batches, repeats) < 1 or workers < 0:
-        raise CapsIEError("objects, batch_size, batches and repeats must be at least 1, and workers at least 0.")
+    if min(objects, batches, repeats) < 1 or batch_size < 2 or workers < 0:
+        raise CapsIEError("objects, batches and repeats must be at least 1, batch_size 2, and workers 0.")
     with tempfile.TemporaryDirectory() as folder:
+        from_pack = pack_loader(Path(folder), objects, size, batch_size)
         files = Path(folder) / "files"
-        packed = Path(folder) / "pack"
-        folders = _render(files, objects, size)
-        pack(files, out=packed)
-        views = open_views([packed], "all", image_size=size)
-        pairs = (WARM_UP_BATCHES + batches) * batch_size
-        sides: dict[str, tuple[_Pairs, bool]] = {
-            "files": (_FilePairs(folders, pairs), False),
-            "pack": (_PackPairs(views, pairs), False),
-            "pack, normalised on the CPU": (_PackPairs(views, pairs), True),
+        sides: dict[str, Callable[[int], object]] = {
+            "files": partial(_from_files, sorted(files.glob("objects/*")), batch_size),
+            "pack": from_pack,
+            "pack, normalised on the CPU": partial(_normalised, from_pack),
         }
-        passes = [{name: _rate(*side, batch_size, workers) for name, side in sides.items()} for _ in range(repeats)]
+        rates = [{name: batches_a_second(sides[name], batches, workers) for name in sides} for _ in range(repeats)]
         figures = {"KB an image": statistics.mean(path.stat().st_size for path in files.rglob("*.jpg")) / 1000}
-    figures |= {f"{name}, pairs/s": statistics.median(rates[name] for rates in passes) for name in sides}
+    figures |= {f"{name}, pairs/s": batch_size * statistics.median(one[name] for one in rates) for name in sides}
     figures["speed-up"] = figures["pack, pairs/s"] / figures["files, pairs/s"]
     print("\n".join(f"{name:<40}{value:.4g}" for name, value in figures.items()))
     return figures
 
 
-def _render(root: Path, objects: int, size: int) -> list[Path]:
+def pack_loader(folder: Path, objects: int, size: int, pairs: int) -> Callable[[int], Batch]:
+    """Renders built-in objects into the subfolder files and packs them. Gives the trainer's batch of each step."""
+    _render(folder / "files", objects, size)
+    pack(folder / "files", out=folder / "pack")
+    views = open_views([folder / "pack"], "all", image_size=size)
+    return StepBatches(views, replace(RECIPES["paper-32"], objects_per_step=pairs), range(pairs)).__getitem__
+
+
+def batches_a_second(load: Callable[[int], object], batches: int, workers: int, *, pin: bool = False) -> float:
+    warm_up = 2 * max(1, workers)
+    arrivals = [time.perf_counter() for _ in read_ahead(load, range(warm_up + batches), workers=workers, pin=pin)]
+    return batches / (arrivals[-1] - arrivals[warm_up - 1])
+
+
+def _render(root: Path, objects: int, size: int) -> None:
     source = open_views(["builtin"], "all", image_size=size)
     folders = [root / "objects" / str(number) for number in range(objects)]
     for number, folder in enumerate(tqdm(folders, desc="Rendering", leave=False, disable=None)):
@@ -71,49 +84,20 @@ def _render(root: Path, objects: int, size: int) -> list[Path]:
             Image.fromarray(views.images[view]).save(folder / f"image_{view}.jpg", quality=90)
             np.save(folder / f"latent_{view}.npy", views.latents[view])
     np.save(root / "train_images.npy", [f"/objects/{folder.name}/" for folder in folders])
-    return folders
 
 
-class _Pairs(Dataset[tuple[Tensor, ...]]):
-    count: int
-
-    def __len__(self) -> int:
-        return self.count
-
-    @abstractmethod
-    def __getitem__(self, index: int) -> tuple[Tensor, ...]: ...
-
-
-class _FilePairs(_Pairs):
+def _from_files(folders: list[Path], pairs: int, step: int) -> list[Tensor]:
     """The usual way. It is spared working out the rotation, which the pack delivers."""
-
-    def __init__(self, folders: list[Path], count: int) -> None:
-        self.folders = folders
-        self.count = count
-        self.transform = Compose([ToTensor(), Normalize(MEAN, STD)])
-
-    def __getitem__(self, index: int) -> tuple[Tensor, ...]:
-        folder = self.folders[index % len(self.folders)]
+    transform = Compose([ToTensor(), Normalize(MEAN, STD)])
+    samples = []
+    for index in range(step * pairs, (step + 1) * pairs):
+        folder = folders[index % len(folders)]
         views = np.random.default_rng(index).permutation(VIEWS)[:2]
-        images = [self.transform(Image.open(folder / f"image_{view}.jpg").convert("RGB")) for view in views]
-        return *images, *(torch.from_numpy(np.load(folder / f"latent_{view}.npy")) for view in views)
+        images = [transform(Image.open(folder / f"image_{view}.jpg").convert("RGB")) for view in views]
+        samples.append([*images, *(np.load(folder / f"latent_{view}.npy") for view in views)])
+    return default_collate(samples)
 
 
-class _PackPairs(_Pairs):
-    def __init__(self, views: ViewSet, count: int) -> None:
-        self.views = views
-        self.count = count
-
-    def __getitem__(self, index: int) -> tuple[Tensor, ...]:
-        pair = self.views.sample(index % len(self.views), 2, np.random.default_rng(index))
-        return torch.from_numpy(pair.images), torch.from_numpy(pair.rotations), torch.from_numpy(pair.latents)
-
-
-def _rate(pairs: _Pairs, normalise: bool, batch_size: int, workers: int) -> float:
+def _normalised(load: Callable[[int], Batch], step: int) -> Tensor:
     mean, std = (255 * torch.tensor(values).view(3, 1, 1) for values in (MEAN, STD))
-    arrivals = []
-    for images, *_ in DataLoader(pairs, batch_size, num_workers=workers):
-        if normalise:
-            images.flatten(0, 1).permute(0, 3, 1, 2).contiguous().float().sub_(mean).div_(std)
-        arrivals.append(time.perf_counter())
-    return (len(arrivals) - WARM_UP_BATCHES) * batch_size / (arrivals[-1] - arrivals[WARM_UP_BATCHES - 1])
+    return load(step).images.flatten(0, 1).permute(0, 3, 1, 2).contiguous().float().sub_(mean).div_(std)

@@ -34,7 +34,7 @@ def cost(work: Callable[[], object], device: torch.device) -> Cost:
     work()
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
-    return Cost(time.perf_counter() - start, (_peak(device) - before) / 1e9)
+    return Cost(time.perf_counter() - start, (peak_bytes(device) - before) / 1e9)
 
 
 def peak_gigabytes() -> float:
@@ -53,10 +53,10 @@ def _restart_peak(device: torch.device) -> float:
     elif platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)  # or memory freed by earlier work would be reused unseen
         Path("/proc/self/clear_refs").write_text("5")
-    return _peak(device)
+    return peak_bytes(device)
 
 
-def _peak(device: torch.device) -> float:
+def peak_bytes(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":

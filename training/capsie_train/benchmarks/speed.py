@@ -70,9 +70,10 @@ def benchmark_speed(
         works = {"plain": routing_work(PlainRouting(layer), images), "ours": routing_work(layer, images)}
         compare(f"Routing forward and backward, {size} px", works)
     if "step" in parts:
-        step = partial(_step_work, images=images, size=size, device=target)
-        works = {"bare ResNet-18, channels last": _bare_step_work(images, size, target)}
-        works |= {"32 capsules": step(32), "64 capsules": step(64), "32 capsules, plain, fp32": step(32, plain=True)}
+        works = {"bare ResNet-18, channels last": bare_step_work(size, images, target)}
+        works |= {f"{count} capsules": step_work(paper_recipe(count, size), images, target) for count in (32, 64)}
+        in_fp32 = replace(paper_recipe(32, size), precision="full")
+        works["32 capsules, plain, fp32"] = step_work(in_fp32, images, target, plain=True)
         compare(f"Training step, {size} px", works)
     if "poses" in parts:
         chosen = [CapsIE.from_pretrained(name) for name in models]
@@ -101,13 +102,14 @@ def routing_work(layer: SelfRouting | PlainRouting, images: int) -> Work:
     return work
 
 
-def _step_work(capsules: int, *, images: int, size: int, device: torch.device, plain: bool = False) -> Work:
-    method = create_method(replace(paper_recipe(capsules, size), precision="full" if plain else "fast"), 0)
+def step_work(recipe: Recipe, images: int, device: torch.device, *, plain: bool = False) -> Work:
+    method = create_method(recipe, 0)
     if plain:
         model = method.models[0]
         model.projector.routing = PlainRouting(model.projector.routing)  # type: ignore[assignment,arg-type]
         model.predictor = PlainHypernetwork(model.predictor)  # type: ignore[arg-type]
-    return partial(Trainer(method, World(device), steps=1).train_step, random_pairs(images // 2, size).to(device))
+    batch = random_pairs(images // 2, recipe.model.image_size).to(device)
+    return partial(Trainer(method, World(device), steps=1).train_step, batch)
 
 
 def random_pairs(pairs: int, size: int) -> Batch:
@@ -116,7 +118,7 @@ def random_pairs(pairs: int, size: int) -> Batch:
     return Batch(pixels, rotations, torch.zeros(pairs, 2, 0), torch.zeros(pairs), 0, pairs, 0.0)
 
 
-def _bare_step_work(images: int, size: int, device: torch.device) -> Work:
+def bare_step_work(size: int, images: int, device: torch.device) -> Work:
     encoder = timm.create_model(ENCODER, num_classes=0).to(device).to(memory_format=torch.channels_last)
     optimizer = torch.optim.Adam(encoder.parameters(), fused=True)
     batch = torch.randn(images, size, size, 3, device=device).permute(0, 3, 1, 2)

@@ -35,6 +35,14 @@ def read_ahead(read: Callable[[int], Item], indices: range, *, workers: int, pin
         yield item
 
 
+def default_workers(device: torch.device) -> int:
+    """None on a CPU, whose cores the step needs. Beside a GPU, this rank's share of the cores, up to 12."""
+    if device.type == "cpu":
+        return 0
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(12, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1))
+
+
 def _start(loader: DataLoader[Any]) -> Iterator[Any]:
     """The processes started here inherit a blocked SIGUSR1, which a cluster may send to every process of the job.
 
