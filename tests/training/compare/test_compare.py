@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -151,12 +152,23 @@ def test_seeds_and_varied_rows_share_a_frozen_encoders_features(tmp_path, monkey
 
 def test_a_version_1_comparison_goes_on_without_scoring_again(tmp_path, monkeypatch):
     monkeypatch.setattr(compare, "draw_plot", lambda *_: None)
+    monkeypatch.chdir(tmp_path)
     stored = json.loads(FIXTURE.read_text())
     shutil.copy(FIXTURE, tmp_path / "comparison.json")
     monkeypatch.setattr(compare, "pretrain", lambda *_: None)
     monkeypatch.setattr(compare, "find_model", lambda _: SimpleNamespace(**stored["recipes"]["sie"]))
-    resumed = run("sie", "data", tmp_path)
+    resumed = run("sie", write_views(Path("data")), tmp_path)
     assert resumed["format_version"] == 2 and resumed["recipes"]["sie"].items() > stored["recipes"]["sie"].items()
+
+
+def test_rows_are_not_added_once_the_pictures_have_changed(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(compare, "draw_plot", lambda *_: None)
+    data = write_views(tmp_path / "data")
+    run("vicreg", data, tmp_path / "out")
+    picture = next(path for path in sorted(Path(data).rglob("*"), reverse=True) if path.suffix in (".jpg", ".png"))
+    Image.new("RGB", (32, 32)).save(picture)
+    assert "have changed" in refusal(capsys, "sie", data, tmp_path / "out")
+    assert not (tmp_path / "out/sie").exists()
 
 
 def test_version_1_opens(tmp_path, capsys):

@@ -65,6 +65,7 @@ def test_two_comparisons_keep_both_rows(tmp_path, monkeypatch):
 
     scores = {"scores": {}, "chance": {}, "skipped": {}, "warnings": [], "sets": {}}
     monkeypatch.setattr(comparing, "pretrain", pretrain)
+    monkeypatch.setattr(comparing, "open_views", lambda *_, **__: SimpleNamespace(fingerprint="same"))
     monkeypatch.setattr(comparing, "find_model", lambda folder: SimpleNamespace(checksums={}))
     monkeypatch.setattr(comparing, "evaluate_model", lambda *_, **__: scores)
     monkeypatch.setattr(comparing, "draw_plot", lambda *_: None)

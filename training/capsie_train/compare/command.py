@@ -36,6 +36,7 @@ from capsie_train.run.pretrain import pretrain
 __all__ = ["compare", "read_comparison"]
 
 IMAGES_PER_STEP = 2048
+FINGERPRINT_SIZE = 64  # a fingerprint includes the image size, which differs between recipes
 PATIENCE = timedelta(days=7)  # the other ranks wait while the first fits the probes
 # On a CPU nearly all of an evaluation is the encoder, so this has fewer training views for the probes than quick.
 TABLE_PRESETS = {"light": replace(PRESETS["quick"], train_objects=800, train_views=6)}
@@ -134,11 +135,16 @@ def compare(
     # A second command waits, and then adds its rows to these.
     with join_world(device, PATIENCE) as world, locked(out / "comparison", out) if world.is_first else nullcontext():
         comparison = record.resume(out, training, evaluation, files) if world.is_first else {}
+        with world.first_rank_first():
+            views = open_views(data, "all", image_size=FINGERPRINT_SIZE, up=up)
+        if world.is_first:
+            record.check_data(comparison, views.fingerprint, out)
         comparison, began_with_timm = world.from_first((comparison, encoder is None and _began_with_timm_resnet(out)))
         if began_with_timm:
             plans = {name: plan._replace(recipe=with_timm_resnet(plan.recipe)) for name, plan in plans.items()}
-        if layout is not None:
-            plans = _suited_to_data(plans, options, world)
+        # Stored images, such as 3DIEBench's, cannot give every row of a table. Its note explains those.
+        if layout is not None and not all(map(views.draws_afresh, range(len(views)))):
+            plans = {name: plan for name, plan in plans.items() if not plan.recipe.same_rotation}
         _train_and_score(plans, Bench(comparison, out, options, world, table, layout))
 
 
@@ -159,16 +165,6 @@ def _tasks_of_table(table: Table, only: Sequence[str]) -> dict[str, Sequence[str
         raise CapsIEError(f"The table has no task {unknown[0]!r}. Choose from: {', '.join(offered)}.")
     kept = {recipe: [task for task in names if is_named(task, only or offered)] for recipe, names in tasks.items()}
     return {recipe: names for recipe, names in kept.items() if names}
-
-
-def _suited_to_data(plans: dict[str, Plan], options: RunOptions, world: World) -> dict[str, Plan]:
-    """Without the rows that stored images such as 3DIEBench's cannot give. The table's note explains them."""
-    if not (needy := [plan.recipe for plan in plans.values() if plan.recipe.same_rotation]):
-        return plans
-    with world.first_rank_first():
-        views = open_views(options.data, "train", image_size=needy[0].model.image_size, up=options.up)
-    has_meshes = all(views.draws_afresh(index) for index in range(len(views)))
-    return {name: plan for name, plan in plans.items() if has_meshes or not plan.recipe.same_rotation}
 
 
 def _began_with_timm_resnet(out: Path) -> bool:

@@ -44,8 +44,19 @@ def resume(out: Path, training: dict[str, Any], evaluation: dict[str, Any], file
         "evaluation": evaluation,
         "recipes": stored["recipes"] if stored["evaluation"] == evaluation else {},
         "failed": stored["failed"],
+        "data_fingerprint": stored.get("data_fingerprint") if stored["recipes"] else None,
         "files": sorted({*stored["files"], *files}),
     }
+
+
+def check_data(comparison: Comparison, fingerprint: str, out: Path) -> None:
+    """Rows that were trained or scored on different pictures must not share a table."""
+    if comparison["data_fingerprint"] not in (None, fingerprint):
+        raise CapsIEError(
+            f"The pictures in --data have changed since the runs in {out} were scored, so new rows could not be "
+            "compared with them. Restore the data, or choose another --out."
+        )
+    comparison["data_fingerprint"] = fingerprint
 
 
 def read_comparison(path: Path) -> Comparison:
