@@ -1,6 +1,8 @@
 """Targets that wrap round, such as a heading or the hour of the day."""
 
 import math
+import re
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,22 @@ from capsie_hub.probe.labels import as_numbers
 from capsie_hub.probe.targets import Numbers
 
 LEAST_SPREAD = 1e-10  # of angles that differ only by rounding
+ANGLE_NAMES = re.compile(r"angles?|az|azim|azimuth|bearing|heading|hue|lon|longitude|phi|roll|rotation|theta|yaw")
+DEGREE_NAMES = re.compile(r"deg|degrees?|direction|orientation|°")
+LEAST_EVEN_STEPS = 8  # with fewer, such as the four sides of an object, classes serve well
+
+
+def may_be_angles(name: str, values: Iterable[float]) -> bool:
+    """Whether a column's name says so, or its values go once round 360 in even steps."""
+    words = re.findall(r"[^\W\d_]+|°", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+    distinct = np.unique(np.fromiter(values, float))
+    if any(map(ANGLE_NAMES.fullmatch, words)):
+        return True
+    if np.ptp(distinct) > 180 and any(map(DEGREE_NAMES.fullmatch, words)):
+        return True
+    steps = np.diff(distinct, append=distinct[0] + 360)
+    steps = steps[steps != 0]  # both 0 and 360 may be there
+    return len(steps) >= LEAST_EVEN_STEPS and steps.min() > 1 and bool(np.ptp(steps) <= 1)
 
 
 class Angles(nn.Module):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.probe.angles import Angles
+from capsie_hub.probe.angles import Angles, may_be_angles
 from capsie_hub.probe.labels import Task, as_list, from_json, guess_task
 from capsie_hub.probe.losses import standard_loss
 from capsie_hub.probe.targets import Classes, Numbers
@@ -96,6 +96,12 @@ def targets_for(labels: Labels, task: Task | None, period: Period) -> Targets:
     columns = {}
     for name, values in labels.items():
         with _in_column(name):
+            are_numbers = all(type(value) in (int, float) for value in values)
+            if are_numbers and task is None and periods.get(name) is None and may_be_angles(name, values):
+                raise CapsIEError(
+                    f"The labels may be angles. If they wrap round, pass period={{{name!r}: 360}}, or the length of a "
+                    "turn in their unit. Otherwise pass task='regression' or task='classification'."
+                )
             columns[name] = _column_for(values, task, periods.get(name))
     return Columns(columns)
 

@@ -31,9 +31,9 @@ from capsie_hub.probe.heads import HeadKind, create_head
 from capsie_hub.probe.inputs import BATCH, extract, read_sides
 from capsie_hub.probe.labels import Task, as_list
 from capsie_hub.probe.losses import CAPSULE_LOSSES, CapsuleLoss, Loss, standard_loss
-from capsie_hub.probe.targets import Classes, Numbers
+from capsie_hub.probe.targets import Classes
 from capsie_hub.probe.training import finetune_copy, fit_head
-from capsie_hub.probe.validation import held_examples
+from capsie_hub.probe.validation import held_examples, read_groups
 from capsie_hub.store.checkpoint import first_non_finite, load_model
 from capsie_hub.store.storage import RESTORE, read_manifest, write_folder
 
@@ -54,6 +54,7 @@ class Probe:
         self.model = model
         self.validation = validation
         self.held_out: list[tuple[Hashable, Hashable]] = []
+        self.held_out_groups: list[Hashable] = []
         self._head = head
         self._targets = targets
         self._layout = layout
@@ -103,6 +104,7 @@ class Probe:
                 raise CapsIEError(CAPSULE_HEAD_USE)
             criterion = kind.loss if isinstance(kind, Columns) else criterion
             targets = encode_labels(kind, labels)
+            groups = None if groups is None else read_groups(groups, count)
             held = held_examples(class_columns(kind, targets), count, validation, groups)
             sides: list[Any] = read_sides(model, images, second, crop)
             if finetune:
@@ -127,6 +129,7 @@ class Probe:
             if held.any():
                 outputs = probe._outputs(checked)
                 probe.validation = kind.score(outputs, targets[held]) | {"examples": int(held.sum())}
+                probe.held_out_groups = list(dict.fromkeys(compress(groups or [], held.tolist())))
                 if isinstance(kind, Classes):
                     probe.held_out = list(zip(compress(labels, held.tolist()), kind.decode(outputs), strict=True))
                 if not finetune:  # a head is cheap, so the final one learns from every example
@@ -180,8 +183,6 @@ class Probe:
     def save_pretrained(self, folder: str | Path, *, overwrite: bool = False) -> Path:
         """Write the head together with its model, so that it outlives any change of those weights elsewhere."""
         fields = {
-            # Classes and numbers stay at version 1, so that earlier releases go on reading them.
-            "format_version": 1 if isinstance(self._targets, Classes | Numbers) else 2,
             "model": self.model.config.to_dict(),
             "probe": self._layout | self._targets.describe(),
             "validation": {name: value for name, value in self.validation.items() if math.isfinite(value)},

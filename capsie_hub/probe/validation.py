@@ -9,11 +9,14 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.probe.labels import as_list, distinct_classes
 
 
-def held_examples(columns: Sequence[Tensor], examples: int, share: float, groups: Iterable[Hashable] | None) -> Tensor:
+def held_examples(columns: Sequence[Tensor], examples: int, share: float, groups: list[Hashable] | None) -> Tensor:
     """A mask of the examples to score on. `columns` holds the class numbers of each target that has classes."""
     columns = columns or [torch.zeros(examples, dtype=torch.int64)]
     if groups is not None:
-        held = _hold_out_groups(columns, _group_members(groups, examples), share)
+        members: dict[Hashable, list[int]] = {}
+        for index, name in enumerate(groups):
+            members.setdefault(name, []).append(index)
+        held = _hold_out_groups(columns, [torch.tensor(indices) for indices in members.values()], share)
         if share and not held.any():
             raise CapsIEError(
                 "No group can be held out, since each is needed to learn from. A group is one object or one session, "
@@ -57,15 +60,11 @@ def _hold_out_groups(columns: Sequence[Tensor], members: Sequence[Tensor], share
     return held
 
 
-def _group_members(groups: Iterable[Hashable], examples: int) -> list[Tensor]:
-    """The indices of each group's examples."""
+def read_groups(groups: Iterable[Hashable], examples: int) -> list[Hashable]:
     try:
-        names = as_list(groups)
-        members: dict[Hashable, list[int]] = {name: [] for name in distinct_classes(names)}
+        distinct_classes(names := as_list(groups))
     except CapsIEError:
         raise CapsIEError("groups must be a list with a name or a number for each image, and none missing.") from None
     if len(names) != examples:
         raise CapsIEError(f"There are {examples} labels and {len(names)} groups. Give the group of each image.")
-    for index, name in enumerate(names):
-        members[name].append(index)
-    return [torch.tensor(indices) for indices in members.values()]
+    return names

@@ -32,7 +32,7 @@ from capsie_hub.store.tensor_file import RESTORE, TensorFile, refuse_outside_lin
 from capsie_hub.store.zoo import Backbone
 
 FORMAT_VERSION = 1
-LATER_VERSIONS = {"probe": 2}  # a kind writes its later version into its own fields, where it needs to
+LATER_VERSIONS = {"probe": 2}
 CONFIG_NAME = "config.json"
 MAX_MODEL_CONFIG_BYTES = 1 << 20
 MAX_CONFIG_BYTES = 1 << 30  # a gallery's config holds its keys, and a probe's its classes
@@ -120,7 +120,8 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> str:
 
 
 def write_manifest(path: Path, kind: str, fields: Mapping[str, Any], checksums: Mapping[str, str]) -> None:
-    manifest = {"format": f"capsie-{kind}", "format_version": FORMAT_VERSION, **fields, "files": checksums}
+    version = LATER_VERSIONS.get(kind, FORMAT_VERSION)
+    manifest = {"format": f"capsie-{kind}", "format_version": version, **fields, "files": checksums}
     write_text(path, json.dumps(manifest, indent=2) + "\n")
 
 

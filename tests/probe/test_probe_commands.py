@@ -67,6 +67,8 @@ def test_a_folder_for_each_class_then_a_table_of_numbers_in_its_place(model, cap
         ("Sorte;Foto\r\na, b;{0}\r\n\r\nc;{1}\r\n", {}, ["a, b", "c"]),
         ("My list\nid,Path,Class\n1,{0},a\n2,{1},b", {}, ["a", "b"]),
         ("file\tlabel\tWeight\n{0}\ta\t2\n{1}\tb\t3", {"column": "weight", "task": "regression"}, [2.0, 3.0]),
+        ("file,angle\n{0},0\n{1},90", {"task": "classification"}, ["0", "90"]),
+        ("file,triangle area\n{0},0.5\n{1},337.5", {}, [0.5, 337.5]),
         ("file,label\n{0},0.5\n{1},x", {"task": "classification"}, ["0.5", "x"]),
         ("file;label\n{0};1,200\n{1};0,5", {}, [1.2, 0.5]),
         ("file,label\n{0},1.250\n{1},2.125", {}, [1.25, 2.125]),
@@ -107,6 +109,10 @@ def test_doubtful_classes_are_named(label, warning, capsys):
         ("file;label\n{0};-12.500\n{1};950", "-12.500 .* may mark thousands"),
         ('file,target\n{0},"1,200"\n{1},"12,500"\n{2},"3,000"', "1,200 .* may mark thousands"),
         ("file;target\n{0};1.200\n{1};12.500", "1.200 .* may mark thousands"),
+        ("file,angle\n{0},0\n{1},337.5", "under 'angle' .* --period 360"),
+        ("file,Yaw (deg)\n{0},0\n{1},90", "--period 360"),
+        ("file,label\n{0},10°\n{1},350°", "--period 360"),
+        ("".join(f"{{{n}}},{45 * n}\n" for n in range(8)), "--period 360"),
         ("file,kind\nabsent,a\n{0},b", "line 2: there is no file absent"),
         ("target,kind\n{0},a", "'target' .* holds the files"),
         ("file,label\n{0},a\n{0},b", "a second time"),
@@ -160,8 +166,11 @@ def test_folders_as_groups_and_one_column_of_angles(capsys):
     for number, file in enumerate(map(Path, FILES)):
         (file.parent / f"object{number // 5}").mkdir(exist_ok=True)
         file.rename(file.parent / f"object{number // 5}" / file.name)
-    main(f"{FIT} photos --group-by-folder --overwrite".split())
-    assert "chance 0.5, examples 10" in capsys.readouterr().out
+    assert "Held out whole, with 4 images in all: o" in capsys.readouterr().out  # by the column headed Object
+    main(f"{FIT} photos --overwrite".split())
+    assert f"with 10 images in all: {Path('photos/=dark/object')}" in capsys.readouterr().out
+    main(f"{FIT} photos --no-group-by-folder --overwrite".split())
+    assert "Held out 4 images at random" in capsys.readouterr().out
 
 
 def test_mistaken_columns_groups_and_encodings_are_named(capsys):

@@ -1,6 +1,5 @@
 """Angles, named columns, groups and encodings."""
 
-import json
 import math
 
 import numpy as np
@@ -32,10 +31,6 @@ def turned(model, degrees, *more):
     return encoded(model, np.cos(np.radians(degrees)), np.sin(np.radians(degrees)), *more)
 
 
-def stored_version(folder):
-    return json.loads((folder / "config.json").read_text())["format_version"]
-
-
 @pytest.mark.parametrize(
     ("labels", "expected"), [(DEGREES, [355, 5, 185]), ((DEGREES + 180) % 360 - 180, [-5, 5, -175])]
 )
@@ -47,7 +42,6 @@ def test_an_angle_wraps_round_and_keeps_the_labels_range(model, labels, expected
     assert loaded.predict(turned(model, [355, 5, 185])).tolist() == pytest.approx(expected, abs=3)
     assert loaded.score(turned(model, [355]), [5 + 720])["mean_absolute_error"] == pytest.approx(10, abs=3)
     assert loaded.predict([]).shape == (0,)
-    assert [stored_version(tmp_path / "angles"), stored_version(plain.save_pretrained(tmp_path / "plain"))] == [2, 1]
 
 
 def test_the_scores_of_angles_follow_their_formulas():
@@ -103,7 +97,7 @@ def test_groups_are_held_out_whole_and_leave_every_class_something_to_learn(seed
     torch.manual_seed(seed)
     groups = torch.cat([torch.randint(12, (80,)), torch.full((200,), 12), torch.tensor([13])])
     columns = [groups % 3, (groups == 13).long()]
-    held = held_examples(columns, len(groups), 0.1, groups)
+    held = held_examples(columns, len(groups), 0.1, groups.tolist())
     assert not set(groups[held].tolist()) & set(groups[~held].tolist())
     assert all(set(column[~held].tolist()) == set(column.tolist()) for column in columns)
     assert set(columns[0][held].tolist()) == {0, 1, 2} and 15 <= held.sum() <= 45
@@ -127,6 +121,7 @@ def test_mistakes_are_named(model):
         (images, [1, 2, 3, 4], {"period": 9, "task": "classification"}, "Leave out period or task"),
         (images, {"a": labels}, {"period": {"b": 9}}, "'b', which is no column"),
         (images, {"a": labels}, {"period": 9}, "In the column 'a'.*numbers"),
+        (images, {"viewAngle": [1, 2, 3, 4]}, {}, "may be angles"),
         (images, {"a": labels, "b": [1]}, {}, "lengths"),
         (images, {"a": labels}, {"head": "capsule"}, "head='mlp'"),
         (images, labels, {"groups": [1, 2]}, "4 labels and 2 groups"),

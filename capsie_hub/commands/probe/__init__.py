@@ -5,7 +5,7 @@ from itertools import compress
 from pathlib import Path
 from typing import Any, Literal
 
-from tyro.conf import UseAppendAction
+from tyro.conf import DisallowNone, UseAppendAction
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.store.files import atomic_path, locked, refuse_existing
@@ -27,7 +27,7 @@ def fit(
     label_column: UseAppendAction[tuple[str, ...]] = (),
     period: UseAppendAction[tuple[str, ...]] = (),
     group_column: str | None = None,
-    group_by_folder: bool = False,
+    group_by_folder: DisallowNone[bool | None] = None,
     encoding: Path | None = None,
     task: Literal["classification", "regression"] | None = None,
     features: Literal["embedding", "activations", "poses", "primary"] | None = None,
@@ -53,7 +53,9 @@ def fit(
         period: The labels are angles that wrap round at this value, such as 360. For one of several columns, give
             its name too, as in azimuth=360.
         group_column: The heading of a column that names each image's object. Validation holds out whole objects.
-        group_by_folder: The same, where the images of each object have a folder of their own.
+            By default the column headed object, if there is one.
+        group_by_folder: The same, where the images of each object have a folder of their own, as in CLASS/OBJECT/.
+            Such folders are used by default, and --no-group-by-folder holds out single images.
         encoding: A file that `capsie embed` wrote with the same model, so that the images are not encoded again.
         task: By default, labels that are all numbers, some with a fraction, are regressed. Any others are classes.
         features: The model's output that the head learns from. By default the embedding, or primary for a capsule head.
@@ -71,19 +73,15 @@ def fit(
     from capsie_hub.commands.probe.columns import read_columns
     from capsie_hub.commands.probe.confusion import draw_confusion
     from capsie_hub.commands.probe.encoded import stored_encoding
-    from capsie_hub.commands.probe.examples import read_groups
+    from capsie_hub.commands.probe.groups import describe_held_out, read_groups
     from capsie_hub.model import CapsIE
     from capsie_hub.probe import Probe
     from capsie_hub.store.storage import CONFIG_NAME, check_destination
 
     out = out.expanduser()
     picture = out / CONFUSION_NAME
-    if group_column and group_by_folder:
-        raise CapsIEError("--group-column and --group-by-folder both name the groups. Leave one out.")
     listed, labels, periods = read_columns(examples.expanduser(), label_column, period, task, without=picture)
-    groups: list[Any] | None = [file.resolve().parent for file in listed] if group_by_folder else None
-    if group_column:
-        groups = read_groups(examples.expanduser(), group_column, listed)
+    groups = read_groups(examples.expanduser(), listed, labels, group_column, group_by_folder)
     loaded = CapsIE.from_pretrained(model, device=device)
     # The lock keeps the probe and its picture together, and an unwritable place fails before the work.
     with locked(out / "fit", out):
@@ -118,7 +116,9 @@ def fit(
                 draw_confusion(probe.held_out).save(partial)
         elif replaces_probe:
             picture.unlink(missing_ok=True)
-    if validation and not probe.validation:
+    if probe.validation:
+        print(printable(describe_held_out(probe.held_out_groups, probe.validation["examples"])))
+    elif validation:
         print("There were too few examples to hold any out, so there is no validation score.")
     print(printable(f"Wrote {out}, fitted on {len(files)} images." + (f" See {picture}." if probe.held_out else "")))
 

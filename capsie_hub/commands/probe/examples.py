@@ -3,12 +3,13 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from capsie_hub.commands.bulk import named_images, note
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images.folders import SUFFIXES
+from capsie_hub.probe.angles import may_be_angles
 from capsie_hub.store.spreadsheet import Row, locate, parse_number, read_rows, refuse_large_description
 
 LABEL_HEADINGS = ("label", "labels", "class", "category", "target")  # the earliest that a table has is taken
@@ -26,8 +27,16 @@ def read_examples(source: Path, column: str | None, task: str | None, *, without
         raise CapsIEError(f"--label-column is for a table, and {source} is a folder. Leave it out, or give the table.")
     if source.suffix.lower() in SUFFIXES and source.is_file():
         raise CapsIEError(f"{source} is one image. Give a folder with a subfolder for each class, or a table.")
-    texts = _from_folders(source, without) if source.is_dir() else _from_table(source, column)
+    heading, texts = ("", _from_folders(source, without)) if source.is_dir() else read_column(source, column)
     numbers = {file: number for file, text in texts.items() if (number := parse_number(text)) is not None}
+    unit = " °" if any("°" in text for text in texts.values()) else ""
+    is_undecided = task is None and len(numbers) == len(texts)
+    if is_undecided and not source.is_dir() and may_be_angles(heading + unit, numbers.values()):
+        raise CapsIEError(
+            f"The labels {f'under {heading!r} ' if heading else ''}in {source} may be angles. If they wrap round, pass "
+            f"--period {f'{column}=' if column else ''}360, or the length of a turn in their unit. "
+            "Otherwise pass --task regression or --task classification."
+        )
     has_fractions = not source.is_dir() and not all(number.is_integer() for number in numbers.values())
     subject = f"{len(texts)} images" + (f", in the column {column!r}" if column else "")
     if task == "regression" or (task is None and has_fractions):
@@ -39,21 +48,10 @@ def read_examples(source: Path, column: str | None, task: str | None, *, without
         _refuse_thousands(source, texts.values())
         note(f"Learning a number from {subject}.")
         return {**numbers}
-    advice = " To learn them as numbers, pass --task regression." if task is None and len(numbers) == len(texts) else ""
+    advice = " For numbers, pass --task regression, or for angles --period 360." if is_undecided else ""
     note(f"Learning {len(set(texts.values()))} classes from {subject}.{advice}")
     _warn_of_doubtful_classes(Counter(texts.values()))
     return {**texts}
-
-
-def read_groups(source: Path, column: str, files: Sequence[Path]) -> list[str]:
-    """The group of each file."""
-    if source.is_dir():
-        raise CapsIEError(f"--group-column is for a table, and {source} is a folder. Use --group-by-folder.")
-    groups = _from_table(source, column, "group")
-    if list(groups) != list(files):
-        raise CapsIEError(f"The column {column!r} of {source} is not in the table of the labels. Join them.")
-    # Taking two objects for one costs little, whereas one object under two spellings would overstate the score.
-    return [group.casefold() for group in groups.values()]
 
 
 def _refuse_thousands(source: Path, labels: Collection[str]) -> None:
@@ -97,8 +95,12 @@ def _from_folders(folder: Path, without: Path) -> dict[Path, str]:
     return labels
 
 
-def _from_table(path: Path, column: str | None, role: str = "label") -> dict[Path, str]:
-    """Each image's cell in the column, which holds labels or groups as `role` says."""
+class NoSuchColumn(CapsIEError):
+    pass
+
+
+def read_column(path: Path, column: str | None, role: str = "label") -> tuple[str, dict[Path, str]]:
+    """The column's heading, if it has one, and each image's cell. It holds labels or groups, as `role` says."""
     headings = LABEL_HEADINGS if column is None else (column.strip().casefold(),)
 
     def header_score(cells: list[str]) -> int:
@@ -115,10 +117,10 @@ def _from_table(path: Path, column: str | None, role: str = "label") -> dict[Pat
 
     refuse_large_description(str(path), path.stat().st_size)
     rows = read_rows(path.read_bytes(), str(path), header_score)
-    header = [cell.casefold() for cell in rows.pop(0)[1]] if rows and header_score(rows[0][1]) >= 2 else []
+    header = rows.pop(0)[1] if rows and header_score(rows[0][1]) >= 2 else []
     if rows and not header and (first := rows[0][0]) > 2:
         note(f"Warning: {path} is read from line {first}, since the lines above it name no image.")
-    file_column, label_column = _columns(path, header, rows, headings, column, role)
+    file_column, label_column = _columns(path, [cell.casefold() for cell in header], rows, headings, column, role)
     labels: dict[Path, str] = {}
     for line, cells in rows:
         where = f"{path}, line {line}"
@@ -136,7 +138,7 @@ def _from_table(path: Path, column: str | None, role: str = "label") -> dict[Pat
         if file in labels:
             raise CapsIEError(f"{where} lists {name} a second time. Keep one row for each image.")
         labels[file] = label
-    return labels
+    return header[label_column] if header else "", labels
 
 
 def _columns(
@@ -153,7 +155,7 @@ def _columns(
             raise CapsIEError(f"{path} has several columns headed {heading!r}. Rename all but one.")
         return images[0], header.index(heading)
     if column is not None:
-        raise CapsIEError(f"{path} has no column headed {column!r}. Check --{role}-column.")
+        raise NoSuchColumn(f"{path} has no column headed {column!r}. Check --{role}-column.")
     others = {place for _, cells in rows for place, cell in enumerate(cells) if cell} - set(images)
     if len(others) != 1:
         raise CapsIEError(
