@@ -23,6 +23,7 @@ from capsie_hub.store.card import default_card
 from capsie_hub.store.checkpoint import first_non_finite, load_model
 from capsie_hub.store.registry import find_model
 from capsie_hub.store.storage import reduce_precision, write_folder
+from capsie_hub.store.zoo import resolve_name
 
 PREDICT_BATCH = 4096
 
@@ -43,13 +44,19 @@ class CapsIE(Architecture):
     With `crop=True`, a model that has `masks` first finds the object in each picture, and then looks at it alone.
     """
 
+    name: str | None = None  # what `from_pretrained` loaded; a zoo name has its tag
+
     @classmethod
     def from_pretrained(
         cls, source: str | Path, *, device: str | torch.device = "cpu", revision: str | None = None
     ) -> "CapsIE":
-        """Load a zoo name (see `list_models`), a folder or a Hub id, strictly and in eval mode."""
+        """Load a zoo name (see `list_models`), a folder or a Hub id, strictly and in eval mode.
+
+        A name with a tag, such as "capsie-32.v1", is one set of weights for good. A plain name means its newest tag.
+        """
         target = resolve_device(device)
         model, _ = load_model(cls, find_model(source, revision))
+        model.name = resolve_name(source) if isinstance(source, str) else str(source)
         return model.to(target)
 
     def save_pretrained(

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 from capsie_hub.errors import CapsIEError, refuse_newer_format
 from capsie_hub.store.files import atomic_path, refuse_existing
+from capsie_hub.store.zoo import stored_name
 
 FORMAT_VERSION = 1
 SUFFIXES = (".npz", ".safetensors")
@@ -63,7 +64,7 @@ def embed(
         arrays = {
             name: values.contiguous().numpy() for name, values in encoding._asdict().items() if values is not None
         }
-        _write(partial, arrays, {"format_version": FORMAT_VERSION, "model": model, "names": names})
+        _write(partial, arrays, {"format_version": FORMAT_VERSION, "model": loaded.name, "names": names})
     print(f"Wrote {out}: " + ", ".join(f"{name} {values.shape}" for name, values in arrays.items()))
 
 
@@ -87,7 +88,7 @@ def read_embedded(path: Path) -> tuple[list[str], str, dict[str, np.ndarray]]:
     refuse_newer_format(path, version, FORMAT_VERSION)
     if not is_whole:
         raise CapsIEError(f"{path} is damaged, or `capsie embed` did not write it. Run that command again.")
-    return names, model, arrays
+    return names, stored_name(model), arrays
 
 
 def _write(path: Path, arrays: Mapping[str, np.ndarray], fields: Mapping[str, Any]) -> None:

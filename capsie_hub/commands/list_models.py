@@ -2,20 +2,22 @@
 
 import json
 
-from capsie_hub.store.zoo import WEIGHTS_FOLDER, ZOO, Weights
+from capsie_hub.store.zoo import WEIGHTS_FOLDER, ZOO, Weights, list_models
 
 HEADINGS = ("name", "encoder", "capsules", "input", "predictor", "frame", "size", "download")
 
 
 def list_zoo() -> None:
     """List the zoo's models: what each is, how large, what it downloads on first use, and what it is for."""
-    rows = [HEADINGS, *map(_row, ZOO.values())]
+    zoo = [weights for name in list_models() for weights in reversed(ZOO.values()) if weights.plain_name == name]
+    rows = [HEADINGS, *map(_row, zoo)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
     print()
-    for weights in ZOO.values():
+    for weights in zoo:
         print(f"{weights.name.ljust(widths[0])}  {weights.purpose}")
+    print("\nA name without its tag means the newest one, which is listed first.")
 
 
 def _row(weights: Weights) -> tuple[str, ...]:

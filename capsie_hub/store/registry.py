@@ -7,13 +7,15 @@ from pathlib import Path
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.store.storage import CONFIG_NAME, Manifest, read_manifest
-from capsie_hub.store.zoo import WEIGHTS_FOLDER, ZOO
+from capsie_hub.store.zoo import WEIGHTS_FOLDER, ZOO, list_models, resolve_name
 
 
 def find_model(source: str | Path, revision: str | None = None) -> Manifest:
     """A string is tried as a zoo name, a folder and a Hub id, in that order. A Path is always a folder."""
+    names = ", ".join(list_models())
     if not isinstance(source, str | Path):
-        raise CapsIEError(f"A model is named by a string or a path, not {source!r}. Try one of {', '.join(ZOO)}.")
+        raise CapsIEError(f"A model is named by a string or a path, not {source!r}. Try one of {names}.")
+    source = resolve_name(source) if isinstance(source, str) else source
     folder = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises on an unknown "~name")
     if source in ZOO or folder.is_dir():
         if revision is not None:
@@ -32,9 +34,9 @@ def find_model(source: str | Path, revision: str | None = None) -> Manifest:
         from capsie_hub.store.hub import download_model
 
         return download_model(source, revision)
-    raise CapsIEError(
-        f"There is no model {str(source)!r}. Use {', '.join(ZOO)}, a folder, or a Hub id like 'org/name'."
-    )
+    if tags := [name for name, weights in ZOO.items() if str(source).startswith(f"{weights.plain_name}.")]:
+        raise CapsIEError(f"This release has no model {str(source)!r}. Use {' or '.join(tags)}, or upgrade capsie.")
+    raise CapsIEError(f"There is no model {str(source)!r}. Use {names}, a folder, or a Hub id like 'org/name'.")
 
 
 def _model_folder(folder: Path) -> Path:

@@ -28,7 +28,7 @@ from capsie_hub.store.files import (
     sha256,
     write_text,
 )
-from capsie_hub.store.tensor_file import RESTORE, TensorFile, refuse_outside_link
+from capsie_hub.store.tensor_file import RESTORE, SCALE_SUFFIX, TensorFile, refuse_outside_link
 from capsie_hub.store.zoo import Backbone
 
 FORMAT_VERSION = 1
@@ -36,7 +36,6 @@ LATER_VERSIONS = {"probe": 2}
 CONFIG_NAME = "config.json"
 MAX_MODEL_CONFIG_BYTES = 1 << 20
 MAX_CONFIG_BYTES = 1 << 30  # a gallery's config holds its keys, and a probe's its classes
-SCALE_SUFFIX = ":scale"  # marks the factors that turn an int8 tensor back into floats
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -167,21 +166,20 @@ def read_config(path: Path, kind: str) -> Manifest:
 
 
 def read_tensors(manifest: Manifest, expected: Shapes) -> dict[str, Tensor]:
-    """Exactly the expected tensors, checked before any is loaded. int8 comes back as float32."""
-    shapes = {name: shape for file in manifest.files for name, shape in file.shapes.items()}
+    """Exactly the expected tensors, checked before any is loaded. A later file overrides an earlier one.
+
+    Only an earlier file may hold others too, which are those of layers that the last one has replaced.
+    """
     scales = {name + SCALE_SUFFIX for name, shape in expected.items() if len(shape) >= 2}
-    values = {name: shape for name, shape in shapes.items() if name not in scales}
-    if problems := describe_mismatch(values, expected):
+    shapes = {
+        name: shape
+        for file in manifest.files
+        for name, shape in file.shapes.items()
+        if name in expected or (file is manifest.files[-1] and name not in scales)
+    }
+    if problems := describe_mismatch(shapes, expected):
         raise CapsIEError(f"The tensors in {manifest.path.parent} do not fit its config: {problems}. {RESTORE}")
-    tensors = {name: tensor for file in manifest.files for name, tensor in file.read().items()}
-    for name in expected:
-        if (scale := tensors.pop(name + SCALE_SUFFIX, None)) is not None:
-            if scale.shape != (len(tensors[name]),) + (1,) * (tensors[name].ndim - 1):
-                raise CapsIEError(f"The scale of {name} in {manifest.path.parent} has the wrong shape. {RESTORE}")
-            tensors[name] = tensors[name].float() * scale
-        elif tensors[name].dtype == torch.int8:
-            raise CapsIEError(f"{name} in {manifest.path.parent} is int8, and its scale is missing. {RESTORE}")
-    return tensors
+    return {name: tensor for file in manifest.files for name, tensor in file.read().items() if name in expected}
 
 
 def describe_mismatch(found: Shapes, expected: Shapes) -> str:

@@ -3,6 +3,7 @@
 import weakref
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -10,6 +11,7 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.store.files import sha256_of_open
 
 RESTORE = "Copy or download it again."
+SCALE_SUFFIX = ":scale"  # marks the factors that turn an int8 tensor back into floats
 
 
 class TensorFile:
@@ -30,9 +32,20 @@ class TensorFile:
         self.shapes = {name: self._tensors.get_slice(name).get_shape() for name in self._tensors.keys()}  # noqa: SIM118
 
     def read(self) -> dict[str, Tensor]:
+        """The tensors, with those in int8 as float32."""
         if sha256_of_open(self._bytes) != self._checksum:
             raise CapsIEError(f"{self._path} does not match its checksum: it changed after it was saved. {RESTORE}")
-        return {name: self._tensors.get_tensor(name) for name in self.shapes}
+        return {name: self._tensor(name) for name in self.shapes if not name.endswith(SCALE_SUFFIX)}
+
+    def _tensor(self, name: str) -> Tensor:
+        tensor = self._tensors.get_tensor(name)
+        if (scale_shape := self.shapes.get(name + SCALE_SUFFIX)) is None:
+            if tensor.dtype == torch.int8:
+                raise CapsIEError(f"{name} in {self._path} is int8, and its scale is missing. {RESTORE}")
+            return tensor
+        if scale_shape != [*tensor.shape[:1], *[1] * (tensor.ndim - 1)]:
+            raise CapsIEError(f"The scale of {name} in {self._path} has the wrong shape. {RESTORE}")
+        return tensor.float() * self._tensors.get_tensor(name + SCALE_SUFFIX)
 
 
 def refuse_outside_link(path: Path) -> None:

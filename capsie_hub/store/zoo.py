@@ -20,28 +20,33 @@ class Backbone:
 
 @dataclass(frozen=True, kw_only=True)
 class Weights:
-    """One set of weights. In WEIGHTS_FOLDER, NAME.json is its config and NAME.safetensors its head."""
+    """One set of weights, for good. In WEIGHTS_FOLDER, NAME.json is its config and NAME.safetensors its own tensors."""
 
-    name: str
+    name: str  # with its tag, as in capsie-32.v1
     purpose: str
-    encoder: str | Backbone  # a file in WEIGHTS_FOLDER, or a download
+    # Files that load before its own, each overriding the last. One of the same tag holds what the models of its run
+    # have in common. One of an earlier tag is reused as it is, and the own file then holds only what changed.
+    bases: tuple[str, ...] = ()
+    backbone: Backbone | None = None  # an encoder that is downloaded
     dtype: str  # of the weight matrices in the package's files
     terms: str
     # The rest is for training/release.py and the tests.
     recipe: str  # records with the same recipe are the models of one run, in its order
     data: tuple[str, ...]  # what the card calls each --data of that run; the first is Sweet Home 3D's catalogue
-    card: str  # its Markdown fragment, in training/capsie_release/templates
-    scores: str  # in model_cards
-    golden: str  # its expected outputs, in tests/fixtures
+    card: str  # in model_cards; the section for this tag comes from training/capsie_release/templates/RECIPE.md
 
     @property
-    def backbone(self) -> Backbone | None:
-        return self.encoder if isinstance(self.encoder, Backbone) else None
+    def plain_name(self) -> str:
+        return self.name.partition(".")[0]
+
+    @property
+    def tag(self) -> str:
+        return self.name.partition(".")[2]
 
     @property
     def files(self) -> list[str]:
-        """The safetensors files that ship in the package."""
-        return [file for file in (self.encoder, f"{self.name}.safetensors") if isinstance(file, str)]
+        """The safetensors files that ship in the package, in the order of loading."""
+        return [f"{stem}.safetensors" for stem in (*self.bases, self.name)]
 
 
 DINOV2_SMALL = Backbone(
@@ -54,64 +59,71 @@ DINOV2_SMALL = Backbone(
 # By timm's architecture and tag. These are taken from their publisher, not from timm's copy.
 BACKBONES = {("vit_small_patch14_dinov2", "lvd142m"): DINOV2_SMALL}
 
-_CAPSIE_32 = Weights(
-    name="capsie-32",
+_CAPSIE_32_V1 = Weights(
+    name="capsie-32.v1",
     purpose="Views and rotations of one object that fills a plain picture. Small and fast.",
-    encoder="encoder.safetensors",
+    bases=("capsie-shared.v1",),
     dtype="int8",
     terms="The starting weights are timm's (Apache-2.0), trained with labels on ImageNet-1k, which has terms of its own.",  # noqa: E501
     recipe="zoo-long",
     data=("furniture", "builtin", "base-meshes", "kaykit"),
-    card="resnet18.md",
-    scores="results.json",
-    golden="zoo-golden.npz",
+    card="capsie-16-32-64.md",
 )
-_CAPSIE_DINO = Weights(
-    name="capsie-dino",
+_CAPSIE_DINO_V1 = Weights(
+    name="capsie-dino.v1",
     purpose="Photographs, at any roll and in clutter: views, rotations, masks and a mesh's pose.",
-    encoder=DINOV2_SMALL,
+    backbone=DINOV2_SMALL,
     dtype="float32",
     terms="The backbone is Meta's DINOv2-S (Apache-2.0). It is downloaded from its publisher, and is not changed.",
     recipe="dino",
     data=("furniture", "base-meshes", "kaykit", "kenney", "quaternius", "builtin-shapes"),
-    card="dinov2.md",
-    scores="results-dino.json",
-    golden="dino-golden.npz",
+    card="capsie-dino.md",
 )
-_CAPSIE_DINO_224 = replace(
-    _CAPSIE_DINO,
-    name="capsie-dino-224",
+_CAPSIE_DINO_224_V1 = replace(
+    _CAPSIE_DINO_V1,
+    name="capsie-dino-224.v1",
     purpose="The most accurate views and rotations in photographs. Slower than capsie-dino.",
     dtype="float16",
     recipe="dino-224",
     data=("furniture", "base-meshes", "kaykit", "quaternius", "quaternius", "builtin-shapes"),
-    card="dinov2-224.md",
-    scores="results-dino-224.json",
-    golden="dino-224-golden.npz",
+    card="capsie-dino-224.md",
 )
-_CAPSIE_DINO_PAPER = replace(
-    _CAPSIE_DINO,
-    name="capsie-dino-paper",
+_CAPSIE_DINO_PAPER_V1 = replace(
+    _CAPSIE_DINO_V1,
+    name="capsie-dino-paper.v1",
     purpose="A baseline for research: the paper's layers and loss, in the object frame. Not for photographs.",
     recipe="dino-paper-continued",
     data=("furniture", "base-meshes", "kaykit", "kenney", "quaternius", *["builtin"] * 4),
-    card="dinov2-paper.md",
-    scores="results-dino-paper.json",
-    golden="dino-paper-golden.npz",
+    card="capsie-dino-paper.md",
 )
+# A newer tag goes below the older ones of its name.
 ZOO = {
     weights.name: weights
     for weights in (
-        replace(_CAPSIE_32, name="capsie-16", purpose="As capsie-32, with the smallest outputs."),
-        _CAPSIE_32,
-        replace(_CAPSIE_32, name="capsie-64", purpose="As capsie-32, with twice the capsules."),
-        _CAPSIE_DINO,
-        _CAPSIE_DINO_224,
-        _CAPSIE_DINO_PAPER,
+        replace(_CAPSIE_32_V1, name="capsie-16.v1", purpose="As capsie-32.v1, with the smallest outputs."),
+        _CAPSIE_32_V1,
+        replace(_CAPSIE_32_V1, name="capsie-64.v1", purpose="As capsie-32.v1, with twice the capsules."),
+        _CAPSIE_DINO_V1,
+        _CAPSIE_DINO_224_V1,
+        _CAPSIE_DINO_PAPER_V1,
     )
 }
 
 
-def list_models() -> list[str]:
-    """The names of the zoo's models. `capsie list` says what each is for, and whether it downloads anything."""
-    return list(ZOO)
+def list_models(*, tags: bool = False) -> list[str]:
+    """The zoo's plain names, or with `tags` every name with each of its tags. `capsie list` says what each is for."""
+    return list(ZOO if tags else _newest_names())
+
+
+def resolve_name(name: str) -> str:
+    """A plain zoo name with its newest tag. Any other name, such as a folder's, stays as it is."""
+    return _newest_names().get(name, name)
+
+
+def stored_name(name: str) -> str:
+    """What a name that was read from a file means: a plain zoo name was written before there were tags."""
+    return f"{name}.v1" if f"{name}.v1" in ZOO else name
+
+
+def _newest_names() -> dict[str, str]:
+    return {weights.plain_name: weights.name for weights in ZOO.values()}

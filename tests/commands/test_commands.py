@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +17,7 @@ from capsie_hub import CapsIE, Gallery, __version__
 from capsie_hub.cli import main
 from capsie_hub.images.sheet import contact_sheet
 from capsie_hub.rotations import angle_between
-from capsie_hub.store.zoo import DINOV2_SMALL, ZOO
+from capsie_hub.store.zoo import ZOO
 from capsie_train.data.sources import open_views
 from helpers.paths import ROOT
 from helpers.tiny import random_images, tiny_model
@@ -45,13 +44,14 @@ def run(line, *more):
     main([*line.split(), *more])
 
 
-def test_list_gives_size_download_and_purpose(monkeypatch, capsys):
-    monkeypatch.setitem(ZOO, "capsie-16", replace(ZOO["capsie-16"], encoder=DINOV2_SMALL))
+def test_list_gives_size_download_and_purpose(capsys):
     run("list")
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
-    assert "capsie-16 resnet18 16 64 px wigner camera 89 MB 88 MB, facebook/dinov2-small" in lines
-    assert "capsie-32 resnet18 32 64 px wigner camera 13 MB none" in lines
-    assert f"capsie-32 {ZOO['capsie-32'].purpose}" in lines
+    assert (
+        "capsie-dino.v1 vit_small_patch14_dinov2 128 112 px wigner camera 93 MB 88 MB, facebook/dinov2-small" in lines
+    )
+    assert "capsie-32.v1 resnet18 32 64 px wigner camera 13 MB none" in lines
+    assert f"capsie-32.v1 {ZOO['capsie-32.v1'].purpose}" in lines
 
 
 def test_help_version_and_list_do_not_import_torch():

@@ -141,7 +141,7 @@ def test_a_grown_head_starts_with_the_poses_of_its_source():
 
 @pytest.fixture(scope="module")
 def shipped():
-    return skip_offline(CapsIE.from_pretrained, "capsie-dino-224")
+    return skip_offline(CapsIE.from_pretrained, "capsie-dino-224.v1")
 
 
 def test_the_shipped_head_turns_near_views_of_an_unseen_chair(shipped):

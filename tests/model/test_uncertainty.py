@@ -21,7 +21,8 @@ CHAIR = SAMPLES["chair"]
 
 
 @pytest.fixture(
-    scope="module", params=[name for name in list_models() if find_model(name).fields["model"]["predictor"] == "wigner"]
+    scope="module",
+    params=[name for name in list_models(tags=True) if find_model(name).fields["model"]["predictor"] == "wigner"],
 )
 def model(request):
     return skip_offline(CapsIE.from_pretrained, request.param)

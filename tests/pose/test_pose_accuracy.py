@@ -27,7 +27,7 @@ QUICK = SearchSettings(looks=4, candidates=3, finalists=1, frame_tokens=768, win
 
 @pytest.fixture(scope="module")
 def model():
-    return skip_offline(CapsIE.from_pretrained, "capsie-dino")
+    return skip_offline(CapsIE.from_pretrained, "capsie-dino.v1")
 
 
 @pytest.fixture(scope="module")

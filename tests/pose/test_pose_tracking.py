@@ -29,7 +29,9 @@ HALF_TURN = np.diag([-1.0, -1, 1, 1])
 
 @pytest.fixture(scope="module")
 def estimator():
-    return PoseEstimator(skip_offline(CapsIE.from_pretrained, "capsie-dino"), bracket(), templates=16, settings=QUICK)
+    return PoseEstimator(
+        skip_offline(CapsIE.from_pretrained, "capsie-dino.v1"), bracket(), templates=16, settings=QUICK
+    )
 
 
 @pytest.fixture(scope="module")
@@ -230,7 +232,7 @@ def test_the_benchmark_scores_poses_against_the_rendered_truth(monkeypatch, caps
 
     monkeypatch.setattr(tracking, "PoseEstimator", Still)
     monkeypatch.setattr(tracking, "CLASSES", ("house", "piano"))
-    tracking.benchmark_tracking(model="capsie-16", frames=5)
+    tracking.benchmark_tracking(model="capsie-16.v1", frames=5)
     rows = [[cell.strip() for cell in line.split("|")[1:3]] for line in capsys.readouterr().out.splitlines()[4:]]
     assert float(dict(rows)["Frames within 5 degrees and a tenth of the diameter"]) <= 0.25
     assert dict(rows)["Bins: well visible instances found"] == "0"

@@ -3,7 +3,6 @@
 The commands of a block below `<!-- parsed only: REASON -->`, and those of the model cards, are only parsed.
 """
 
-import json
 import re
 import runpy
 import shlex
@@ -20,7 +19,8 @@ from capsie_hub import cli
 from capsie_hub.pose import estimator
 from capsie_hub.pose.sample import load_pose_sample
 from capsie_hub.samples import load_samples
-from capsie_hub.store.zoo import ZOO
+from capsie_hub.store.zoo import ZOO, list_models, resolve_name
+from capsie_release.cards import read_record
 from capsie_train import cli as train_cli
 from capsie_train.render import builtin
 from helpers.command_lines import overridden
@@ -174,11 +174,11 @@ def test_the_readme_leads_to_every_page():
     assert [page.name for page in MANUAL[1:] if f"(docs/{page.name})" not in read(README)] == []
 
 
-@pytest.mark.parametrize("name", [*ZOO, "Chance"])
+@pytest.mark.parametrize("name", [*list_models(), "Chance"])
 def test_the_readmes_scores_are_those_of_the_cards(name):
-    weights = ZOO.get(name, ZOO["capsie-32"])
-    results = json.loads(read(ROOT / "model_cards" / weights.scores))["results"][weights.name]
-    scores = results["scores" if name in ZOO else "chance"]
+    weights = ZOO[resolve_name("capsie-32" if name == "Chance" else name)]
+    results = read_record(weights)["results"][weights.name]
+    scores = results["chance" if name == "Chance" else "scores"]
     (cells,) = re.findall(rf"(?m)^\| \[?{name}(?:\]\S*)? \| (.*)", read(README))
     figures = [
         format(scores[task][metric], form) if task in scores else "n/a" for task, metric, form in HEADLINE_SCORES

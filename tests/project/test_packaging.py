@@ -55,6 +55,7 @@ assert torch.hub.list("org/capsie:main", **options) == [
     "capsie16", "capsie32", "capsie64", "capsie_dino", "capsie_dino_224", "capsie_dino_paper"
 ]
 model = torch.hub.load("org/capsie:main", "capsie32", **options)
+assert model.name == sys.modules["capsie_hub"].store.zoo.resolve_name("capsie-32") != "capsie-32"
 assert "org_capsie_main" in sys.modules["capsie_hub"].__file__ and not model.training
 image = torch.rand(3, 80, 80)
 assert model.poses(image).shape == (1, 32, 4, 4) and model.relative_rotation(image, image)[0, 3] > 0.999
@@ -63,7 +64,7 @@ assert Gallery(model, image).search(image).keys == [[0]]
 
 other = pathlib.Path(shutil.copytree({str(repository)!r}, "other", ignore=shutil.ignore_patterns(".git", "tests")))
 assert torch.hub.load("other", "capsie32", source="local").config == model.config
-config = other / "capsie_hub/weights/capsie-32.json"
+config = other / f"capsie_hub/weights/{{model.name}}.json"
 config.write_text(config.read_text().replace('safetensors": "', 'safetensors": "0'))
 try:
     torch.hub.load("other", "capsie32", source="local")
@@ -74,9 +75,9 @@ except RuntimeError as error:
 for name in [name for name in sys.modules if name.startswith("capsie_hub")]:
     del sys.modules[name]
 for capsules in (16, 64):
-    trained = torch.hub.load({str(repository)!r}, f"capsie{{capsules}}", source="local")
+    trained = torch.hub.load({str(repository)!r}, f"capsie{{capsules}}", source="local", tag="v1")
     assert trained.activations(image).shape == (1, capsules) and trained.projector.routing.route_weight.any()
-untrained = torch.hub.load({str(repository)!r}, "capsie64", source="local", pretrained=False)
+untrained = torch.hub.load({str(repository)!r}, "capsie64", source="local", tag="v1", pretrained=False)
 assert untrained.config == trained.config and not untrained.projector.routing.route_weight.any()
 assert sys.modules["capsie_hub"].__file__.startswith({str(repository)!r})
 """

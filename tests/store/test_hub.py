@@ -195,24 +195,21 @@ def on_a_backbone(hub, tmp_path, monkeypatch):
     hub.commits["1" * 40] = {"model.safetensors": content}
     checksum = hashlib.sha256(content).hexdigest()
     backbone = Backbone(repo_id="org/name", revision="1" * 40, sha256=checksum, size=len(content), terms="")
-    monkeypatch.setitem(
-        ZOO, "capsie-test", replace(ZOO["capsie-32"], name="capsie-test", encoder=backbone, dtype="float32")
-    )
+    weights = replace(ZOO["capsie-dino.v1"], name="capsie-test.v1", backbone=backbone)
+    monkeypatch.setitem(ZOO, weights.name, weights)
     monkeypatch.setattr("capsie_hub.store.registry.WEIGHTS_FOLDER", tmp_path / "weights")
     with monkeypatch.context() as patch:
         (tmp_path / "model.safetensors").write_bytes(content)
         patch.setenv("CAPSIE_BACKBONE", str(tmp_path))
-        write_weights(ZOO["capsie-test"], model, tmp_path / "weights")
+        write_weights({weights: model}, tmp_path / "weights")
         with pytest.raises(CapsIEError, match="whole encoder frozen"):
-            write_weights(
-                ZOO["capsie-test"], tiny_model(seed=1, encoder="test_vit", image_size=160), tmp_path / "weights"
-            )
+            write_weights({weights: tiny_model(seed=1, encoder="test_vit", image_size=160)}, tmp_path / "weights")
     monkeypatch.delenv("CAPSIE_BACKBONE", raising=False)
     return model
 
 
 def test_a_backbone_is_downloaded_once_and_is_part_of_the_fingerprint(on_a_backbone, hub, monkeypatch):
-    assert ZOO["capsie-test"].backbone.sha256 in find_model("capsie-test").checksums.values() and not hub.requested
+    assert ZOO["capsie-test.v1"].backbone.sha256 in find_model("capsie-test").checksums.values() and not hub.requested
     assert_close(CapsIE.from_pretrained("capsie-test").state_dict(), on_a_backbone.state_dict())
     monkeypatch.setattr("socket.socket.connect", lambda *args: pytest.fail("used the network"))
     monkeypatch.setattr("socket.socket.send", lambda *args: pytest.fail("used the network"))

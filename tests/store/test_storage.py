@@ -100,11 +100,11 @@ def test_int8_weights_without_their_scale_are_refused(model, tmp_path):
 
 
 def test_the_zoo_loads_where_the_installer_links_each_file(model, folder, tmp_path, monkeypatch):
-    (folder / "config.json").rename(folder / "capsie-16.json")
+    (folder / "config.json").rename(folder / "capsie-16.v1.json")
     for file in folder.iterdir():
         (tmp_path / file.name).symlink_to(file)
     monkeypatch.setattr(registry, "WEIGHTS_FOLDER", tmp_path)
-    assert CapsIE.from_pretrained("capsie-16").config == model.config
+    assert CapsIE.from_pretrained("capsie-16.v1").config == model.config
 
 
 def test_only_a_plain_file_is_ever_replaced(tmp_path):

@@ -14,9 +14,8 @@ from capsie_hub.rotations import relative
 from capsie_hub.samples import load_samples
 from capsie_hub.store.registry import find_model
 from capsie_hub.store.zoo import WEIGHTS_FOLDER, ZOO
-from capsie_release.bundle import write_weights
 from capsie_release.cards import CARDS_FOLDER, model_card, read_record, score_table
-from capsie_release.command import GOLDEN_FOLDER, release
+from capsie_release.command import golden_file, release
 from capsie_train.data.sources import open_views
 from capsie_train.evaluation.cache import model_key
 from capsie_train.recipes import RECIPES
@@ -24,7 +23,7 @@ from capsie_train.run.state import write_state
 from helpers.tiny import skip_offline
 
 
-@pytest.fixture(scope="module", params=list_models())
+@pytest.fixture(scope="module", params=list_models(tags=True))
 def name(request):
     return request.param
 
@@ -55,7 +54,7 @@ def test_retrieves_turned_views_of_unseen_objects(model):
 
 
 def test_golden_outputs(name, model):
-    golden = np.load(GOLDEN_FOLDER / ZOO[name].golden)
+    golden = np.load(golden_file(ZOO[name]))
     for key, values in model.encode(golden["images"])._asdict().items():
         np.testing.assert_allclose(values, golden[f"{name}/{key}"], atol=2e-3 * values.abs().mean().item(), rtol=1e-3)
 
@@ -84,7 +83,7 @@ def test_the_card_is_about_this_recipe(name):
     record = read_record(weights)
     assert list(find_model(name).fields["files"]) == weights.files
     assert RECIPES[weights.recipe].differences(record["recipe"]) == []
-    assert (CARDS_FOLDER / f"{name}.md").read_text(encoding="utf-8") == model_card(weights, record)
+    assert (CARDS_FOLDER / weights.card).read_text(encoding="utf-8") == model_card(weights.card)
 
 
 def test_the_cards_scores_are_of_these_weights(name, model):
@@ -126,7 +125,7 @@ def test_a_release_needs_the_first_stage_that_its_cards_describe(first, data, me
         ({"steps": 10}, {}, "did not follow.*steps"),
         ({"steps": 10}, {"continued": True}, "Pass --note"),
         ({"steps": 10, "learning_rate": 1.0}, {"continued": True, "note": "Two runs."}, r"follow.*\(learning_rate"),
-        ({"steps": 10}, {"continued": True, "note": "Two runs."}, "capsie-dino-224.json"),  # accepted, but bundled
+        ({"steps": 10}, {"continued": True, "note": "Two runs."}, "capsie-dino-224.v1.json"),  # accepted, but bundled
     ],
 )
 def test_a_continued_run_may_be_shorter_than_its_recipe_but_not_otherwise(changes, options, message, tmp_path):
@@ -135,15 +134,9 @@ def test_a_continued_run_may_be_shorter_than_its_recipe_but_not_otherwise(change
         release(tmp_path, hardware="", **options)
 
 
-def test_bundling_a_bundled_model_again_loses_nothing(tmp_path, monkeypatch):
-    model = CapsIE.from_pretrained("capsie-16")
-    write_weights(ZOO["capsie-16"], model, tmp_path)
-    monkeypatch.setattr("capsie_hub.store.registry.WEIGHTS_FOLDER", tmp_path)
-    torch.testing.assert_close(CapsIE.from_pretrained("capsie-16").state_dict(), model.state_dict())
-
-
-def test_the_weights_fit_their_budget():
-    assert sum(path.stat().st_size for path in WEIGHTS_FOLDER.iterdir()) < 30e6
+def test_the_files_of_a_run_fit_their_budget(name):
+    files = {file for weights in ZOO.values() if weights.recipe == ZOO[name].recipe for file in weights.files}
+    assert sum((WEIGHTS_FOLDER / file).stat().st_size for file in files) < 20e6
 
 
 def test_the_demo_draws_and_keeps_an_earlier_picture(tmp_path, monkeypatch, capsys):

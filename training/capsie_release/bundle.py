@@ -1,20 +1,22 @@
 """The files that ship inside capsie_hub."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
+from torch import Tensor
 
 from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.images.fit import fit_image
 from capsie_hub.samples import SAMPLES_FOLDER, load_samples
 from capsie_hub.store.backbones import backbone_weights
 from capsie_hub.store.checkpoint import ENCODER
-from capsie_hub.store.files import atomic_path, write_text
+from capsie_hub.store.files import atomic_path, sha256, write_text
 from capsie_hub.store.storage import reduce_precision, write_manifest, write_tensors
+from capsie_hub.store.tensor_file import TensorFile
 from capsie_hub.store.zoo import Weights
 from capsie_train.render.live import open_meshes
 
@@ -29,19 +31,47 @@ SAMPLE_OBJECTS = {
 }
 
 
-def write_weights(weights: Weights, model: CapsIE, folder: Path) -> None:
-    """The model's config, its head, and its encoder unless that is a download."""
+def write_weights(models: Mapping[Weights, CapsIE], folder: Path) -> None:
+    """The configs and files of one run's models, which have the same bases. An own file holds what those do not."""
+    first = next(iter(models))
+    states = {weights: _bundled_tensors(weights, model) for weights, model in models.items()}
+    inherited: dict[str, Tensor] = {}
+
+    def write(file: str, tensors: Mapping[str, Tensor]) -> None:
+        with atomic_path(folder / file) as partial:
+            write_tensors(partial, reduce_precision(tensors, first.dtype))
+
+    for base in first.files[:-1]:
+        if base.endswith(f".{first.tag}.safetensors"):
+            unshared = {name for state in states.values() for name in _changed(states[first], state)}
+            held = {name: tensor for name, tensor in _changed(states[first], inherited).items() if name not in unshared}
+            write(base, held)
+        else:
+            held = TensorFile(folder / base, sha256(folder / base)).read()
+        inherited |= held
+    for weights, model in models.items():
+        write(weights.files[-1], _changed(states[weights], inherited))
+        checksums = {file: sha256(folder / file) for file in weights.files}
+        write_manifest(folder / f"{weights.name}.json", "model", {"model": model.config.to_dict()}, checksums)
+
+
+def _bundled_tensors(weights: Weights, model: CapsIE) -> dict[str, Tensor]:
+    """All but those of an encoder that is downloaded."""
     state = model.state_dict()
-    encoder = {name: state.pop(name) for name in list(state) if name.startswith(ENCODER)}
     if weights.backbone:
         for name, tensor in backbone_weights(weights.backbone, model.config.encoder_size).items():
-            if not torch.allclose(encoder[ENCODER + name], tensor, atol=1e-5):
+            if not torch.allclose(state.pop(ENCODER + name), tensor, atol=1e-5):
                 raise CapsIEError(f"{name} is not {weights.backbone.repo_id}'s. Train with the whole encoder frozen.")
-    checksums = {}
-    for file, part in zip(weights.files, [state] if weights.backbone else [encoder, state], strict=True):
-        with atomic_path(folder / file) as partial:
-            checksums[file] = write_tensors(partial, reduce_precision(part, weights.dtype))
-    write_manifest(folder / f"{weights.name}.json", "model", {"model": model.config.to_dict()}, checksums)
+    return state
+
+
+def _changed(tensors: Mapping[str, Tensor], base: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors that `base` lacks, or holds with other values."""
+    return {
+        name: tensor
+        for name, tensor in tensors.items()
+        if name not in base or not torch.equal(tensor, base[name].to(tensor.dtype))
+    }
 
 
 def write_golden(names: Sequence[str], path: Path) -> None:

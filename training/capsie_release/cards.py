@@ -1,4 +1,4 @@
-"""A zoo model's card: the one template, its record's fragment, and the record of its training and scores."""
+"""The zoo's cards, from templates and from each run's record of its training and scores."""
 
 import json
 from pathlib import Path
@@ -47,34 +47,51 @@ _TEMPLATES = Environment(
 _TEMPLATES.filters |= {"text": as_text, "f": format}  # {{ 1200 | f(",") }} is 1,200
 
 
+def record_file(weights: Weights) -> Path:
+    """The training and the scores of the models of one run."""
+    return CARDS_FOLDER / f"results-{weights.recipe}.json"
+
+
 def read_record(weights: Weights) -> dict[str, Any]:
-    return json.loads((CARDS_FOLDER / weights.scores).read_text(encoding="utf-8"))
+    return json.loads(record_file(weights).read_text(encoding="utf-8"))
 
 
 def write_cards() -> None:
     """Write every card again from its stored scores, as after a change to a template."""
-    for weights in ZOO.values():
-        write_card(weights)
+    for card in {weights.card for weights in ZOO.values()}:
+        write_text(CARDS_FOLDER / card, model_card(card))
 
 
-def write_card(weights: Weights) -> None:
-    write_text(CARDS_FOLDER / f"{weights.name}.md", model_card(weights, read_record(weights)))
-
-
-def model_card(weights: Weights, record: dict[str, Any]) -> str:
-    recipe = record["recipe"]
-    results = record["results"][weights.name]
-    config = find_model(weights.name).fields["model"]
-    base = weights.backbone.repo_id if weights.backbone else f"timm/{config['encoder']}.{recipe['encoder_weights']}"
-    rivals = json.loads(RIVALS_FILE.read_text(encoding="utf-8"))
-    columns = {"Score": results["scores"], "Chance": results["chance"]}
-    columns |= {name: scores for name, scores in rivals.items() if scores.keys() & results["scores"].keys()}
-    return _TEMPLATES.get_template(weights.card).render(
+def model_card(card: str) -> str:
+    """A section for each tag, newest first. A model that has not been scored yet is left out."""
+    described = [weights for weights in ZOO.values() if weights.card == card]
+    scored = [one for one in described if record_file(one).exists() and one.name in read_record(one)["results"]]
+    runs = {one.tag: [weights for weights in scored if weights.tag == one.tag] for one in reversed(scored)}
+    newest = scored[-1]
+    recipe = read_record(newest)["recipe"]
+    start = f"timm/{recipe['model']['encoder']}.{recipe['encoder_weights']}"
+    base = newest.backbone.repo_id if newest.backbone else start
+    return _TEMPLATES.get_template("card.md").render(
         front_matter=FRONT_MATTER.replace("tags:", f"base_model: {base}\ntags:"),
+        names=dict.fromkeys(weights.plain_name for weights in described),
+        sections={tag: _section(models) for tag, models in runs.items()},
+    )
+
+
+def _section(models: list[Weights]) -> str:
+    """The table has a column for each model of the run, and the text quotes the middle one."""
+    weights = models[len(models) // 2]
+    record = read_record(weights)
+    results = record["results"][weights.name]
+    rivals = json.loads(RIVALS_FILE.read_text(encoding="utf-8"))
+    columns = {one.name: record["results"][one.name]["scores"] for one in models} | {"Chance": results["chance"]}
+    columns |= {name: scores for name, scores in rivals.items() if scores.keys() & results["scores"].keys()}
+    return _TEMPLATES.get_template(f"{weights.recipe}.md").render(
+        models=models,
         weights=weights,
         record=record,
-        recipe=recipe,
-        config=config,
+        recipe=record["recipe"],
+        config=find_model(weights.name).fields["model"],
         recipes=RECIPES,
         sets=results["sets"],
         scores=results["scores"],

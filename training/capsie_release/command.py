@@ -9,7 +9,7 @@ from capsie_hub import CapsIEError
 from capsie_hub.store.files import refuse_existing, write_text
 from capsie_hub.store.zoo import WEIGHTS_FOLDER, ZOO, Weights
 from capsie_release.bundle import write_golden, write_weights
-from capsie_release.cards import CARDS_FOLDER
+from capsie_release.cards import record_file
 from capsie_train.data.views.combine import Joined, subset
 from capsie_train.data.views.view_set import PROCEDURAL, ViewSet
 from capsie_train.recipes import RECIPES, first_stage
@@ -17,7 +17,6 @@ from capsie_train.render.live import MeshViews, open_meshes
 from capsie_train.run.export import models_in
 from capsie_train.run.state import STATE_NAME, read_state
 
-GOLDEN_FOLDER = Path(__file__).parents[2] / "tests/fixtures"
 OF_ONE_RUN = ("steps", "warmup", "seed", "precision", "int8_encoder", "grows_from", "encoder_weights")
 
 
@@ -52,10 +51,8 @@ def release(
     if RECIPES[shared.recipe].follows:
         _check_first_stage(run, shared.recipe, state, note)
     sources = _training_meshes(state, shared.data, backgrounds)
-    models = dict(zip((weights.name for weights in records), models_in(state), strict=True))
-    for name, model in models.items():
-        write_weights(ZOO[name], model, WEIGHTS_FOLDER)
-    write_golden(list(models), GOLDEN_FOLDER / shared.golden)
+    write_weights(dict(zip(records, models_in(state), strict=True)), WEIGHTS_FOLDER)
+    write_golden([weights.name for weights in records], golden_file(shared))
 
     creators = defaultdict(set)
     for credit in filter(None, (entry.credit for entry in sources[shared.data[0]].entries)):
@@ -69,7 +66,11 @@ def release(
         "creators": {library: sorted(names, key=str.lower) for library, names in sorted(creators.items())},
         "results": {},
     }
-    write_text(CARDS_FOLDER / shared.scores, json.dumps(record, indent=1) + "\n")
+    write_text(record_file(shared), json.dumps(record, indent=1) + "\n")
+
+
+def golden_file(weights: Weights) -> Path:
+    return Path(__file__).parents[2] / f"tests/fixtures/{weights.recipe}-golden.npz"
 
 
 def _records_of(run: Path, state: dict[str, Any], continued: bool) -> list[Weights]:

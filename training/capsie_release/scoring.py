@@ -10,13 +10,13 @@ from capsie_hub.store.zoo import ZOO
 from capsie_release.cards import (
     BUILTIN_TASKS,
     CAPTURE_TASKS,
-    CARDS_FOLDER,
     GALLERY_VIEW,
     PROPOSALS,
     RIVALS_FILE,
     TASKS,
     read_record,
-    write_card,
+    record_file,
+    write_cards,
 )
 from capsie_train.data.views.view_set import BUILTIN
 from capsie_train.evaluation.bop.proposals import score_proposals
@@ -39,7 +39,7 @@ def score(
     """Score zoo models, and write their cards. The scores on sets that are not named stay, so new weights need all.
 
     Args:
-        names: The models.
+        names: The models, with their tags.
         furniture: Sweet Home 3D's catalogue.
         eth80: ETH-80.
         lmo: LM-O's test set, in BOP's layout.
@@ -89,8 +89,8 @@ def score(
             results = evaluate_model(model, BUILTIN, tasks=list(BUILTIN_TASKS), frozen_encoder=bool(ZOO[name].backbone))
             stored["sets"][BUILTIN] = results["sets"]["val"]
             _add_renamed(stored, results, BUILTIN_TASKS)
-        _write(CARDS_FOLDER / ZOO[name].scores, record)
-        write_card(ZOO[name])
+        _write(record_file(ZOO[name]), record)
+    write_cards()
 
 
 def _add_renamed(stored: dict[str, Any], results: dict[str, Any], names: dict[str, str]) -> None:

@@ -13,10 +13,12 @@ import torch
 from capsie_hub.config import ModelConfig
 from capsie_hub.errors import CapsIEError
 from capsie_hub.layers.precision import compute_dtype
+from capsie_hub.store.zoo import resolve_name
 from capsie_train.data.views.view_set import Scene
 
 PLATEAU_FALL = 0.3
 ALL_PARTS = "all"
+MODEL_NAMES = ("grows_from",)  # the settings that name a model, and are stored with its tag
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -188,6 +190,8 @@ class Recipe:
     """The random seed of the initial weights and of the batches."""
 
     def __post_init__(self) -> None:
+        for name in MODEL_NAMES:
+            object.__setattr__(self, name, resolve_name(getattr(self, name)))
         views = 1 if self.method == "supervised-class" else 2
         least: dict[str, float] = {"objects_per_step": 2, "views_per_object": views, "epochs": 1, "steps": 1}
         least |= {"pool": self.objects_per_step, "pool_uses": 1, "taught_views": 1}

@@ -9,6 +9,8 @@ from capsie_hub.commands.bulk import note
 from capsie_hub.commands.embed import read_embedded
 from capsie_hub.errors import CapsIEError
 from capsie_hub.model import CapsIE, Encoding
+from capsie_hub.store.registry import find_model
+from capsie_hub.store.zoo import ZOO
 
 TOLERANCE = 0.1  # of an output's length: more than --precision fast changes it
 
@@ -25,7 +27,10 @@ def stored_encoding(
     )
     pictures = enumerate(map(Path, names) if files is None else files)
     if (found := next(((row, file) for row, file in pictures if file.is_file()), None)) is None:
-        note(f"Warning: no image of {path} is here, so nothing checks that its model, {source}, is the probe's.")
+        if source not in ZOO:
+            note(f"Warning: no image of {path} is here, so nothing checks that its model, {source}, is the probe's.")
+        elif not _has_weights_of(model, source):
+            raise CapsIEError(f"{path} was written with --model {source}, which is not this model. Use it for both.")
         return names, encoding
     row, file = found
     for stored, fresh in zip(encoding, model.encode(file, crop=crop), strict=True):
@@ -35,6 +40,12 @@ def stored_encoding(
                 "Use the same model and --crop for both, or run `capsie embed` again if the image has changed."
             )
     return names, encoding
+
+
+def _has_weights_of(model: CapsIE, zoo_name: str) -> bool:
+    state = model.state_dict()
+    own = find_model(zoo_name).files[-1].read()
+    return all(name in state and _are_alike(own[name].float(), state[name].float().cpu()) for name in own)
 
 
 def _rows_of(files: Sequence[Path], names: list[str], path: Path) -> list[int]:

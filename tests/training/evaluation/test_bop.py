@@ -155,7 +155,7 @@ def test_proposals_are_scored_in_the_turned_camera_with_symmetries(tmp_path, mon
 )
 def test_no_flag_is_ignored(tmp_path, capsys, flags, message):
     with pytest.raises(SystemExit):
-        main(["evaluate", "capsie-32", "--out", str(tmp_path), *flags])
+        main(["evaluate", "capsie-32.v1", "--out", str(tmp_path), *flags])
     assert message in capsys.readouterr().err
 
 

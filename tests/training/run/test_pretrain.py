@@ -14,8 +14,6 @@ import torch
 from torch.testing import assert_close
 
 from capsie_hub import CapsIE, CapsIEError
-from capsie_hub.store.zoo import ZOO
-from capsie_release.bundle import write_weights
 from capsie_train.cli import main
 from capsie_train.data.sources import open_views
 from capsie_train.distributed import World
@@ -29,6 +27,7 @@ from capsie_train.run.state import read_state
 from capsie_train.run.trainer import Trainer
 from helpers.tiny import random_images, tiny_model
 from helpers.tiny_runs import after_step, arguments, start, write_views
+from helpers.zoo import add_to_zoo
 
 STEPS = 30
 
@@ -125,19 +124,18 @@ def test_adapting_scores_the_starting_model_once_and_as_it_scores_the_last(data,
     assert "adapted one: MRR 0.250 to 0.500" in capsys.readouterr().out
 
 
-def test_a_run_resumes_after_an_upgrade_replaces_the_bundled_model_it_began_with(data, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("capsie_hub.store.registry.WEIGHTS_FOLDER", tmp_path)
+def test_a_run_resumes_after_an_upgrade_moves_the_plain_name_it_began_with(data, tmp_path, monkeypatch, capsys):
     before, after = tiny_model(capsules=16), tiny_model(capsules=16)
     after.encoder.bn1.num_batches_tracked += 100
-    write_weights(ZOO["capsie-16"], before, tmp_path)
-    command = arguments(data, tmp_path / "run", 2, "--init", "capsie-16")
+    add_to_zoo(monkeypatch, tmp_path, {"capsie-test.v1": before})
+    command = arguments(data, tmp_path / "run", 2, "--init", "capsie-test")
     after_step(monkeypatch, 1, lambda trainer: os.kill(os.getpid(), signal.SIGUSR1))
     with pytest.raises(SystemExit):
         main(command)
-    write_weights(ZOO["capsie-16"], after, tmp_path)
+    add_to_zoo(monkeypatch, tmp_path, {"capsie-test.v2": after})
     began_with = read_state(tmp_path / "run")["inputs"]
-    after.save_pretrained(tmp_path / "other")
-    assert "--init has other content" in refusal(capsys, [*command[:-1], str(tmp_path / "other")])
+    assert began_with["init"] == "capsie-test.v1"
+    assert "--init has other content" in refusal(capsys, [*command[:-1], "capsie-test.v2"])
     main(command)
     trained = CapsIE.from_pretrained(tmp_path / "run")
     assert trained.encoder.bn1.num_batches_tracked == before.encoder.bn1.num_batches_tracked + 2

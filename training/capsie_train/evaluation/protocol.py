@@ -119,7 +119,7 @@ def evaluate_model(
     return {
         "format": "capsie-evaluation",
         "format_version": FORMAT_VERSION,
-        "model": {"source": None if model is subject else str(model), "key": model_key(subject)},
+        "model": {"source": None if model is subject else subject.name or str(model), "key": model_key(subject)},
         "data": [str(source) for source in data],
         "up": up,
         "photographs": photographs

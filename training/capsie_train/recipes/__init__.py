@@ -114,7 +114,7 @@ DINO_224 = replace(
         pair_layers=3,
     ),
     objective=replace(DINO.objective, identity=0.3),
-    grows_from="capsie-dino",
+    grows_from="capsie-dino.v1",
     int8_encoder=False,
     scene="handheld",
     objects_per_step=12,

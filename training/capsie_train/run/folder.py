@@ -8,8 +8,9 @@ from typing import Any
 
 from filelock import Timeout
 
-from capsie_hub import CapsIEError, list_models
+from capsie_hub import CapsIEError
 from capsie_hub.store.files import acquire_lock, remove_old_partials
+from capsie_hub.store.zoo import ZOO
 from capsie_train.recipe import Recipe
 from capsie_train.run import earlier_meshes
 from capsie_train.run.logs import CURVES_NAME, LOG_NAME
@@ -50,8 +51,8 @@ def check_resumable(folder: Path, state: dict[str, Any], recipe: Recipe, inputs:
         if (before := state["inputs"].get(key, default)) != inputs[key]:
             differences.append(f"{key} was {before!r} and is now {inputs[key]!r}")
     fingerprints = {"--data": "data_fingerprint", "--init": "init_fingerprint"}
-    if inputs["init"] in list_models() and inputs["init"] == state["inputs"]["init"]:
-        del fingerprints["--init"]  # an upgrade may replace a bundled model, and the state holds all the weights
+    if inputs["init"] in ZOO and inputs["init"] == state["inputs"]["init"]:
+        del fingerprints["--init"]  # releases before tags replaced bundled models, and the state holds the weights
     is_read_anew = earlier_meshes.explains_difference(state["inputs"], inputs)
     if is_read_anew:
         del fingerprints["--data"]

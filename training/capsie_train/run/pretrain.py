@@ -17,6 +17,7 @@ from capsie_hub.store.backbones import pretrained_encoder_weights
 from capsie_hub.store.checkpoint import stored_config
 from capsie_hub.store.files import write_text
 from capsie_hub.store.registry import find_model
+from capsie_hub.store.zoo import ZOO, resolve_name
 from capsie_train.data.sources import EmptySplit, open_views, subset
 from capsie_train.data.views.fingerprints import fingerprint_of
 from capsie_train.data.views.splits import MESH_READING
@@ -69,8 +70,9 @@ def _run(recipe: Recipe, options: RunOptions, world: World, second_stage: Recipe
             return RunEnding(finished=False, signalled=True)
 
         with world.first_rank_first():  # the first rank downloads and fills caches for the others
-            initial = CapsIE.from_pretrained(options.init) if options.init else None
             state = read_state(options.out) if (options.out / STATE_NAME).exists() else None
+            options = replace(options, init=options.init and _tagged_init(options.init, state))
+            initial = CapsIE.from_pretrained(options.init) if options.init else None
             if state is not None and state["step"] < state["steps"]:
                 _allow_other_precision(state["recipe"], recipe, world)
             recipe = _settle(recipe, options, initial, state, world)
@@ -109,6 +111,12 @@ def _run(recipe: Recipe, options: RunOptions, world: World, second_stage: Recipe
             if log is not None:
                 finish(trainer, monitor, log, options.out)
     return RunEnding(finished=trainer.step == trainer.steps, signalled=signalled)
+
+
+def _tagged_init(name: str, state: dict[str, Any] | None) -> str:
+    """A plain zoo name means its newest tag, or the one that the run began with."""
+    began_with = ZOO.get(state["inputs"]["init"]) if state else None
+    return began_with.name if began_with and began_with.plain_name == name else resolve_name(name)
 
 
 def _allow_other_precision(stored: dict[str, Any], recipe: Recipe, world: World) -> None:

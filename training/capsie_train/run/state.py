@@ -10,6 +10,8 @@ import torch
 
 from capsie_hub.errors import CapsIEError, refuse_newer_format
 from capsie_hub.store.files import atomic_path
+from capsie_hub.store.zoo import stored_name
+from capsie_train.recipe import MODEL_NAMES
 
 STATE_NAME = "state.pt"
 FORMAT = "capsie-run"
@@ -44,6 +46,9 @@ def read_state(path: Path) -> dict[str, Any]:
     if not isinstance(state, dict) or state.get("format") != FORMAT:
         raise CapsIEError(f"{path} is truncated, or is not the state of a run. Restore it from a copy.")
     refuse_newer_format(path, state["format_version"], FORMAT_VERSION)
+    for part, keys in (("recipe", MODEL_NAMES), ("inputs", ["init"])):
+        for key in filter(state.get(part, {}).get, keys):
+            state[part][key] = stored_name(state[part][key])
     return state
 
 

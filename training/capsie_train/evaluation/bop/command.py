@@ -79,10 +79,10 @@ def evaluate_bop(
             results = {"templates": count, "true_boxes": not search, "vsd": False}
             results |= {"colourless": colourless, "fast": fast, **score_poses(benchmark, answers)}
             lines = poses_report(results)
-        report = "\n".join([f"# {escaped(model)} on {escaped(str(data))}", "", *lines, ""])
+        report = "\n".join([f"# {escaped(str(loaded.name))} on {escaped(str(data))}", "", *lines, ""])
         write_text(out / names[0], report)
         write_text(
-            out / names[1], json.dumps({"model": model, "task": task, "every": every, **results}, indent=2) + "\n"
+            out / names[1], json.dumps({"model": loaded.name, "task": task, "every": every, **results}, indent=2) + "\n"
         )
     print(f"{report}\nWrote {', '.join(names)} in {out}")
 
