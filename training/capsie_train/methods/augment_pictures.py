@@ -37,13 +37,14 @@ class Warp(NamedTuple):
 
     def maps(self, maps: Tensor, grid: tuple[int, int]) -> Tensor:
         """(objects, pictures, h, w, channels) to (objects, pictures, rows, columns, channels)."""
+        samples = max(1, round(maps.shape[2] / grid[0]))  # along a cell's side, so that a reduction does not alias
         inverse = self._turns().mT / self.zooms[..., None, None]
         matrices = torch.cat([inverse, -inverse @ self.shifts.unsqueeze(3)], dim=3).flatten(0, 1)
         maps = maps.flatten(0, 1).permute(0, 3, 1, 2).float()
-        # Four samples in each cell keep a reduction from aliasing.
-        places = functional.affine_grid(matrices, [len(maps), 1, 2 * grid[0], 2 * grid[1]], align_corners=False)
+        size = [len(maps), 1, samples * grid[0], samples * grid[1]]
+        places = functional.affine_grid(matrices, size, align_corners=False)
         sampled = functional.grid_sample(maps, places.clamp(-0.999, 0.999), padding_mode="border", align_corners=False)
-        return functional.avg_pool2d(sampled, 2).permute(0, 2, 3, 1).unflatten(0, self.rolls.shape)
+        return functional.avg_pool2d(sampled, samples).permute(0, 2, 3, 1).unflatten(0, self.rolls.shape)
 
     def geometry(self, geometry: Tensor, grid: tuple[int, int]) -> Tensor:
         """As `maps`, for channels that begin as those of `Views.geometry` do. The cells come out in one row."""

@@ -15,6 +15,8 @@ from capsie_train.methods import Method
 from capsie_train.methods.batches import Sample, StepBatches
 from capsie_train.run.feature_cache import CachedBatches
 
+KEPT_SIZE = 1.25  # of the student's pictures, so that they are still sharp after a zoom
+
 
 class TaughtBatches(CachedBatches):
     encoded = "teacher_cells"
@@ -22,6 +24,7 @@ class TaughtBatches(CachedBatches):
     def __init__(self, batches: StepBatches, method: Method, gigabytes: float, teacher: CapsIE) -> None:
         self.teacher = teacher.to(method.models[0].device)
         self.taught = method.recipe.taught_views + bool(batches.photographs)
+        self.side = round(KEPT_SIZE * method.models[0].config.image_size)
         super().__init__(batches, method, gigabytes)
 
     @property
@@ -36,7 +39,10 @@ class TaughtBatches(CachedBatches):
             parts = teacher.projector.parts(features.maps)
         mask = parts.foreground.sigmoid().unsqueeze(2)
         cells = torch.cat([mask, mask * parts.positions, mask * parts.normals, parts.descriptors], dim=2)
+        pictures = images.permute(0, 3, 1, 2).float()
+        pictures = torch.nn.functional.interpolate(pictures, self.side, mode="bicubic", antialias=True)
         return {
+            "images": pictures.round().clamp(0, 255).to(torch.uint8).permute(0, 2, 3, 1),
             "teacher_cells": cells.unflatten(1, teacher.projector.grid).to("cpu", torch.float16),
             "teacher_embedding": features.embedding.float().cpu(),
         }
@@ -45,8 +51,8 @@ class TaughtBatches(CachedBatches):
         labels = 2 * math.prod(self.teacher.projector.grid) * (NORMAL.stop + DESCRIPTOR_SIZE)
         views = self.method.recipe.views_per_object
         pictures = views + bool(self.batches.photographs)
-        return (pictures * 3 * self.teacher.config.image_size**2 + self.taught * labels) // views
+        return (pictures * 3 * self.side**2 + self.taught * labels) // views
 
     def _key(self) -> str:
         folders = [folder.fingerprint for folder in self.batches.photographs]
-        return fingerprint_of(super()._key(), weights_key(self.teacher), self.taught, folders)
+        return fingerprint_of(super()._key(), weights_key(self.teacher), self.taught, self.side, folders)
