@@ -1,6 +1,6 @@
 """Muon (Jordan et al., 2024) for weight matrices, beside Adam for the rest.
 
-torch's and timm's versions orthogonalise in bfloat16, which most CPUs only emulate, many times more slowly.
+torch's and timm's versions always orthogonalise in bfloat16, which most CPUs only emulate, many times more slowly.
 """
 
 import math
@@ -16,9 +16,12 @@ UPDATE_SIZE = 0.2  # the root mean square of an update, about Adam's, so that on
 
 
 class MuonAndAdam(torch.optim.AdamW):
-    def __init__(self, groups: Any, matrices: Sequence[nn.Parameter], rate: float, decay: float) -> None:
+    def __init__(
+        self, groups: Any, matrices: Sequence[nn.Parameter], rate: float, decay: float, bf16: bool = False
+    ) -> None:
         super().__init__(groups, rate, betas=(0.9, 0.98), weight_decay=decay)
         self.matrices = set(matrices)
+        self.bf16 = bf16
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -29,7 +32,8 @@ class MuonAndAdam(torch.optim.AdamW):
                         self.state[weight] = {"step": torch.zeros(()), "momentum": torch.zeros_like(weight)}
                     average = self.state[weight]["momentum"]
                     average.lerp_(weight.grad, 1 - MOMENTUM)
-                    update = orthogonalised(weight.grad.lerp(average, MOMENTUM))
+                    ahead = weight.grad.lerp(average, MOMENTUM)
+                    update = orthogonalised(ahead.bfloat16() if self.bf16 else ahead)
                     weight.mul_(1 - group["lr"] * group["weight_decay"])
                     weight.sub_(update, alpha=group["lr"] * UPDATE_SIZE * math.sqrt(max(weight.shape)))
                     weight.grad = None  # so that Adam passes it over

@@ -119,7 +119,8 @@ def _create_optimizer(method: Method, groups: list[dict[str, Any]]) -> torch.opt
         return torch.optim.Adam(groups, lr=recipe.learning_rate, weight_decay=recipe.weight_decay, fused=True)
     layers = [layer for model in method.models for layer in model.projector.modules() if isinstance(layer, nn.Linear)]
     matrices = [cast(nn.Parameter, layer.weight) for layer in layers]
-    return MuonAndAdam(groups, matrices, recipe.learning_rate, recipe.weight_decay)
+    bf16 = recipe.compute_dtype(method.models[0].device) == torch.bfloat16
+    return MuonAndAdam(groups, matrices, recipe.learning_rate, recipe.weight_decay, bf16)
 
 
 def _renamed(weights: dict[str, Tensor], old: str, new: str) -> dict[str, Tensor]:
