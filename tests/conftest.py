@@ -12,6 +12,11 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def no_wait_for_a_held_folder(monkeypatch):
+    monkeypatch.setattr("capsie_hub.store.files.SILENT_WAIT_SECONDS", 0.2)
+
+
 @pytest.fixture(scope="session")
 def third_party(tmp_path_factory):
     """Unpacks an archive from the folder $CAPSIE_TEST_DATA, or skips the test."""

@@ -1,6 +1,7 @@
 """What the commands share, chiefly to read many files and to report on them."""
 
 import csv
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -15,6 +16,9 @@ from capsie_hub.layers.precision import Precision
 from capsie_hub.matching.running import model_batches
 from capsie_hub.model import CapsIE, Encoding
 from capsie_hub.store.files import atomic_path, refuse_existing
+
+# Control characters, and the surrogates that stand for a file name's bytes that are not UTF-8.
+_NOT_TEXT = re.compile("[\0-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def named_images(path: Path) -> list[Path]:
@@ -78,8 +82,8 @@ def encode_files(
 
 
 def printable(text: str) -> str:
-    """File names may hold control characters, or bytes that are not UTF-8."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+    """The text with escapes for what would break a line, drive a terminal or fail to encode."""
+    return _NOT_TEXT.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def note(message: str) -> None:

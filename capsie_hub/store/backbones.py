@@ -14,11 +14,12 @@ from torch import Tensor
 from capsie_hub.errors import CapsIEError
 from capsie_hub.layers.encoders.backbones import size_arguments
 from capsie_hub.store.files import sha256
-from capsie_hub.store.transfer_errors import download_failure
+from capsie_hub.store.hub import reported_as
 from capsie_hub.store.zoo import BACKBONES, Backbone
 
 LOCAL_COPY_VARIABLE = "CAPSIE_BACKBONE"
 RANDOM_START = "Training can also start from random weights, with --encoder-weights None."
+BUNDLED_MODEL = "Or use a model that needs no download: --model capsie-32."
 # Parts of transformers' names, and timm's for them. They are replaced in this order.
 RENAMED = {
     "embeddings.cls_token": "cls_token",
@@ -49,20 +50,20 @@ def pretrained_encoder_weights(architecture: str, tag: str, image_size: int | No
     """The state dict of timm's `architecture.tag` without its classifier. Positions are fitted to any `image_size`."""
     settings = pretrained_settings(architecture, tag)
     if backbone := BACKBONES.get((architecture, str(settings.tag))):
-        return backbone_weights(backbone, image_size)
+        return backbone_weights(backbone, image_size, alternative=RANDOM_START)
     name = f"{architecture}.{settings.tag}"
     size = size_arguments(architecture, image_size) if image_size else {}
-    try:
-        with torch.random.fork_rng(devices=[]):
-            return timm.create_model(name, pretrained=True, num_classes=0, **size).state_dict()
-    except Exception as error:
-        raise CapsIEError(f"Could not fetch timm's {name}. {download_failure(error)} {RANDOM_START}") from error
+    remedy = f"Check the connection and the cache in HF_HOME. {RANDOM_START}"
+    with reported_as(f"timm's {name} could not be downloaded", remedy), torch.random.fork_rng(devices=[]):
+        return timm.create_model(name, pretrained=True, num_classes=0, **size).state_dict()
 
 
-def backbone_weights(backbone: Backbone, image_size: int | None) -> dict[str, Tensor]:
+def backbone_weights(
+    backbone: Backbone, image_size: int | None, *, alternative: str = BUNDLED_MODEL
+) -> dict[str, Tensor]:
     """The pinned file's tensors, as the state dict of timm's VisionTransformer for `image_size`, or its own."""
     tensors = {}
-    for name, tensor in load_file(_checked_file(backbone)).items():
+    for name, tensor in load_file(_checked_file(backbone, alternative)).items():
         for theirs, timms in RENAMED.items():
             name = name.replace(theirs, timms)
         tensors[name] = tensor
@@ -76,13 +77,13 @@ def backbone_weights(backbone: Backbone, image_size: int | None) -> dict[str, Te
     return tensors
 
 
-def _checked_file(backbone: Backbone) -> Path:
+def _checked_file(backbone: Backbone, alternative: str) -> Path:
     if local := os.environ.get(LOCAL_COPY_VARIABLE):
         path = Path(local).expanduser()
         path = path / backbone.file if path.is_dir() else path
         remedy = f"Set {LOCAL_COPY_VARIABLE} to a copy of {_address(backbone)}, or unset it."
     else:
-        path = _download(backbone)
+        path = _download(backbone, alternative)
         remedy = f"Delete {path.resolve()}, and it will be downloaded again."
     if not path.is_file():
         raise CapsIEError(f"{path} does not exist. {remedy}")
@@ -91,17 +92,16 @@ def _checked_file(backbone: Backbone) -> Path:
     return path
 
 
-def _download(backbone: Backbone) -> Path:
+def _download(backbone: Backbone, alternative: str) -> Path:
     if isinstance(cached := try_to_load_from_cache(backbone.repo_id, backbone.file, revision=backbone.revision), str):
         return Path(cached)
-    try:
+    failure = f"{backbone.repo_id} ({backbone.size / 1e6:.0f} MB) is not cached and could not be downloaded"
+    remedy = (
+        f"Check the connection, HF_HUB_OFFLINE and the cache in HF_HOME, or download {_address(backbone)} elsewhere, "
+        f"and set {LOCAL_COPY_VARIABLE} to that file or its folder. {alternative}"
+    )
+    with reported_as(failure, remedy):
         return Path(hf_hub_download(backbone.repo_id, backbone.file, revision=backbone.revision))  # shows its progress
-    except Exception as error:
-        raise CapsIEError(
-            f"{backbone.repo_id} ({backbone.size / 1e6:.0f} MB) is not cached and could not be downloaded. "
-            f"{download_failure(error)} Or download "
-            f"{_address(backbone)} elsewhere, and set {LOCAL_COPY_VARIABLE} to that file or its folder."
-        ) from error
 
 
 def _address(backbone: Backbone) -> str:

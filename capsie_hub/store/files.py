@@ -6,18 +6,19 @@ import logging
 import os
 import re
 import shutil
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
+import filelock
 from safetensors import SafetensorError
 
-SILENT_WAIT_SECONDS = 10
+from capsie_hub.errors import CapsIEError
+
+LEASE_SECONDS = 10  # after which the lock of a process that was killed on another machine is taken over
+SILENT_WAIT_SECONDS = LEASE_SECONDS + 2
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_NO_LOCKS = (errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP)  # filelock deals with ENOSYS
 
 
 @contextmanager
@@ -27,7 +28,7 @@ def atomic_path(path: Path, *, overwrite: bool = True, mode_of: Path | None = No
     Writers of one path take turns. A symbolic link stays, and its target is replaced. The new file has the
     permissions of the one that it replaces, or else of `mode_of`, or else those that the umask allows.
     """
-    if path.exists() and not path.is_file():  # renaming onto a device, such as the null device, would destroy it
+    if _exists(path) and not path.is_file():  # renaming onto a device, such as the null device, would destroy it
         raise FileExistsError(f"{path} is a folder or a device, and cannot be replaced. Give the path of a file.")
     target = Path(os.path.realpath(path))
     # A folder, because safetensors makes temporary files of its own beside the one that it is given.
@@ -52,40 +53,27 @@ def atomic_path(path: Path, *, overwrite: bool = True, mode_of: Path | None = No
 
 
 @contextmanager
-def locked(path: Path, shown: Path) -> Iterator[None]:
-    """Wait until no other thread or process holds `path`, which need not exist. Messages call it `shown`."""
-    file = _hidden_sibling(path, "lock")
+def locked(path: Path, shown: Path, *, refusal: str | None = None) -> Iterator[None]:
+    """Wait until no other thread or process holds `path`, which need not exist. Messages call it `shown`.
+
+    With a `refusal`, a holder that stays alive is an error with that message. The lock is a file that its holder keeps
+    renewing, so it also works on network file systems that lack `flock`.
+    """
+    file = _hidden_sibling(path, "lease")
+    lock = filelock.SoftFileLease(file, lease_duration=LEASE_SECONDS, heartbeat_interval=LEASE_SECONDS / 10)
     with explained_write(shown, file):
         file.parent.mkdir(parents=True, exist_ok=True)
         try:
-            lock = acquire_lock(file, timeout=SILENT_WAIT_SECONDS)
-        except Timeout:
+            lock.acquire(timeout=SILENT_WAIT_SECONDS, poll_interval=0.005)
+        except filelock.Timeout:
+            if refusal:
+                raise CapsIEError(refusal) from None
             logging.getLogger("capsie").warning("Waiting for another process that is writing %s.", shown)
-            lock = acquire_lock(file, timeout=-1)
+            lock.acquire(timeout=-1)
     try:
         yield
     finally:
-        with suppress(OSError):  # Windows does not delete an open file, and filelock does it there
-            file.unlink()  # while it is held: a waiter that then locks the deleted file notices, and starts again
         lock.release()
-
-
-def acquire_lock(file: Path, *, timeout: float) -> BaseFileLock:
-    """A held lock, for the caller to release. Raises filelock's Timeout; a negative `timeout` waits for good."""
-    lock: BaseFileLock = FileLock(file, mode=0o664)
-    try:
-        lock.acquire(timeout=timeout, poll_interval=0.005)
-    except OSError as error:
-        if error.errno not in _NO_LOCKS:
-            raise
-        warnings.warn(
-            "This file system has no locks, so files named *.held stand in. Delete any that a killed process leaves.",
-            stacklevel=1,
-        )
-        file.unlink(missing_ok=True)
-        lock = SoftFileLock(f"{file}.held", mode=0o664)
-        lock.acquire(timeout=timeout, poll_interval=0.005)
-    return lock
 
 
 @contextmanager
@@ -101,24 +89,22 @@ def explained_write(path: Path, hidden: Path) -> Iterator[None]:
         failed = Path(os.fsdecode(error.filename)) if isinstance(error.filename, str | os.PathLike) else None
         if error.errno not in _NO_ROOM and not (failed and (failed in hidden.parents or failed.is_relative_to(hidden))):
             raise
-        raise type(error)(_write_failure(path, error.strerror)) from error
+        raise OSError(_write_failure(path, error.strerror)) from error
 
 
 def _write_failure(path: Path, reason: str | None) -> str:
     other_place = "point CAPSIE_CACHE at another folder" if path.is_relative_to(cache_folder()) else "write elsewhere"
-    return f"Could not write {path} ({reason}). Check the permissions and the free space, or {other_place}."
+    return f"Could not write {path} ({reason}). Check the name, the permissions and the free space, or {other_place}."
+
+
+def _exists(path: Path) -> bool:
+    with explained_write(path, path):  # looking fails too, such as for a name that is too long
+        return path.exists()
 
 
 def _hidden_sibling(path: Path, role: str) -> Path:
     """The same for every writer of `path`, also where names ignore case, and short however long its name is."""
     return path.with_name(f".{role}-{hashlib.sha256(os.fsencode(path.name.casefold())).hexdigest()[:12]}")
-
-
-def remove_old_partials(folder: Path) -> None:
-    """The first release wrote to hidden files with random names, which no later write would reuse after a kill."""
-    for partial in folder.glob(".partial-*"):
-        if partial.is_file():
-            partial.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str, *, overwrite: bool = True) -> None:
@@ -127,7 +113,7 @@ def write_text(path: Path, text: str, *, overwrite: bool = True) -> None:
 
 
 def refuse_existing(path: Path) -> None:
-    if path.exists():
+    if _exists(path):
         raise FileExistsError(
             f"{path} already exists. Choose another path, or replace it with --overwrite (overwrite=True in Python)."
         )
@@ -135,7 +121,7 @@ def refuse_existing(path: Path) -> None:
 
 def refuse_other_kind(path: Path, kind: str) -> None:
     """The JSON file is not parsed, so that a damaged one of the same kind can be replaced."""
-    if path.exists() and not re.search(rf'"format":\s*"capsie-{kind}"'.encode(), path.read_bytes()):
+    if _exists(path) and not re.search(rf'"format":\s*"capsie-{kind}"'.encode(), path.read_bytes()):
         raise FileExistsError(f"{path} is not a capsie-{kind} file, so it is not replaced. Write somewhere else.")
 
 

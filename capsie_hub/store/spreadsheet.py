@@ -2,43 +2,39 @@
 
 import csv
 import io
-import math
 import re
 import unicodedata
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
-from charset_normalizer import from_bytes
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from capsie_hub.errors import CapsIEError
+from capsie_hub.store.text import decode_text
 
 Row = tuple[int, list[str]]  # the line number, and the cells
+HeaderScore = Callable[[list[str]], int]
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 ZIP_SIGNATURE = b"PK\x03\x04"
 XLS_SIGNATURE = b"\xd0\xcf\x11\xe0"
-ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252", "utf_16_le", "utf_16_be"]  # of two that fit, the earlier is meant
 MAX_DESCRIPTION_BYTES = 256 << 20  # a table, a split file or a latent
 HEADER_WITHIN = 50  # rows
-LINE_END = re.compile(r"\r\n|\r|\n")
+_NOT_TEXT = re.compile("[\0\x81\x8d\x8f\x90\x9d]")  # the bytes that Windows-1252 leaves out
 _NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[+-]?[0-9]{1,2})?", re.IGNORECASE)
 
 
-def read_rows(content: bytes, name: str, header_score: Callable[[list[str]], int]) -> list[Row]:
+def read_rows(content: bytes, name: str, header_score: HeaderScore) -> list[Row]:
     """The header, which is the row that scores best, and the rows below that are not blank."""
-    is_workbook = content.startswith((ZIP_SIGNATURE, XLS_SIGNATURE))
-    texts = _sheets(content, name) if is_workbook else _decodings(content)
-    if not texts:
+    if content.startswith((ZIP_SIGNATURE, XLS_SIGNATURE)):
+        return _workbook_rows(content, name, header_score)
+    text = decode_text(content)
+    if _NOT_TEXT.search(text):
         raise CapsIEError(f"{name} is not text in a known encoding. Save it as 'CSV UTF-8'.")
-    headers = [_find_header(text, name, header_score) for text in texts]
-    scores = [score for score, _, _ in headers]
-    best = scores.index(max(scores))
-    if is_workbook and scores[best] and scores.count(scores[best]) > 1:
-        raise CapsIEError(f"{name} has several sheets with such a table. Join them, or hide all but one.")
-    _, start, delimiter = headers[best]
-    return list(_rows(LINE_END.sub("\n", texts[best]).split("\n", start)[-1], delimiter, name, start, strict=True))
+    start, delimiter = _find_header(text, name, header_score)
+    return list(_rows(text.split("\n", start)[-1], delimiter, name, start, strict=True))
 
 
 def refuse_large_description(name: str, size: int) -> None:
@@ -52,15 +48,15 @@ def locate(folder: Path, file: str) -> Path:
     return decomposed if not file.isascii() and decomposed.exists() else folder / file
 
 
-def _find_header(text: str, name: str, header_score: Callable[[list[str]], int]) -> tuple[int, int, str]:
-    """The best score, the number of lines above the row that has it, and its delimiter."""
+def _find_header(text: str, name: str, header_score: HeaderScore) -> tuple[int, str]:
+    """The number of lines above the row that scores best, and its delimiter."""
     best = (0, 0, ",")
-    for number, line in enumerate(LINE_END.split(text, HEADER_WITHIN)[:HEADER_WITHIN]):
+    for number, line in enumerate(text.split("\n", HEADER_WITHIN)[:HEADER_WITHIN]):
         for delimiter in ",;\t|":
             score = header_score(next(_rows(line[:10_000], delimiter, name, 0, strict=False), (0, []))[1])
             if score > best[0]:
                 best = (score, number, delimiter)
-    return best
+    return best[1:]
 
 
 def parse_number(cell: str) -> float | None:
@@ -88,28 +84,31 @@ def _clean(cell: str) -> str:
     return text[2:-1] if text.startswith('="') and text.endswith('"') else text  # how Excel keeps a cell as text
 
 
-def _decodings(content: bytes) -> list[str]:
-    """Every reading of the bytes. The header then decides, since the library's own ranking is made for prose."""
-    matches = from_bytes(content, cp_isolation=ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
-    texts = [str(match).rstrip("\0") for match in sorted(matches, key=lambda match: ENCODINGS.index(match.encoding))]
-    return [text for text in texts if "\0" not in text]
+def _workbook_rows(content: bytes, name: str, header_score: HeaderScore) -> list[Row]:
+    tables: list[tuple[int, list[Row]]] = []
+    for sheet in _visible_sheets(content, name):
+        rows = [(line, cells) for line, row in enumerate(sheet, 1) if any(cells := [_cell(value) for value in row])]
+        scores = [header_score(cells) for _, cells in rows[:HEADER_WITHIN]] or [0]
+        tables.append((max(scores), rows[scores.index(max(scores)) :]))
+    best, rows = max(tables, key=lambda table: table[0], default=(0, []))
+    if best and sum(score == best for score, _ in tables) > 1:
+        raise CapsIEError(f"{name} has several sheets with such a table. Join them, or hide all but one.")
+    return rows
 
 
-def _sheets(content: bytes, name: str) -> list[str]:
-    """Each visible sheet as CSV text, with a line for each row."""
+def _visible_sheets(content: bytes, name: str) -> list[list[list[Any]]]:
     try:
         if content.startswith(ZIP_SIGNATURE):
             unzipped = sum(member.file_size for member in zipfile.ZipFile(io.BytesIO(content)).infolist())
             refuse_large_description(f"{name}, once unzipped,", unzipped)
         workbook = CalamineWorkbook.from_filelike(io.BytesIO(content))
         visible = [sheet.name for sheet in workbook.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
-        sheets = [workbook.get_sheet_by_name(sheet).to_python(skip_empty_area=False) for sheet in visible]
+        return [workbook.get_sheet_by_name(sheet).to_python(skip_empty_area=False) for sheet in visible]
     except (CalamineError, zipfile.BadZipFile) as error:
         raise CapsIEError(f"{name} is a damaged or locked workbook ({error}). Save it as 'CSV UTF-8'.") from None
-    return ["\n".join(",".join(map(_csv_cell, row)) for row in rows) for rows in sheets]
 
 
-def _csv_cell(value: object) -> str:
+def _cell(value: object) -> str:
     if isinstance(value, float):
         return re.sub(r"\.[0-9]{3}$", r"\g<0>0", f"{value:.15g}")  # in a number cell, 1.234 cannot mean thousands
-    return '"' + LINE_END.sub(" ", str(value)).replace('"', '""') + '"'
+    return _clean(" ".join(str(value).splitlines()))

@@ -19,15 +19,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from capsie_hub.errors import CapsIEError, refuse_newer_format
-from capsie_hub.store.files import (
-    atomic_path,
-    locked,
-    refuse_existing,
-    refuse_other_kind,
-    remove_old_partials,
-    sha256,
-    write_text,
-)
+from capsie_hub.store.files import atomic_path, locked, refuse_existing, refuse_other_kind, sha256, write_text
 from capsie_hub.store.tensor_file import RESTORE, SCALE_SUFFIX, TensorFile, refuse_outside_link
 from capsie_hub.store.zoo import Backbone
 
@@ -66,7 +58,6 @@ def write_folder(
     tensors = {name.replace("._orig_mod.", "."): tensor for name, tensor in tensors.items()}  # parts that are compiled
     with locked(folder / ".folder", folder):
         check_destination(folder, kind, overwrite=overwrite)
-        remove_old_partials(folder)
         if (folder / CONFIG_NAME).exists():
             _replace_contents(folder, kind, fields, tensors)
             return folder

@@ -15,6 +15,7 @@ from safetensors import safe_open
 
 from capsie_hub import CapsIE, Gallery, __version__
 from capsie_hub.cli import main
+from capsie_hub.commands.bulk import cell_text, write_csv
 from capsie_hub.images.sheet import contact_sheet
 from capsie_hub.rotations import angle_between
 from capsie_hub.store.zoo import ZOO
@@ -163,6 +164,12 @@ def test_a_name_that_is_not_utf8_is_escaped(capsys):
         pytest.skip("this file system takes only UTF-8 names")
     run("search photos photos --model model --csv hits.csv --sheet hits.png")
     assert r"photos/\udcff.png" in capsys.readouterr().out
+
+
+def test_a_csv_file_holds_names_as_they_are(tmp_path):
+    names = ["Screenshot 9.41\u202fAM.png", "写真\u30001.png", "a\xa0b.png", "می\u200cرود.png", "👩\u200d🔬.png"]
+    write_csv(tmp_path / "names.csv", [map(cell_text, names)], overwrite=False)
+    assert (tmp_path / "names.csv").read_text(encoding="utf-8").strip().split(",") == names
 
 
 def test_a_name_that_the_output_stream_cannot_hold_is_escaped(monkeypatch):

@@ -108,7 +108,6 @@ def test_the_next_save_clears_what_a_killed_one_left(tmp_path):
     save(tmp_path, 1, overwrite=False)
     start(die_while_saving, tmp_path).join()
     assert list(tmp_path.glob(".partial-*/*")) and load(tmp_path) == 1
-    (tmp_path / ".partial-0123456789ab.safetensors").touch()  # as the first release left them
     save(tmp_path, 3, overwrite=True)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["config.json", "model.safetensors"]
 

@@ -20,7 +20,6 @@ from capsie_hub import CapsIE, CapsIEError, Gallery
 from capsie_hub.samples import load_samples
 from capsie_hub.store.backbones import pretrained_encoder_weights
 from capsie_hub.store.registry import find_model
-from capsie_hub.store.transfer_errors import download_failure
 from capsie_hub.store.zoo import ZOO, Backbone
 from capsie_release.bundle import write_weights
 from helpers.tiny import skip_offline, tiny_model
@@ -148,10 +147,10 @@ def test_private_weights_never_reach_a_public_repository(hub):
 @pytest.mark.parametrize(
     ("repository", "revision", "message"),
     [
-        ("org/missing", None, "was not found"),
-        ("org/gated", None, "is gated"),
-        ("org/name", "v9", "no revision 'v9'"),
-        ("org/name", None, "lacks config.json"),
+        ("org/missing", None, "RepositoryNotFound"),
+        ("org/gated", None, "GatedRepo"),
+        ("org/name", "v9", "RevisionNotFound.*v9"),
+        ("org/name", None, "EntryNotFound.*config.json"),
     ],
 )
 def test_each_failure_has_its_message(hub, repository, revision, message):
@@ -162,7 +161,7 @@ def test_each_failure_has_its_message(hub, repository, revision, message):
 
 def test_offline_and_not_cached(hub, monkeypatch):
     set_offline(monkeypatch, True)
-    with pytest.raises(CapsIEError, match="offline"):
+    with pytest.raises(CapsIEError, match=r"could not be downloaded.*connection"):
         CapsIE.from_pretrained("org/name")
 
 
@@ -218,7 +217,7 @@ def test_a_backbone_is_downloaded_once_and_is_part_of_the_fingerprint(on_a_backb
 
 def test_offline_a_backbone_needs_a_true_local_copy_and_a_saved_folder_none(on_a_backbone, tmp_path, monkeypatch):
     set_offline(monkeypatch, True)
-    with pytest.raises(CapsIEError, match=r"resolve/1{40}/model.safetensors elsewhere, and set CAPSIE_BACKBONE"):
+    with pytest.raises(CapsIEError, match=r"resolve/1{40}/model.safetensors .*CAPSIE_BACKBONE.*--model capsie-32"):
         CapsIE.from_pretrained("capsie-test")
     monkeypatch.setenv("CAPSIE_BACKBONE", str(tmp_path / "model.safetensors"))
     model = CapsIE.from_pretrained("capsie-test")
@@ -236,10 +235,10 @@ def test_a_cut_transfer_is_named(on_a_backbone, hub, monkeypatch):
     hub.commits["2" * 40] = hub.commits[tiny_model().push_to_hub("org/name")]  # the highest id is the latest
     hub.cut = "safetensors"
     for name in ("org/name", "capsie-test"):
-        with pytest.raises(CapsIEError, match=r"could not be downloaded\. The transfer failed \(\w+: "):
+        with pytest.raises(CapsIEError, match=r"could not be downloaded.* \(\w+: "):
             CapsIE.from_pretrained(name)
     hub.cut = "/commit/"
-    with pytest.raises(CapsIEError, match=r"may not have been uploaded\. The transfer failed"):
+    with pytest.raises(CapsIEError, match=r"may not have been uploaded \(\w+: "):
         tiny_model(seed=1).push_to_hub("org/name")
 
 
@@ -247,9 +246,8 @@ def test_a_cache_that_cannot_be_written_is_named(on_a_backbone, hub, tmp_path, m
     hub.commits["1" * 40]["config.json"] = b"{}"
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "model.safetensors/cache"))
     for name in ("org/name", "capsie-test"):
-        with pytest.raises(CapsIEError, match=r"cache cannot be written \(.*Not a directory.*HF_HOME"):
+        with pytest.raises(CapsIEError, match=r"Not a directory.*HF_HOME"):
             CapsIE.from_pretrained(name)
-    assert "HF_HOME" in download_failure(RuntimeError("I/O error: No space left on device (os error 28)"))
 
 
 def test_the_real_dinov2_loads_strictly_and_tells_objects_apart():

@@ -18,7 +18,7 @@ from capsie_train.data.views.view_set import Scene
 
 PLATEAU_FALL = 0.3
 ALL_PARTS = "all"
-MODEL_NAMES = ("grows_from",)  # the settings that name a model, and are stored with its tag
+MODEL_NAMES = ("grows_from", "teacher")  # the settings that name a model, and are stored with its tag
 
 
 @dataclass(frozen=True, kw_only=True)

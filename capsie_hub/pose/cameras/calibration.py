@@ -14,6 +14,7 @@ import yaml
 from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh.view import camera_matrix
 from capsie_hub.pose.cameras.lens import Camera, Distortion
+from capsie_hub.store.text import decode_text
 
 LARGEST_FILE = 4 << 20
 # Neither library fixes the names. They are compared in lower case, without underscores.
@@ -59,7 +60,7 @@ def _fields(content: bytes) -> dict[str, Any]:
     if len(content) > LARGEST_FILE:
         raise CapsIEError(f"It is over {LARGEST_FILE >> 20} MiB, too large for a calibration. {EXPECTED}")
     try:
-        text = content.decode(json.detect_encoding(content), "replace").strip()  # Windows redirects to UTF-16
+        text = decode_text(content).strip()
         if text.startswith("<"):
             fields = {node.tag: node.findtext("data", node.text or "") for node in ElementTree.fromstring(text)}
         elif text.startswith("{"):

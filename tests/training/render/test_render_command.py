@@ -5,7 +5,6 @@ import shutil
 
 import numpy as np
 import pytest
-from filelock import FileLock
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
@@ -151,7 +150,7 @@ def test_meshes_may_come_and_go_but_a_changed_one_needs_overwrite(meshes, out, c
 def test_folders_that_are_not_ours_or_are_busy_are_refused(meshes, out, capsys):
     assert "new or empty folder" in refusal(capsys, meshes, meshes, "--overwrite")
     out.mkdir()
-    with FileLock(out / ".lock"):
+    with output.claim(out):
         assert "Another process" in refusal(capsys, meshes, out)
     (out / "render.json").write_text('{"format_version": 2}')
     assert "format version 2, newer than 1" in refusal(capsys, meshes, out)

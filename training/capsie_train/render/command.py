@@ -64,7 +64,7 @@ def render(
         warn_if_up_is_unused(sources, up)
         for problem in collection.problems:
             logger.warning("%s", problem)
-        with output.locked(out):
+        with output.claim(out):
             objects = output.begin(out, collection, settings, up, overwrite=overwrite)
             pending = [entry for entry in collection.entries if not output.is_complete(out / entry.name, views)]
             total, done = len(collection.entries), len(collection.entries) - len(pending)

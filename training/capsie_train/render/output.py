@@ -12,11 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import Timeout
 from PIL import Image
 
 from capsie_hub.errors import CapsIEError, refuse_newer_format
-from capsie_hub.store.files import acquire_lock, atomic_path, write_text
+from capsie_hub.store.files import atomic_path, locked, write_text
 from capsie_train.data.views.latents import latents_from_rotations
 from capsie_train.data.views.splits import MESH_READING, RENDER_RECORD, SPLIT_FILES
 from capsie_train.data.views.view_set import Up
@@ -69,18 +68,12 @@ def _read_record(path: Path) -> tuple[dict[str, Any], Objects]:
 
 
 @contextmanager
-def locked(out: Path) -> Iterator[None]:
-    out.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = acquire_lock(out / ".lock", timeout=0)
-    except Timeout as error:
-        raise CapsIEError(f"Another process is rendering into {out}. Wait for it, or choose another folder.") from error
-    try:
+def claim(out: Path) -> Iterator[None]:
+    refusal = f"Another process is rendering into {out}. Wait for it, or choose another folder."
+    with locked(out / "render", out, refusal=refusal):
         for leftover in out.glob(f"{PARTIAL}*/"):
             shutil.rmtree(leftover, ignore_errors=True)
         yield
-    finally:
-        lock.release()
 
 
 def begin(out: Path, collection: Collection, settings: Settings, up: Up, *, overwrite: bool) -> Objects:

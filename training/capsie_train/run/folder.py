@@ -6,10 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import Timeout
-
 from capsie_hub import CapsIEError
-from capsie_hub.store.files import acquire_lock, remove_old_partials
+from capsie_hub.store.files import locked
 from capsie_hub.store.zoo import ZOO
 from capsie_train.recipe import Recipe
 from capsie_train.run import earlier_meshes
@@ -32,16 +30,9 @@ def claim(folder: Path) -> Iterator[None]:
         logs = [] if marker.exists() else [folder / name for name in (RECIPE_NAME, LOG_NAME, CURVES_NAME)]
         if found := next((path for path in results + logs if path.exists()), None):
             raise FileExistsError(f"{found} exists, with no {STATE_NAME} to resume from. Choose another --out.")
-    marker.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = acquire_lock(marker / "lock", timeout=0)
-    except Timeout:
-        raise CapsIEError(f"Another run is writing to {folder}. Wait for it, or choose another --out.") from None
-    try:
-        remove_old_partials(folder)
+    refusal = f"Another run is writing to {folder}. Wait for it, or choose another --out."
+    with locked(marker / "run", folder, refusal=refusal):  # it also makes the marker
         yield
-    finally:
-        lock.release()
 
 
 def check_resumable(folder: Path, state: dict[str, Any], recipe: Recipe, inputs: dict[str, Any]) -> None:

@@ -1,14 +1,14 @@
 """XML as exporters write it: in any encoding, not always the declared one, and with padding at either end."""
 
-import re
-from contextlib import suppress
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
+from charset_normalizer.utils import any_specified_encoding
+
 from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh import limits
-from capsie_hub.mesh.formats.common.text import plain_text
 from capsie_hub.mesh.parts import truncated
+from capsie_hub.store.text import decode_text
 
 EARLY_ENDS = (
     expat.errors.XML_ERROR_NO_ELEMENTS,
@@ -16,13 +16,14 @@ EARLY_ENDS = (
     expat.errors.XML_ERROR_PARTIAL_CHAR,
     expat.errors.XML_ERROR_UNCLOSED_CDATA_SECTION,
 )
-DECLARED_ENCODING = re.compile(rb"<\?xml[^>]*?encoding\s*=\s*[\"'](?!utf)([\w.-]+)", re.IGNORECASE)
 
 
 def parse(parser: expat.XMLParserType, content: bytes) -> None:
     """Feeds a whole file to a parser that was created for UTF-8."""
+    # Expat itself reads no other encoding with several bytes to a character, such as Shift JIS.
+    text = decode_text(content, declared=any_specified_encoding(content.lstrip().partition(b">")[0]))
     try:
-        parser.Parse(_as_utf8(plain_text(content).strip(b"\0\x1a \t\n")), True)
+        parser.Parse(text.strip("\0\x1a \t\n"), True)
     except expat.ExpatError as error:
         if expat.errors.messages[error.code] in EARLY_ENDS:
             raise truncated() from error
@@ -46,14 +47,3 @@ def read_tree(content: bytes) -> Element:
     for element in root.iter():
         element.tag = element.tag.rpartition(":")[2]
     return root
-
-
-def _as_utf8(text: bytes) -> bytes:
-    """Expat itself reads no other encoding with several bytes to a character, such as Shift JIS."""
-    if text.isascii():
-        return text
-    declared = DECLARED_ENCODING.match(text)
-    for encoding in [declared[1].decode(), "utf-8"] if declared else ["utf-8"]:
-        with suppress(UnicodeError, LookupError):
-            return text.decode(encoding).encode()
-    return text.decode("latin-1").encode()

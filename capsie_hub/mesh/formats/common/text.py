@@ -1,15 +1,12 @@
 """Numbers from the lines of a text file, without a Python object for each."""
 
 import re
-from codecs import BOM_UTF8
 from typing import NamedTuple
 
-import charset_normalizer
 import numpy as np
 
 from capsie_hub.errors import CapsIEError
-
-WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+from capsie_hub.store.text import decode_text
 
 
 class Rows(NamedTuple):
@@ -32,24 +29,13 @@ class Rows(NamedTuple):
 
 
 def plain_text(content: bytes) -> bytes:
-    """The text with ASCII's bytes for ASCII's characters, no byte order mark, and every line ending in a newline."""
-    if b"\0" in content[:4] or content.startswith((b"\xff\xfe", b"\xfe\xff")):
-        content = str(charset_normalizer.from_bytes(content, cp_isolation=WIDE_ENCODINGS).best() or "").encode()
-    content = content.replace(BOM_UTF8, b"").rstrip(b"\0\x1a")  # files that were joined have several marks
-    return content.replace(b"\r\n", b"\n").replace(b"\r", b"\n") + b"\n"
+    """The text as UTF-8, with every line ending in a newline."""
+    return f"{decode_text(content)}\n".encode()
 
 
 def joined_lines(text: bytes) -> bytes:
     """A backslash continues a line of OBJ or MTL, unless that is a comment, which may end in a Windows folder."""
     return re.sub(rb"(?m)^[ \t]*#.*", b"", text).replace(b"\\\n", b" ") if b"\\\n" in text else text
-
-
-def as_name(name: bytes) -> str:
-    """Names are in UTF-8, or from older exporters in Latin-1."""
-    try:
-        return name.decode()
-    except UnicodeDecodeError:
-        return name.decode("latin-1")
 
 
 def word_starts(text: bytes) -> np.ndarray:

@@ -10,8 +10,9 @@ import numpy as np
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh.formats.common.polygons import ranks
-from capsie_hub.mesh.formats.common.text import Rows, as_name, not_numbers, read_numbers
+from capsie_hub.mesh.formats.common.text import Rows, not_numbers, read_numbers
 from capsie_hub.mesh.parts import miscounted, truncated
+from capsie_hub.store.text import decode_text
 
 TYPES = {"char": "b", "uchar": "B", "short": "h", "ushort": "H", "int": "i", "uint": "I", "float": "f", "double": "d"}
 TYPES |= {np.dtype(code).name: code for code in "bBhHiIqQefd"}
@@ -55,7 +56,7 @@ def read_header(content: bytes) -> Header:
     header = Header({}, [], is_text=True, size=end.end())
     order = "="
     element = Element(0)
-    for line in map(as_name, content[: end.start()].splitlines()):
+    for line in decode_text(content[: end.start()]).split("\n"):
         match line.lower().split():
             case ["format", name, *_]:
                 order = BYTE_ORDERS[name]

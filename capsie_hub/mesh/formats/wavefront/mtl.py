@@ -10,7 +10,7 @@ import numpy as np
 
 from capsie_hub.mesh.assets import Assets
 from capsie_hub.mesh.drawing.texture import CLAMP, REPEAT
-from capsie_hub.mesh.formats.common.text import as_name, joined_lines, plain_text
+from capsie_hub.mesh.formats.common.text import joined_lines, plain_text
 from capsie_hub.mesh.parts import eight_bit
 from capsie_hub.mesh.pictures import Texture
 from capsie_hub.mesh.triangle_mesh import GREY
@@ -75,7 +75,7 @@ class Library:
     def _add(self, folder: str, content: bytes) -> None:
         statements: dict[str, str] = {}
         for line in joined_lines(plain_text(content)).splitlines():
-            keyword, *rest = as_name(line).split(None, 1) or [""]
+            keyword, *rest = line.decode().split(None, 1) or [""]
             if keyword.lower() == "newmtl":
                 statements = {}
                 self.definitions.setdefault(" ".join("".join(rest).split()), _Definition(folder, statements))

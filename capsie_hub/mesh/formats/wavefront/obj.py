@@ -10,7 +10,7 @@ import numpy as np
 from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh.assets import Assets
 from capsie_hub.mesh.formats.common.polygons import triangulate
-from capsie_hub.mesh.formats.common.text import Rows, as_name, joined_lines, plain_text, read_rows, word_starts
+from capsie_hub.mesh.formats.common.text import Rows, joined_lines, plain_text, read_rows, word_starts
 from capsie_hub.mesh.formats.wavefront.mtl import Library, Material
 from capsie_hub.mesh.limits import check_faces
 from capsie_hub.mesh.parts import Part, groups, truncated, unit_range
@@ -99,9 +99,9 @@ def _sort_lines(text: bytes) -> _Statements:
             found.uv += rest
             uv_count += 1
         elif keyword == b"usemtl":
-            material = found.materials.setdefault(as_name(b" ".join(rest.split())), len(found.materials))
+            material = found.materials.setdefault(b" ".join(rest.split()).decode(), len(found.materials))
         elif keyword == b"mtllib":
-            found.libraries.append(as_name(rest.strip()))
+            found.libraries.append(rest.strip().decode())
         elif keyword == b"surf":
             found.has_free_form = True
     return found
