@@ -103,23 +103,6 @@ def test_the_score_table_has_a_column_for_each_rival_with_gaps():
 
 
 @pytest.mark.parametrize(
-    ("first", "data", "message"),
-    [(None, "", "with --note"), ("fast", "ours", "another recipe"), ("zoo", "other", "other data")],
-)
-def test_a_release_needs_the_first_stage_that_its_cards_describe(first, data, message, tmp_path):
-    def write_run(folder, recipe, data):
-        folder.mkdir(exist_ok=True)
-        inputs = {"data_fingerprint": data}
-        write_state(folder, {"step": 1, "steps": 1, "recipe": RECIPES[recipe].to_dict(), "inputs": inputs})
-
-    write_run(tmp_path, "zoo-long", "ours")
-    if first:
-        write_run(tmp_path / "zoo", first, data)
-    with pytest.raises(CapsIEError, match=message):
-        release(tmp_path, hardware="", overwrite=True)
-
-
-@pytest.mark.parametrize(
     ("changes", "options", "message"),
     [
         ({"steps": 10}, {}, "did not follow.*steps"),

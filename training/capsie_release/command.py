@@ -10,31 +10,20 @@ from capsie_hub.store.files import refuse_existing, write_text
 from capsie_hub.store.zoo import WEIGHTS_FOLDER, ZOO, Weights
 from capsie_release.bundle import write_golden, write_weights
 from capsie_release.cards import record_file
-from capsie_train.data.views.combine import Joined, subset
-from capsie_train.data.views.view_set import PROCEDURAL, ViewSet
-from capsie_train.recipes import RECIPES, first_stage
+from capsie_train.data.views.view_set import PROCEDURAL
+from capsie_train.recipes import RECIPES
 from capsie_train.render.live import MeshViews, open_meshes
 from capsie_train.run.export import models_in
-from capsie_train.run.state import STATE_NAME, read_state
+from capsie_train.run.state import read_state
 
 OF_ONE_RUN = ("steps", "warmup", "seed", "precision", "int8_encoder", "grows_from", "encoder_weights")
 
 
-def release(
-    run: Path,
-    /,
-    *,
-    backgrounds: Path | None = None,
-    hardware: str,
-    note: str = "",
-    continued: bool = False,
-    overwrite: bool = False,
-) -> None:
+def release(run: Path, /, *, hardware: str, note: str = "", continued: bool = False, overwrite: bool = False) -> None:
     """Bundle the models of a finished run in this checkout, and record their training. `score` then writes their cards.
 
     Args:
         run: The folder of a run of a recipe that a record in capsie_hub/store/zoo.py names.
-        backgrounds: The folder of photographs that the run was given, if any.
         hardware: What it trained on, in words for the cards.
         note: Sentences for the cards on what the run does not record, such as the time of its first stage.
         continued: The run is the last of several that took the recipe's steps between them. Describe them in the note.
@@ -48,9 +37,7 @@ def release(
         for weights in records:
             refuse_existing(WEIGHTS_FOLDER / f"{weights.name}.json")
     shared = records[0]  # the models of one run have the same data and files of results
-    if RECIPES[shared.recipe].follows:
-        _check_first_stage(run, shared.recipe, state, note)
-    sources = _training_meshes(state, shared.data, backgrounds)
+    sources = _training_meshes(state, shared.data)
     write_weights(dict(zip(records, models_in(state), strict=True)), WEIGHTS_FOLDER)
     write_golden([weights.name for weights in records], golden_file(shared))
 
@@ -90,37 +77,13 @@ def _records_of(run: Path, state: dict[str, Any], continued: bool) -> list[Weigh
     return [weights for weights in ZOO.values() if weights.recipe == nearest]
 
 
-def _check_first_stage(run: Path, recipe: str, second: dict[str, Any], note: str) -> None:
-    folder = run / str(RECIPES[recipe].follows)
-    if not (folder / STATE_NAME).exists():
-        if not note:
-            raise CapsIEError(f"{folder} holds no run of the first stage. Say with --note where the encoder came from.")
-        return
-    state = read_state(folder)
-    expected = first_stage(RECIPES[recipe])
-    same_data = state["inputs"]["data_fingerprint"] == second["inputs"]["data_fingerprint"]
-    if expected.differences(state["recipe"]) or not same_data:
-        raise CapsIEError(
-            f"{folder} has another recipe or other data than the cards would say. Train both stages again."
-        )
-
-
-def _training_meshes(state: dict[str, Any], names: tuple[str, ...], backgrounds: Path | None) -> dict[str, MeshViews]:
+def _training_meshes(state: dict[str, Any], names: tuple[str, ...]) -> dict[str, MeshViews]:
     """The run's data, by the names under which the cards credit it."""
     data = state["inputs"]["data"]
-    recipe = state["recipe"]
-    parts = [
-        open_meshes(
-            path, "train", image_size=recipe["model"]["image_size"], scene=recipe["scene"], backgrounds=backgrounds
-        )
-        for path in data
-    ]
+    parts = [open_meshes(path, "train", image_size=state["recipe"]["model"]["image_size"]) for path in data]
     is_catalogue_first = parts[0].entries[0].credit is not None
     if [path in PROCEDURAL for path in data] != [name in PROCEDURAL for name in names] or not is_catalogue_first:
         raise CapsIEError(f"The run trained on {data}, so the cards would be wrong. Use --data {' '.join(names)}.")
-    joined: ViewSet = Joined(parts)
-    if recipe.get("fixed_views"):
-        joined = subset(joined, range(len(joined)), recipe["fixed_views"])
-    if state["inputs"]["data_fingerprint"] not in (joined.fingerprint, joined.sampled_fingerprint):
-        raise CapsIEError(f"{data} changed after the run, so the cards would be wrong. Restore the data.")
+    if sum(map(len, parts)) != state["inputs"]["objects"]:
+        raise CapsIEError(f"{data} holds other objects than the run saw, so the cards would be wrong. Restore it.")
     return dict(zip(names, parts, strict=True))

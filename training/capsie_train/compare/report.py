@@ -74,7 +74,8 @@ def paper_table(comparison: Comparison, table: Table) -> str:
         f"# {table.title}",
         escaped(f"Data: {', '.join(comparison['training']['data'])}. {budget(comparison, runs)}"),
         _table(["Method", *(column.title for column in table.columns)], lines),
-        f"The figures in brackets are the paper's, from its first version, on 3DIEBench. {escaped(table.note)}".strip(),
+        "The figures in brackets are the paper's on 3DIEBench. They come from its first arXiv version, and were later "
+        f"corrected. {escaped(table.note)}".strip(),
         *_notes(comparison),
     ]
     return "\n\n".join(parts) + "\n"
