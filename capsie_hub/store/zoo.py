@@ -28,7 +28,7 @@ class Weights:
     # have in common. One of an earlier tag is reused as it is, and the own file then holds only what changed.
     bases: tuple[str, ...] = ()
     backbone: Backbone | None = None  # an encoder that is downloaded
-    dtype: str  # of the weight matrices in the package's files
+    dtype: str  # of the large weight matrices in the package's files
     terms: str
     # The rest is for training/release.py and the tests.
     recipe: str  # records with the same recipe are the models of one run, in its order

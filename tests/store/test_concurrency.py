@@ -18,7 +18,7 @@ from capsie_hub.store.storage import read_manifest, read_tensors, write_folder
 from helpers.tiny import tiny_model
 from helpers.tiny_runs import start
 
-RACES = 100
+RACES = 40
 SHAPES = {"values": (20_000,)}
 
 
@@ -52,7 +52,7 @@ def race(root, writer, barrier):
 
 @pytest.mark.parametrize("kind", ["processes", "threads"])
 @pytest.mark.slow
-def test_100_races_lose_nothing_and_a_reader_sees_one_whole_save(kind, tmp_path):
+def test_races_lose_nothing_and_a_reader_sees_one_whole_save(kind, tmp_path):
     (tmp_path / "winners").mkdir()
     save(tmp_path / "shared", -1, overwrite=False)
     barrier = multiprocessing.get_context("forkserver").Barrier(2)

@@ -17,7 +17,7 @@ from capsie_hub.commands.embed import read_embedded
 from capsie_hub.commands.probe.encoded import stored_encoding
 from capsie_hub.store.registry import find_model
 from capsie_hub.store.zoo import ZOO, resolve_name
-from capsie_release import cards
+from capsie_release import bundle, cards
 from capsie_train.recipe import Recipe
 from capsie_train.run.state import read_state, write_state
 from helpers.tiny import random_images, tiny_model
@@ -79,16 +79,20 @@ def test_the_models_of_a_run_store_their_common_layers_once(tmp_path, monkeypatc
     small, large = (tiny_model(seed=capsules, capsules=capsules, **GEOMETRIC) for capsules in (4, 8))
     large.encoder, large.projector.pairs = small.encoder, small.projector.pairs
     models = {"capsie-4.v2": small, "capsie-8.v2": large}
+    monkeypatch.setattr(bundle, "SMALLEST_REDUCED", 1000)
     add_to_zoo(monkeypatch, tmp_path, models, bases=("common.v2",), dtype="int8")
     for name, model in models.items():
         own = load_file(tmp_path / f"{name}.safetensors")
         assert own and not any(key.startswith(("encoder.", "projector.pairs.")) for key in own)
-        expected = CapsIE.from_pretrained(model.save_pretrained(tmp_path / name, dtype="int8"))
-        assert_close(CapsIE.from_pretrained(name).state_dict(), expected.state_dict(), rtol=0, atol=0)
+        exact = model.state_dict()
+        rounded = CapsIE.from_pretrained(model.save_pretrained(tmp_path / name, dtype="int8")).state_dict()
+        expected = {key: (exact if exact[key].numel() < 1000 else rounded)[key] for key in exact}
+        assert_close(CapsIE.from_pretrained(name).state_dict(), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("layers", [1, 3])
 def test_a_new_tag_stores_only_the_layers_that_it_changes_adds_or_drops(layers, tmp_path, monkeypatch):
+    monkeypatch.setattr(bundle, "SMALLEST_REDUCED", 0)
     add_to_zoo(monkeypatch, tmp_path, {"capsie-test.v1": tiny_model(**GEOMETRIC | {"pair_layers": 2})}, dtype="int8")
     old = CapsIE.from_pretrained("capsie-test.v1")
     new = copy.deepcopy(old)

@@ -21,6 +21,7 @@ from capsie_hub.store.zoo import Weights
 from capsie_train.render.live import open_meshes
 
 SAMPLE_SIZE = 128
+SMALLEST_REDUCED = 1 << 16  # values; smaller tensors stay float32, since a CNN's first layers suffer most from int8
 
 # Held-out CC0 models, chosen for being easy to recognise and before any was scored.
 SAMPLE_OBJECTS = {
@@ -38,8 +39,9 @@ def write_weights(models: Mapping[Weights, CapsIE], folder: Path) -> None:
     inherited: dict[str, Tensor] = {}
 
     def write(file: str, tensors: Mapping[str, Tensor]) -> None:
+        large = {name: tensor for name, tensor in tensors.items() if tensor.numel() >= SMALLEST_REDUCED}
         with atomic_path(folder / file) as partial:
-            write_tensors(partial, reduce_precision(tensors, first.dtype))
+            write_tensors(partial, {**tensors, **reduce_precision(large, first.dtype)})
 
     for base in first.files[:-1]:
         if base.endswith(f".{first.tag}.safetensors"):
