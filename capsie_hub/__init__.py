@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from capsie_hub.pose.settings import SearchSettings as SearchSettings
     from capsie_hub.probe import Probe
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = ["CapsIE", "CapsIEError", "Encoding", "Gallery", "ModelConfig", "Probe", "list_models"]
 
 # These need torch, which takes seconds to import, so each is imported from its module on first use.
