@@ -10,16 +10,18 @@ from capsie_hub.store.zoo import list_models
 if TYPE_CHECKING:
     from capsie_hub.config import ModelConfig
     from capsie_hub.gallery import Gallery
+    from capsie_hub.matching.features import ViewFeatures
     from capsie_hub.model import CapsIE, Encoding
     from capsie_hub.pose.estimator import PoseEstimator as PoseEstimator
     from capsie_hub.pose.settings import SearchSettings as SearchSettings
     from capsie_hub.probe import Probe
 
 __version__ = "0.4.0"
-__all__ = ["CapsIE", "CapsIEError", "Encoding", "Gallery", "ModelConfig", "Probe", "list_models"]
+__all__ = ["CapsIE", "CapsIEError", "Encoding", "Gallery", "ModelConfig", "Probe", "ViewFeatures", "list_models"]
 
 # These need torch, which takes seconds to import, so each is imported from its module on first use.
 _MODULES = {"CapsIE": "model", "Encoding": "model", "Gallery": "gallery", "ModelConfig": "config", "Probe": "probe"}
+_MODULES["ViewFeatures"] = "matching.features"
 _MODULES["PoseEstimator"] = "pose.estimator"  # not in __all__, or `import *` would need the mesh extra
 _MODULES["SearchSettings"] = "pose.settings"
 

@@ -2,8 +2,9 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
-from typing import Literal, NamedTuple, cast, overload
+from typing import Literal, NamedTuple, TypeAlias, cast, overload
 
 import numpy as np
 import torch
@@ -14,10 +15,10 @@ from capsie_hub.images import Images
 from capsie_hub.images.transform import Transform
 from capsie_hub.layers.architecture import Architecture
 from capsie_hub.layers.precision import Precision, resolve_device
-from capsie_hub.matching.provenance import note_origin
-from capsie_hub.matching.relative import look_at, rotations_between
-from capsie_hub.matching.running import foreground, in_eval_mode, model_batches, require_masks, run_batches
-from capsie_hub.matching.uncertainty import RelativeRotations
+from capsie_hub.matching.features import ViewFeatures, extract_features
+from capsie_hub.matching.provenance import is_from_another, note_origin
+from capsie_hub.matching.relative import PAIRS_AT_ONCE, RelativeRotations, match_batches
+from capsie_hub.matching.running import foreground, in_eval_mode, model_batches, run_batches
 from capsie_hub.rotations import RotationLike, as_quaternions
 from capsie_hub.store.card import default_card
 from capsie_hub.store.checkpoint import first_non_finite, load_model
@@ -34,6 +35,9 @@ class Encoding(NamedTuple):
     embedding: Tensor  # (N, 512) for ResNet-18, and (N, 384) for DINOv2-S
     activations: Tensor  # (N, C)
     poses: Tensor  # (N, C, 4, 4), or (N, D) from an MLP
+
+
+Views: TypeAlias = Images | ViewFeatures | Encoding
 
 
 class CapsIE(Architecture):
@@ -99,6 +103,12 @@ class CapsIE(Architecture):
         invariant, poses = self.head(features)
         return Encoding(features.embedding, cast(Tensor, invariant if self.config.has_capsules else None), poses)
 
+    def extract(
+        self, images: Images, *, batch_size: int = 64, precision: Precision = "full", crop: bool | None = None
+    ) -> ViewFeatures:
+        """Everything that the model finds in each picture, for any number of calls to `relative_rotation`."""
+        return extract_features(self, model_batches(self, images, batch_size=batch_size, crop=crop), precision)
+
     def encode(
         self, images: Images, *, batch_size: int = 64, precision: Precision = "full", crop: bool = False
     ) -> Encoding:
@@ -136,7 +146,8 @@ class CapsIE(Architecture):
         self, images: Images, *, batch_size: int = 64, precision: Precision = "full", crop: bool = False
     ) -> Tensor:
         """(N, h, w) in 0..1: where the object is in the model's square input, which with `crop` is the crop."""
-        require_masks(self, "has no masks. Use")
+        if not self.projector.finds_object:
+            raise CapsIEError("This model has no masks, which need geometric votes. Use one like capsie-dino-224.")
         return self._output(foreground, images, batch_size, precision, crop)
 
     def capsule_maps(
@@ -178,12 +189,12 @@ class CapsIE(Architecture):
         return torch.cat([predictor(part.to(like), turns.to(like)).to("cpu", torch.float32) for part, turns in chunks])
 
     @overload
-    def relative_rotation(self, a: Images, b: Images, *, crop: bool = False) -> Tensor: ...
+    def relative_rotation(self, a: Views, b: Views, *, crop: bool | None = None) -> Tensor: ...
     @overload
-    def relative_rotation(self, a: Images, b: Images, *, modes: int, crop: bool = False) -> RelativeRotations: ...
+    def relative_rotation(self, a: Views, b: Views, *, modes: int, crop: bool | None = None) -> RelativeRotations: ...
 
     def relative_rotation(
-        self, a: Images, b: Images, *, modes: int | None = None, crop: bool = False
+        self, a: Views, b: Views, *, modes: int | None = None, crop: bool | None = None
     ) -> Tensor | RelativeRotations:
         """(N, 4) xyzw: the rotation in `config.frame` that takes view a to view b. Either side may be one image.
 
@@ -191,15 +202,26 @@ class CapsIE(Architecture):
         and `uncertainty`: the angle in degrees that the best one's error stays below in about two cases of three.
         """
         self._rotation_predictor()
-        first, second = (look_at(self, self._pixels(images, 64, crop)) for images in (a, b))
-        counts = (len(first.poses), len(second.poses))
-        if counts[0] != counts[1] and 1 not in counts:
-            raise CapsIEError(f"a holds {counts[0]} images and b {counts[1]}. Pass equally many, or one of either.")
-        count = counts[1] if counts[0] == 1 else counts[0]
-        first, second = (seen.repeated(count) for seen in (first, second))
-        if modes is None:
-            return rotations_between(self, first, second, bounded=False).rotations[:, 0]
-        return rotations_between(self, first, second, modes)
+        if crop is not None and all(isinstance(side, ViewFeatures | Encoding) for side in (a, b)):
+            raise CapsIEError("Features cannot be cropped again. Pass crop to extract or encode instead.")
+        first, second = (self._feature_batches(side, crop) for side in (a, b))
+        found = match_batches(self, first, second, 1 if modes is None else modes)
+        return found.rotations[:, 0] if modes is None else found
+
+    def _feature_batches(self, views: Views, crop: bool | None) -> Iterator[ViewFeatures]:
+        """At least one batch, which may be empty."""
+        if isinstance(views, Encoding):
+            views = ViewFeatures(*views)
+        if isinstance(views, ViewFeatures):
+            sample = views[:0]
+            fits = sample.poses is not None and sample.poses.shape[1:] == self.projector.pose_shape
+            if not fits or is_from_another(sample.embedding, self):
+                raise CapsIEError("The features come from another model. Pass what this model's extract returned.")
+            yield from views.split(PAIRS_AT_ONCE)
+            return
+        batches = model_batches(self, views, batch_size=PAIRS_AT_ONCE, crop=crop)
+        yield extract_features(self, islice(batches, 1))
+        yield from (extract_features(self, [batch]) for batch in batches)
 
     def _pixels(self, images: Images, batch_size: int, crop: bool) -> Iterator[Tensor]:
         return (batch.pixels for batch in model_batches(self, images, batch_size=batch_size, crop=crop))

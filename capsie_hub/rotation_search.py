@@ -1,36 +1,42 @@
-"""Finding the rotations under which a predictor best turns one view's poses into another's."""
+"""Finding the rotations under which a predictor best turns one view's poses into another's.
+
+The search scores a grid of rotations, and then climbs from the grid's best peaks. No shape and no branch depends on
+the poses, so it never waits for a GPU, and ONNX can trace it.
+"""
 
 import copy
 import functools
 import math
 from collections.abc import Callable
-from itertools import chain
+from itertools import chain, combinations_with_replacement
 from numbers import Integral
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.layers import predictors
+from capsie_hub.layers.precision import exact_dtype, no_autocast
 from capsie_hub.layers.predictors import WignerPredictor
-from capsie_hub.rotations import angle_between, canonical, multiply
+from capsie_hub.rotations import canonical, multiply
 
 MAX_MODES = 64
 MODE_SEPARATION = 20  # degrees; nearer peaks are one mode
 
 _GRID_STEPS = 9  # 4 * 9^3 rotations, 20 degrees apart
 _GRID_NEIGHBOURS = 14
-_GRID_SHORTFALL = 0.25  # how far below a peak its nearest grid point may score
-_PROBE = 0.02  # radians, as are the next two
-_FIRST_RADIUS = 0.3
-_TOLERANCE = 1e-3
-_MAX_STEPS = 20
-_PAIRS_AT_ONCE = 512
+_ROUNDS = 8
+_ROUNDS_FOR_LESSER_PEAKS = 12  # these are flatter, and a start may lie far down a ridge
+_PROBE = 0.04  # radians, as are the next
+_TRUST_RADII = (0.5, 0.15, 0.01)
+_ROUNDING = 3e-6  # of a score. Among steps that tie within it, the least damped is the most exact
+_PAIRS_AT_ONCE = 64
 _PREDICTIONS_AT_ONCE = 4096
 
 Predictor = Callable[[Tensor, Tensor], Tensor]
+Scorer = Callable[[Tensor], Tensor]  # from (pairs, K, 4) rotations to (pairs, K) cosines
 
 
 class RotationModes(NamedTuple):
@@ -40,162 +46,184 @@ class RotationModes(NamedTuple):
     scores: Tensor  # (N, modes): the cosine between the predicted and the observed poses
 
 
-@torch.no_grad()
+class _Tables(NamedTuple):
+    grid: Tensor  # (G, 4)
+    neighbours: Tensor  # (14, G): indices into the grid
+    products: Tensor  # (4, 16): a quaternion to the matrix that applies a turn after it
+    probes: Tensor  # (13, 4): small turns, the first of which is none
+    derivatives: Tensor  # (13, 12): the probes' scores to the gradient and the Hessian
+    radii: Tensor  # (3, 1)
+    wigner: Tensor  # (G, 256): the grid's matrices
+    factors: Tensor  # (3, 4, 20): a quaternion to the three factors of each cubic monomial
+    polynomial: Tensor  # (256, 400): a Wigner correlation to a quadratic form in those monomials
+
+
 def search_rotations(predictor: Predictor, poses_a: Tensor, poses_b: Tensor, *, modes: int = 1) -> RotationModes:
     """For each pair, the peaks over q of the cosine between `predictor(poses_a, q)` and `poses_b`."""
+    check_search(poses_a, poses_b, modes)
+    batches = zip(poses_a.split(_PAIRS_AT_ONCE), poses_b.split(_PAIRS_AT_ONCE), strict=True)
+    found = [find_modes(predictor, a, b, modes) for a, b in batches]
+    return RotationModes(*map(torch.cat, zip(*found, strict=True)))
+
+
+def check_search(poses_a: Tensor, poses_b: Tensor, modes: int) -> None:
+    """Poses on a GPU are not checked for NaN, since that would wait for the device. Their results are NaN."""
     if not isinstance(modes, Integral) or not 1 <= modes <= MAX_MODES:
         raise CapsIEError(f"modes is {modes!r}; choose a whole number from 1 to {MAX_MODES}.")
     if poses_a.shape != poses_b.shape:
         raise CapsIEError(f"The poses have shapes {tuple(poses_a.shape)} and {tuple(poses_b.shape)}. Pass pairs.")
-    if not (poses_a.isfinite().all() and poses_b.isfinite().all()):
+    if any(poses.is_cpu and not poses.isfinite().all() for poses in (poses_a, poses_b)):
         raise CapsIEError("The poses hold NaN or infinity. Pass what poses() returned.")
-    predictor = _in_float32(predictor)
-    device = poses_a.device
-    found = RotationModes(*(torch.empty(len(poses_a), modes, *rest, device=device).float() for rest in ([4], [])))
-    with torch.autocast(device.type, enabled=False):
-        for start in range(0, len(poses_a), _PAIRS_AT_ONCE):
-            rows = slice(start, start + _PAIRS_AT_ONCE)
-            a, b = poses_a[rows].float(), poses_b[rows].float()
-            if isinstance(predictor, predictors.Predictor) and (solved := predictor.solve(a, b)):
-                peaks = RotationModes(*solved)
-            else:
-                scorer = _WignerScorer if isinstance(predictor, WignerPredictor) else _Scorer
-                peaks = _find_peaks(scorer(predictor, a, b), modes)  # type: ignore[arg-type]
-            found.rotations[rows], found.scores[rows] = _distinct(peaks, modes)
-    return found
 
 
-def _in_float32(predictor: Predictor) -> Predictor:
-    if isinstance(predictor, nn.Module):
-        tensors = chain(predictor.parameters(), predictor.buffers())
-        if any(tensor.is_floating_point() and tensor.dtype != torch.float32 for tensor in tensors):
-            return copy.deepcopy(predictor).float()
-    return predictor
-
-
-class _Scorer:
-    """Scores rotations for any predictor, by running it on each."""
-
-    def __init__(self, predictor: Predictor, a: Tensor, b: Tensor) -> None:
-        self.predictor = predictor
-        self.a = a
-        self.b = normalize(b.flatten(1))
-        self.device = a.device
-
-    def everywhere(self, grid: Tensor) -> Tensor:
-        """(grid, pairs)"""
-        pairs = torch.arange(len(self.a), device=self.device)
-        return self._score(pairs, grid.expand(len(pairs), -1, -1)).T.contiguous()
-
-    def around(self, pairs: Tensor, centres: Tensor, nudges: Tensor) -> Tensor:
-        """(centres, nudges): each centre, for its pair, followed by each nudge."""
-        return self._score(pairs, multiply(nudges, centres[:, None]))
-
-    def _score(self, pairs: Tensor, rotations: Tensor) -> Tensor:
-        rows = pairs.repeat_interleave(rotations.shape[1]).split(_PREDICTIONS_AT_ONCE)
-        scores = [
-            (normalize(self.predictor(self.a[row], canonical(turns)).flatten(1)) * self.b[row]).sum(1)
-            for row, turns in zip(rows, rotations.flatten(0, 1).split(_PREDICTIONS_AT_ONCE), strict=True)
-        ]
-        return torch.cat(scores).view(rotations.shape[:2])
-
-
-class _WignerScorer:
-    """The same scores as matrix products: D is orthogonal, so the cosine is <D(q), b^T a>; and D(n q) = D(n) D(q)."""
-
-    def __init__(self, predictor: WignerPredictor, a: Tensor, b: Tensor) -> None:
-        a, b = (normalize(poses.flatten(1)).view(len(poses), -1, 16) for poses in (a, b))
-        self.matrices = predictor.matrices
-        self.correlation = b.mT @ a
-        self.device = a.device
-
-    def everywhere(self, grid: Tensor) -> Tensor:
-        return self.matrices(grid).flatten(1) @ self.correlation.flatten(1).T
-
-    def around(self, pairs: Tensor, centres: Tensor, nudges: Tensor) -> Tensor:
-        return (self.correlation[pairs] @ self.matrices(centres).mT).flatten(1) @ self.matrices(nudges).flatten(1).T
+@torch.no_grad()
+def find_modes(predictor: Predictor, poses_a: Tensor, poses_b: Tensor, modes: int) -> RotationModes:
+    """`search_rotations` for one batch, without its checks."""
+    if not len(poses_a):
+        return RotationModes(poses_a.new_zeros(0, modes, 4).float(), poses_a.new_zeros(0, modes).float())
+    dtype = exact_dtype(poses_a.device)
+    predictor = _in_dtype(predictor, dtype)
+    a, b = poses_a.to(dtype), poses_b.to(dtype)
+    with no_autocast(a.device):
+        peaks = predictor.solve(a, b) if isinstance(predictor, predictors.Predictor) else None
+        rotations, scores = _distinct(*(peaks or _find_peaks(predictor, a, b, modes)), modes)
+    return RotationModes(rotations.float(), scores.float())
 
 
 def even_rotations(steps: int) -> Tensor:
     """4 * steps^3 rotations, 180 / steps degrees apart for odd steps: a hypercube's positive faces, normalised."""
     ticks = torch.tan((torch.arange(steps).float() - steps // 2) * math.pi / 2 / steps)
-    face = nn.functional.pad(torch.cartesian_prod(ticks, ticks, ticks), (0, 1), value=1)
+    face = pad(torch.cartesian_prod(ticks, ticks, ticks), (0, 1), value=1)
     return canonical(normalize(torch.cat([face.roll(shift, 1) for shift in range(4)])))
 
 
+def _in_dtype(predictor: Predictor, dtype: torch.dtype) -> Predictor:
+    if isinstance(predictor, nn.Module):
+        tensors = chain(predictor.parameters(), predictor.buffers())
+        if any(tensor.is_floating_point() and tensor.dtype != dtype for tensor in tensors):
+            return copy.deepcopy(predictor).to(dtype)
+    return predictor
+
+
 @functools.cache
-def _grid() -> tuple[Tensor, Tensor]:
-    """The rotations that a search starts from, and each one's neighbours."""
+def _tables() -> _Tables:
     grid = even_rotations(_GRID_STEPS)
-    return grid, (grid @ grid.T).abs_().topk(_GRID_NEIGHBOURS + 1).indices[:, 1:]
+    neighbours = (grid.double() @ grid.double().T).abs_().float().topk(_GRID_NEIGHBOURS + 1).indices[:, 1:].T
+    units = torch.eye(4).double()
+    products = multiply(units, units.unsqueeze(1)).flatten(1)
+
+    axes = units[:3, :3]
+    directions = torch.cat([axes, axes + axes.roll(1, 1)])
+    offsets = _PROBE * torch.cat([0 * axes[:1], directions, -directions])
+    probes = normalize(pad(offsets / 2, (0, 1), value=1))
+    taylor = pad(torch.cat([offsets, _outer(offsets) / 2], dim=1), (0, 1), value=1)
+    derivatives = torch.linalg.pinv(taylor, rtol=1e-9)[:-1].T
+    radii = torch.tensor(_TRUST_RADII).unsqueeze(1)
+
+    # Wigner matrices up to degree 3 are polynomials of degree 6 in the quaternion, so this fit is exact.
+    samples = normalize(grid.double())
+    wigner = WignerPredictor().double().matrices(samples).flatten(1)
+    factors = units[torch.tensor(list(combinations_with_replacement(range(4), 3)))].permute(1, 2, 0)
+    polynomial = (torch.linalg.pinv(_outer(_cubics(samples[::13], factors)), rtol=1e-9) @ wigner[::13]).T
+    tables = (products, probes, derivatives, radii, wigner, factors, polynomial)
+    return _Tables(grid, neighbours.contiguous(), *(table.float() for table in tables))
 
 
-def _find_peaks(scorer: _Scorer | _WignerScorer, modes: int) -> RotationModes:
-    """Climb from the grid's best local maxima. Unused places score -inf."""
-    grid, neighbours = (table.to(scorer.device) for table in _grid())
-    on_grid = scorer.everywhere(grid)
-    surroundings = functools.reduce(torch.maximum, (on_grid[column] for column in neighbours.T))
-    scores, starts = on_grid.masked_fill_(on_grid < surroundings, -math.inf).T.contiguous().topk(2 * modes + 10)
-    if modes == 1:
-        scores[scores < scores[:, :1] - _GRID_SHORTFALL] = -math.inf
-    rotations = grid[starts]
-    live = scores.isfinite()
-    rotations[live], scores[live] = _climb(scorer, live.nonzero()[:, 0], rotations[live])
-    return RotationModes(rotations, scores)
+def _outer(vectors: Tensor) -> Tensor:
+    return (vectors.unsqueeze(2) * vectors.unsqueeze(1)).flatten(1)
 
 
-def _climb(scorer: _Scorer | _WignerScorer, pairs: Tensor, rotations: Tensor) -> tuple[Tensor, Tensor]:
-    """Newton's method in a trust region, on a quadratic fitted to 13 scores around each rotation."""
-    axes = torch.eye(3).to(rotations)
-    offsets = torch.cat([axes, axes + axes.roll(1, 1)])
-    nudges = _from_rotation_vector(_PROBE * torch.cat([0 * axes[:1], offsets, -offsets]))
-    values = scorer.around(pairs, rotations, nudges)
-    radius = rotations.new_full((len(pairs), 1), _FIRST_RADIUS)
-    active = torch.arange(len(pairs), device=pairs.device)
-    for _ in range(_MAX_STEPS):
-        step = _newton_step(values[active], radius[active])
-        length = step.norm(dim=1, keepdim=True)
-        trial = normalize(multiply(_from_rotation_vector(step), rotations[active]))
-        tried = scorer.around(pairs[active], trial, nudges)
-        better = tried[:, 0] >= values[active, 0]
-        rotations[active[better]] = trial[better]
-        values[active[better]] = tried[better]
-        radius[active[~better]] = length[~better] / 4
-        active = active[length[:, 0] > _TOLERANCE]
-        if not len(active):
-            break
-    return rotations, values[:, 0]
+def _cubics(quaternions: Tensor, factors: Tensor) -> Tensor:
+    first, second, third = (quaternions @ factor for factor in factors.unbind())
+    return first * second * third
 
 
-def _newton_step(values: Tensor, radius: Tensor) -> Tensor:
-    centre, forward, backward = values.split([1, 6, 6], dim=1)
-    slope = (forward - backward)[:, :3] / (2 * _PROBE)
-    xx, yy, zz, along_xy, along_yz, along_zx = ((forward + backward - 2 * centre) / _PROBE**2).unbind(1)
-    xy, yz, zx = (along_xy - xx - yy) / 2, (along_yz - yy - zz) / 2, (along_zx - zz - xx) / 2
-    hessian = torch.stack([xx, xy, zx, xy, yy, yz, zx, yz, zz], dim=1).view(-1, 3, 3)
-    curvature, basis = (part.to(values) for part in torch.linalg.eigh(hessian.cpu()))
-    slope = (slope[:, None] @ basis)[:, 0]
-    # Where the score is flat or curves upwards, as along a symmetric object's axis, go uphill by the radius.
-    step = slope / torch.maximum(-curvature, slope.abs() / radius).clamp_min(1e-3)
-    return (basis @ step[..., None])[..., 0]
+def _wigner_scores(a: Tensor, b: Tensor, tables: _Tables) -> tuple[Tensor, Scorer]:
+    """The (G, pairs) scores of the grid, and a function that scores any rotations."""
+    correlation = WignerPredictor.correlation(a, b)
+    form = (correlation @ tables.polynomial).unflatten(1, (20, 20))
+
+    def score(rotations: Tensor) -> Tensor:
+        cubics = _cubics(rotations, tables.factors)
+        return (cubics @ form * cubics).sum(2)
+
+    return tables.wigner @ correlation.T, score
 
 
-def _from_rotation_vector(vectors: Tensor) -> Tensor:
-    half_angle = vectors.norm(dim=-1, keepdim=True) / 2
-    return torch.cat([vectors / 2 * torch.sinc(half_angle / math.pi), half_angle.cos()], dim=-1)
+def _predicted_scores(predictor: Predictor, a: Tensor, b: Tensor, grid: Tensor) -> tuple[Tensor, Scorer]:
+    """The same for any predictor, by running it on each rotation."""
+    targets = normalize(b.flatten(1))
+
+    def score(rotations: Tensor) -> Tensor:
+        turns = canonical(rotations).flatten(0, 1)
+        pairs = torch.arange(len(turns), device=a.device) // rotations.shape[1]
+        scores = [
+            (normalize(predictor(a[rows], part).flatten(1)) * targets[rows]).sum(1)
+            for rows, part in zip(pairs.split(_PREDICTIONS_AT_ONCE), turns.split(_PREDICTIONS_AT_ONCE), strict=True)
+        ]
+        return torch.cat(scores).view(len(a), -1)
+
+    return score(grid.expand(len(a), -1, -1)).T.contiguous(), score
 
 
-def _distinct(peaks: RotationModes, modes: int) -> RotationModes:
-    rows = torch.arange(len(peaks.scores), device=peaks.scores.device)
-    remaining = peaks.scores
-    rotations: list[Tensor] = []
-    scores = []
+def _find_peaks(predictor: Predictor, a: Tensor, b: Tensor, modes: int) -> tuple[Tensor, Tensor]:
+    """(N, K, 4) rotations, more than `modes`, and their scores. Those beyond the grid's local maxima score -inf."""
+    typed = (table.to(a.dtype) if table.is_floating_point() else table for table in _tables())
+    tables = _Tables._make(table.to(a.device, non_blocking=True) for table in typed)
+    if isinstance(predictor, WignerPredictor):
+        on_grid, score = _wigner_scores(a, b, tables)
+    else:
+        on_grid, score = _predicted_scores(predictor, a, b, tables.grid)
+    surroundings = functools.reduce(torch.maximum, (on_grid.index_select(0, rows) for rows in tables.neighbours))
+    heights, starts = on_grid.masked_fill(on_grid < surroundings, -math.inf).T.contiguous().topk(2 * modes + 10)
+    rotations = tables.grid[starts]
+    for _ in range(_ROUNDS if modes == 1 else _ROUNDS_FOR_LESSER_PEAKS):
+        rotations = _climb(score, rotations, tables)
+    return rotations, score(rotations).masked_fill(heights == -math.inf, -math.inf)
+
+
+def _climb(score: Scorer, rotations: Tensor, tables: _Tables) -> Tensor:
+    """One round of Newton's method on (N, K, 4) rotations: the best of one step for each trust radius."""
+    after = (rotations @ tables.products).unflatten(2, (4, 4))  # `turn @ after` is the rotation, and then the turn
+    values = score((tables.probes @ after).flatten(1, 2)).view(*rotations.shape[:2], 1, -1)
+    gradient, hessian = ((values - values[..., :1]) @ tables.derivatives).split([3, 9], dim=3)
+    steps = _damped_steps(gradient, hessian.unflatten(3, (3, 3)), tables.radii)
+    trials = normalize(pad(steps / 2, (0, 1), value=1), dim=3) @ after
+    scores = score(trials.flatten(1, 2)).view(trials.shape[:3])
+    best = (scores + _ROUNDING * tables.radii.T).argmax(2)
+    return normalize(trials.gather(2, best[..., None, None].expand(-1, -1, 1, 4)).squeeze(2), dim=2)
+
+
+def _damped_steps(gradient: Tensor, hessian: Tensor, radii: Tensor) -> Tensor:
+    """Uphill steps that stay within the radii, also where the score is flat, as along a symmetric object's axis.
+
+    Both the eigenvalue and the solution are in closed form, since ONNX and MPS in torch 2.6 have no linear algebra.
+    """
+    identity = torch.eye(3, dtype=hessian.dtype, device=hessian.device)
+    mean = (hessian * identity).sum((-2, -1), keepdim=True) / 3
+    centred = hessian - mean * identity
+    spread = (centred.square().sum((-2, -1), keepdim=True) / 6 + 1e-12).sqrt()
+    angle = (_adjugate_and_determinant(centred / spread)[1] / 2).clamp(-1, 1).acos() / 3
+    largest_eigenvalue = mean + 2 * spread * angle.cos()
+    least_curvature = (gradient.norm(dim=-1, keepdim=True) / radii).unsqueeze(-1) + 1e-3
+    damping = (largest_eigenvalue + least_curvature).clamp_min(0)
+    adjugate, determinant = _adjugate_and_determinant(damping * identity - hessian)
+    return (adjugate / determinant * gradient.unsqueeze(-2)).sum(-1)
+
+
+def _adjugate_and_determinant(symmetric: Tensor) -> tuple[Tensor, Tensor]:
+    adjugate = torch.linalg.cross(symmetric.roll(-1, -2), symmetric.roll(1, -2))
+    return adjugate, (symmetric * adjugate).sum((-2, -1), keepdim=True) / 3
+
+
+def _distinct(rotations: Tensor, scores: Tensor, modes: int) -> tuple[Tensor, Tensor]:
+    """The best peaks, each at least MODE_SEPARATION from those before it."""
+    chosen, heights = [], []
     for _ in range(modes):
-        score, best = remaining.max(1)
-        rotation = canonical(peaks.rotations[rows, best])
-        rotations.append(torch.where(score[:, None].isfinite(), rotation, rotations[0]) if rotations else rotation)
-        scores.append(score)
-        remaining = remaining.masked_fill(
-            angle_between(peaks.rotations, rotation[:, None]) < MODE_SEPARATION, -math.inf
-        )
-    return RotationModes(torch.stack(rotations, 1), torch.stack(scores, 1))
+        height, best = scores.max(1, keepdim=True)
+        chosen.append(rotations.gather(1, best.unsqueeze(2).expand(-1, 1, 4)))
+        heights.append(height)
+        is_near = (rotations * chosen[-1]).sum(2).abs() > math.cos(math.radians(MODE_SEPARATION) / 2)
+        scores = scores.masked_fill(is_near, -math.inf)
+    scores = torch.cat(heights, dim=1)
+    return canonical(torch.cat(chosen, dim=1).where(scores.unsqueeze(2) > -math.inf, chosen[0])), scores

@@ -1,4 +1,4 @@
-"""`RUN` bundles a finished run, `calibrate MODELS` fits their uncertainty, and `score MODELS` writes their cards.
+"""`RUN` bundles a finished run, and `score MODELS` writes their cards.
 
 `cards` and `samples FURNITURE` write only those again. `confidence MODEL` fits the pose estimator's confidence.
 """
@@ -17,7 +17,6 @@ if __name__ == "__main__":
         "cards": ("capsie_release.cards:write_cards", ""),
         "samples": ("capsie_release.bundle:write_samples", ""),
         "confidence": ("capsie_release.confidence:fit_confidence", ""),
-        "calibrate": ("capsie_release.calibration:calibrate", ""),
     }
     is_named = len(sys.argv) > 1 and sys.argv[1] in commands
     dispatch("training", commands, sys.argv[1:] if is_named else ["release", *sys.argv[1:]])

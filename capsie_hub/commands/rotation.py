@@ -1,6 +1,5 @@
 """`capsie rotation`"""
 
-import math
 from pathlib import Path
 
 from capsie_hub.errors import CapsIEError
@@ -10,7 +9,7 @@ UNCERTAIN_DEGREES = 30
 
 
 def rotation(
-    a: Path, b: Path, /, *, model: str = "capsie-32", modes: int = 1, crop: bool = False, device: str = "cpu"
+    a: Path, b: Path, /, *, model: str = "capsie-32", modes: int = 1, crop: bool | None = None, device: str = "cpu"
 ) -> None:
     """Estimate the rotation that takes one view of an object to another.
 
@@ -43,8 +42,6 @@ def rotation(
 
 
 def _in_words(degrees: float) -> str:
-    if math.isnan(degrees):
-        return "This model has no estimate of its error, which needs the Wigner predictor."
     if degrees < UNCERTAIN_DEGREES:
         return f"The error is probably below {degrees:.0f} degrees."
     return (

@@ -15,29 +15,46 @@ from PIL import Image
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images.arrays import Array, as_batch, to_bytes
-from capsie_hub.images.fit import Resize, fit_image
+from capsie_hub.images.cropping import cut_windows
+from capsie_hub.images.fit import DETAIL, Resize, detailed_square, fit_image, square_box
 from capsie_hub.images.folders import image_files
-from capsie_hub.images.read import ImageSource, from_channels_last, read_image
+from capsie_hub.images.read import FULL_SIZE, ImageSource, from_channels_last, read_image
 
 Images: TypeAlias = ImageSource | Iterable["Images"]
 OnError = Callable[[str, CapsIEError], None]
+FindWindows = Callable[[list[Image.Image]], np.ndarray]
 
 _MAX_THREADS = 8
-_DRAFT_MARGIN = 4  # a JPEG decoded at this multiple of the final size resizes like the full picture
 
 
 class ImageBatch(NamedTuple):
     pixels: torch.Tensor  # (N, S, S, 3) uint8; may share memory with the input
     names: list[str | None]  # the path of each image that came from a file
+    boxes: torch.Tensor  # (N, 4): the left, top, right and bottom of each square, in its picture's pixels
+
+
+class _Square(NamedTuple):
+    pixels: np.ndarray
+    name: str | None
+    box: tuple[float, float, float, float]
 
 
 def image_batches(
-    images: Images, size: int, resize: Resize = "pad", *, batch_size: int = 64, on_error: OnError | None = None
+    images: Images,
+    size: int,
+    resize: Resize = "pad",
+    *,
+    batch_size: int = 64,
+    on_error: OnError | None = None,
+    find_windows: FindWindows | None = None,
 ) -> Iterator[ImageBatch]:
-    """Batches of at most `batch_size` images, in order. With `on_error`, unreadable files go to it and are skipped."""
+    """Batches of at most `batch_size` images, in order. With `on_error`, unreadable files go to it and are skipped.
+
+    With `find_windows`, the squares are cropped to the windows that it returns for them; see `cropping`.
+    """
     if not isinstance(batch_size, Integral) or batch_size < 1:
         raise CapsIEError(f"batch_size is {batch_size!r}. It must be a whole number, at least 1.")
-    queue = _Queue(size, resize, on_error)
+    queue = _Queue(size, resize, on_error, find_windows)
     try:
         for name, source in _flatten(images, "images"):
             if not isinstance(source, np.ndarray | torch.Tensor):
@@ -45,12 +62,13 @@ def image_batches(
                 yield from queue.batches(batch_size, keep=batch_size)
                 continue
             batch = as_batch(source, name)
-            if source is images and batch.shape[1:] == (size, size, 3):
+            if source is images and batch.shape[1:] == (size, size, 3) and find_windows is None:
                 for start in range(0, len(batch), batch_size):
                     pixels = np.require(to_bytes(batch[start : start + batch_size], name), requirements=["C", "W"])
                     if min(pixels.strides) < 0:  # a reversed axis of length 1 counts as contiguous
                         pixels = pixels.copy()
-                    yield ImageBatch(torch.from_numpy(pixels), [None] * len(pixels))
+                    boxes = torch.tensor([0.0, 0, size, size]).repeat(len(pixels), 1)
+                    yield ImageBatch(torch.from_numpy(pixels), [None] * len(pixels), boxes)
                 continue
             for index in range(len(batch)):
                 queue.add_array(batch[index], f"{name}[{index}]" if source.ndim == 4 else name)
@@ -74,6 +92,8 @@ def _flatten(images: Images, name: str) -> Iterator[tuple[str, ImageSource]]:
         yield name, images.read()
     elif hasattr(images, "__array__") and getattr(images, "ndim", 0) in (2, 3) and not isinstance(images, np.ndarray):
         yield from _flatten(np.asarray(images), name)  # h5py's, say: iterating would take each row for a picture
+    elif hasattr(images, "poses"):
+        raise CapsIEError(f"{name} holds a model's features, not images. Give the pictures that they came from.")
     elif isinstance(images, Mapping | set | frozenset):
         raise CapsIEError(f"{name} is a {type(images).__name__}. Give a list, so that each result has its place.")
     else:
@@ -96,45 +116,65 @@ def _is_pixel_array(images: object) -> bool:
 class _Queue:
     """Images in their order: files while threads decode them, the rest already fitted."""
 
-    def __init__(self, size: int, resize: Resize, on_error: OnError | None) -> None:
+    def __init__(self, size: int, resize: Resize, on_error: OnError | None, find_windows: FindWindows | None) -> None:
         self.size = size
         self.resize = resize
         self.on_error = on_error
+        self.find_windows = find_windows
         self.threads = ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1), thread_name_prefix="capsie-decode")
-        self.waiting: deque[np.ndarray | tuple[str, Future[np.ndarray]]] = deque()
+        self.waiting: deque[_Square | tuple[str, Future[_Square]]] = deque()
 
     def add(self, source: ImageSource, name: str) -> None:
         # Only files wait: an iterator may close its picture, or refill its buffer, as soon as it is advanced.
         if isinstance(source, Path):
-            self.waiting.append((name, self.threads.submit(self._fit, source, name)))
+            self.waiting.append((name, self.threads.submit(self._read, source, name)))
         else:
-            self.waiting.append(self._fit(source, name))
+            self.waiting.append(self._read(source, name))
 
     def add_array(self, array: Array, name: str) -> None:
         if array.shape == (self.size, self.size, 3):
-            self.waiting.append(to_bytes(array, name).copy())
+            self.waiting.append(_Square(to_bytes(array, name).copy(), None, (0, 0, self.size, self.size)))
         else:
-            self.waiting.append(fit_image(from_channels_last(array, name), self.size, self.resize))
+            image = from_channels_last(array, name)
+            self.waiting.append(self._fit(image, None, image.size))
 
     def batches(self, batch_size: int, keep: int | None) -> Iterator[ImageBatch]:
         """Full batches for as long as `keep` images stay in the queue; with None, everything."""
         while len(self.waiting) >= (1 if keep is None else batch_size + keep):
             taken = [self._take() for _ in range(min(batch_size, len(self.waiting)))]
-            if read := [item for item in taken if item is not None]:
-                names, pixels = zip(*read, strict=True)
-                yield ImageBatch(torch.from_numpy(np.stack(pixels)), list(names))
+            if squares := [square for square in taken if square is not None]:
+                yield self._batch(squares)
 
-    def _fit(self, source: ImageSource, name: str) -> np.ndarray:
-        min_size = _DRAFT_MARGIN * self.size if self.resize == "pad" else None
-        return fit_image(read_image(source, name=name, min_size=min_size), self.size, self.resize)
+    def _batch(self, squares: list[_Square]) -> ImageBatch:
+        boxes = np.array([square.box for square in squares])
+        if self.find_windows is None:
+            pixels = np.stack([square.pixels for square in squares])
+        else:
+            pictures = [Image.fromarray(square.pixels) for square in squares]
+            windows = self.find_windows(pictures)
+            pixels = cut_windows(pictures, windows, self.size)
+            sides = boxes[:, 2:] - boxes[:, :2]
+            corners = boxes[:, :2] + sides * windows[:, :2]
+            boxes = np.hstack([corners, corners + sides * windows[:, 2:]])
+        names = [square.name for square in squares]
+        return ImageBatch(torch.from_numpy(pixels), names, torch.from_numpy(boxes).float())
 
-    def _take(self) -> tuple[str | None, np.ndarray] | None:
+    def _read(self, source: ImageSource, name: str) -> _Square:
+        image = read_image(source, name=name, min_size=DETAIL * self.size if self.resize == "pad" else None)
+        full_size = image.size if isinstance(source, Image.Image) else image.info[FULL_SIZE]
+        return self._fit(image, name if isinstance(source, Path) else None, full_size)
+
+    def _fit(self, image: Image.Image, name: str | None, full_size: tuple[int, int]) -> _Square:
+        fit = fit_image if self.find_windows is None else detailed_square
+        return _Square(fit(image, self.size, self.resize), name, square_box(*full_size, self.resize))
+
+    def _take(self) -> _Square | None:
         item = self.waiting.popleft()
-        if isinstance(item, np.ndarray):
-            return None, item
+        if isinstance(item, _Square):
+            return item
         name, decoding = item
         try:
-            return name, decoding.result()
+            return decoding.result()
         except (CapsIEError, OSError) as error:
             if self.on_error is None:
                 raise

@@ -9,6 +9,8 @@ from capsie_hub.errors import CapsIEError
 
 Resize = Literal["pad", "stretch"]
 
+DETAIL = 4  # at this multiple of the model's size, a picture resizes as the full one does, and its crops are sharp
+
 
 def fit_image(image: Image.Image, size: int, resize: Resize = "pad") -> np.ndarray:
     """An RGB picture as (size, size, 3) uint8. "pad" keeps its shape; "stretch" is torchvision's `Resize`."""
@@ -29,3 +31,19 @@ def fit_image(image: Image.Image, size: int, resize: Resize = "pad") -> np.ndarr
     canvas[start:] = np.median(picture[-1], axis=0)
     canvas[start : start + len(picture)] = picture
     return square
+
+
+def detailed_square(image: Image.Image, size: int, resize: Resize = "pad") -> np.ndarray:
+    """As `fit_image`, but with the detail that crops of `size` need. A small picture is only padded."""
+    image = image.reduce(max(1, max(image.size) // (DETAIL * size)))
+    return fit_image(image, max(image.size), resize)
+
+
+def square_box(width: int, height: int, resize: Resize) -> tuple[float, float, float, float]:
+    """The left, top, right and bottom of the square in the picture's own pixels. Padding lies outside the picture."""
+    if resize == "stretch":
+        return 0, 0, width, height
+    side = max(width, height)
+    left = -((side - width) // 2)
+    top = -((side - height) // 2)
+    return left, top, left + side, top + side

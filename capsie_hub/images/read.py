@@ -21,6 +21,7 @@ ImageSource = str | os.PathLike[str] | bytes | Image.Image | Array
 
 MAX_PIXELS = 300_000_000
 BACKGROUND = (255, 255, 255)  # what shows through transparency
+FULL_SIZE = "full size"  # in the `info` of a decoded file: its upright width and height before any reduction
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
@@ -99,6 +100,7 @@ def _decode(file: IO[bytes], name: str, min_size: int | None) -> Image.Image:
     with _refusing_damage(name):
         image = _open(file, name)
         _check_size(image.size, name)
+        full_sides = sorted(image.size)
         if min_size:
             image.draft(None, (min_size, min_size))
         huge = image.width * image.height > _HUGE_PIXELS
@@ -110,7 +112,10 @@ def _decode(file: IO[bytes], name: str, min_size: int | None) -> Image.Image:
                 image.im = Image.new(image.mode, stored_size).im
             image = _upright(image)
             image = _to_rgb(image, name)
-            return image.reduce(max(1, min(image.size) // min_size)) if huge and min_size else image
+            if huge and min_size:
+                image = image.reduce(max(1, min(image.size) // min_size))
+            image.info[FULL_SIZE] = full_sides[::-1] if image.width > image.height else full_sides
+            return image
 
 
 def _upright(image: Image.Image) -> Image.Image:

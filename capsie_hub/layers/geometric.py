@@ -175,7 +175,7 @@ class GeometricProjector(Projector):
 
     def for_pairs(self, maps: Tensor, embedding: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         parts = self.parts(maps)
-        return *self.route(parts), parts.packed() if hasattr(self, "pairs") else None
+        return *self.route(parts), parts.packed()
 
     def inner_features(self, maps: Tensor, embedding: Tensor, wanted: Collection[str]) -> dict[str, Tensor]:
         if not any(name in wanted for name in (PRIMARY, CAPSULE_GRID, CELLS)):

@@ -48,3 +48,12 @@ def no_autocast(device: torch.device) -> AbstractContextManager[object]:
 
 def at_least_float32(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+
+def exact_dtype(device: torch.device) -> torch.dtype:
+    """float32, or float64 while torch may round float32 products to TF32 or bf16. MPS never does."""
+    try:
+        may_round = torch.get_float32_matmul_precision() != "highest"
+    except RuntimeError:  # the precision was set for one backend, by torch.backends' fp32_precision
+        may_round = True
+    return torch.float64 if may_round and device.type != "mps" else torch.float32

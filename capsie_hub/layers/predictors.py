@@ -109,6 +109,15 @@ class WignerPredictor(Predictor):
     def forward(self, poses: Tensor, quaternions: Tensor) -> Tensor:
         return (poses.flatten(2) @ self.matrices(quaternions).mT).reshape(poses.shape)
 
+    @staticmethod
+    def correlation(a: Tensor, b: Tensor) -> Tensor:
+        """(N, 256) for poses (N or 1, C, ...): its dot product with a flattened matrix of `matrices` is a cosine.
+
+        That is the cosine between `b` and `a` after the matrix's rotation, since the matrices are orthogonal.
+        """
+        a, b = (normalize(poses.flatten(1)).unflatten(1, (-1, 16)) for poses in (a, b))
+        return (b.mT @ a).flatten(1)
+
 
 def harmonics(directions: Tensor) -> Tensor:
     """Unit vectors (..., 3, P) to real harmonics (..., 16, P), each with a mean square of 1 on the sphere."""

@@ -22,7 +22,7 @@ class Projector(nn.Module):
         return {}
 
     def for_pairs(self, maps: Tensor, embedding: Tensor) -> tuple[Tensor | None, Tensor, Tensor | None]:
-        """Both outputs, and the `CELLS` if there is a pair stage to read them."""
+        """Both outputs, and the `CELLS` if the votes are geometric."""
         invariant, poses = self(maps, embedding)
         return invariant, poses, None
 

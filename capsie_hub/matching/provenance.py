@@ -10,12 +10,17 @@ from torch.utils.weak import WeakIdKeyDictionary
 SAMPLED_VALUES = 64
 TOLERANCE = 0.05  # of their length: more than rounding to int8 or bf16 changes them
 
-# Beside the tensors and not on them, so that outputs stay plain tensors. A copy or a slice has no known origin.
+# Beside the tensors and not on them, so that outputs stay plain tensors. A copy has no known origin.
 _origins = WeakIdKeyDictionary()
 
 
 def note_origin(embedding: Tensor, model: nn.Module) -> None:
     _origins[embedding] = _sampled_weights(model)
+
+
+def inherit_origin(part: Tensor, whole: Tensor) -> None:
+    if whole in _origins:
+        _origins[part] = _origins[whole]
 
 
 def is_from_another(embedding: Tensor, model: nn.Module) -> bool:

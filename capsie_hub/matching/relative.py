@@ -1,57 +1,82 @@
 """The rotation between two views: the capsules' answer, and its correction by a pair stage if the model has one."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
+from itertools import chain, zip_longest
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
+from capsie_hub.errors import CapsIEError
 from capsie_hub.layers.architecture import Architecture
-from capsie_hub.matching.running import in_eval_mode, run_batches
-from capsie_hub.matching.uncertainty import RelativeRotations, Seen, error_bounds, likeness, picture_contrast
-from capsie_hub.rotation_search import RotationModes, search_rotations
+from capsie_hub.layers.pairs import PairStage
+from capsie_hub.matching.features import ViewFeatures
+from capsie_hub.matching.running import in_eval_mode
+from capsie_hub.matching.uncertainty import likeness, wide_bounds
+from capsie_hub.rotation_search import RotationModes, check_search, find_modes
 
-CORRECTIONS_AT_ONCE = 32
-
-
-def look_at(model: Architecture, batches: Iterable[Tensor]) -> Seen:
-    def look(model: Architecture, batch: Tensor) -> Seen:
-        invariant, poses, cells = model.projector.for_pairs(*model.features(batch, embed=False))
-        return Seen(poses, poses if invariant is None else invariant, picture_contrast(batch), cells)
-
-    return Seen._make(run_batches(model, batches, look))
+PAIRS_AT_ONCE = 64
 
 
-def capsule_rotations(model: Architecture, a: Tensor, b: Tensor, modes: int = 1) -> RotationModes:
-    """From two views' poses alone."""
-    predictor = in_eval_mode(cast(nn.Module, model.predictor))
-    found = search_rotations(predictor, *(model.comparable(poses).to(model.device) for poses in (a, b)), modes=modes)
-    return RotationModes(*(values.cpu() for values in found))
+class RelativeRotations(RotationModes):
+    """Unpacks as `rotations, scores`."""
+
+    uncertainty: Tensor  # (N,): degrees, a 68% bound on the best rotation's error
 
 
 @torch.no_grad()
-def rotations_between(
-    model: Architecture, a: Seen, b: Seen, modes: int = 1, *, bounded: bool = True
+def match_batches(
+    model: Architecture, a: Iterator[ViewFeatures], b: Iterator[ViewFeatures], modes: int = 1
 ) -> RelativeRotations:
-    """`a` and `b` hold equally many views. Without `bounded`, the result may lack its uncertainty."""
-    found = RelativeRotations(*capsule_rotations(model, a.poses, b.poses, modes))
-    if a.cells is None or b.cells is None or not len(a.poses):
-        if bounded:
-            found.uncertainty = error_bounds(model.config, a, b, found)
-        return found
-
-    stage = in_eval_mode(model.projector.pairs)
-    like = model.pixel_mean
-    alike = likeness(a.activations, b.activations)
-    is_peak = found.scores.isfinite()
-    bounds = torch.zeros_like(found.scores)
-    for chunk in is_peak.nonzero().split(CORRECTIONS_AT_ONCE):
-        rows, peaks = chunk.unbind(1)
-        cues = torch.stack([found.scores[rows, peaks], alike[rows]], dim=1)
-        inputs = (a.cells[rows], b.cells[rows], found.rotations[rows, peaks], cues)
-        rotations, degrees = stage.both_ways(*(values.to(like) for values in inputs))
-        found.rotations[rows, peaks] = rotations.to(found.rotations)
-        bounds[rows, peaks] = degrees.to(bounds)
-    found = RelativeRotations(found.rotations.where(is_peak.unsqueeze(2), found.rotations[:, :1]), found.scores)
-    found.uncertainty = bounds[:, 0]
+    """Matches two streams of equal batches, of which only the last is short. Either may be a single view."""
+    model = in_eval_mode(model)
+    results = []
+    for first, second in _paired(a, b):
+        check_search(first.poses, second.poses, modes)
+        results.append([values.to("cpu", torch.float32) for values in match_pairs(model, first, second, modes)])
+    rotations, scores, uncertainty = map(torch.cat, zip(*results, strict=True))
+    found = RelativeRotations(rotations, scores)
+    found.uncertainty = uncertainty
     return found
+
+
+def _paired(a: Iterator[ViewFeatures], b: Iterator[ViewFeatures]) -> Iterator[tuple[ViewFeatures, ViewFeatures]]:
+    first_a = next(a)
+    first_b = next(b)
+    for batch_a, batch_b in chain([(first_a, first_b)], zip_longest(a, b, fillvalue=first_a[:0])):
+        if len(first_a) == 1:
+            yield first_a[[0] * len(batch_b)], batch_b
+        elif len(first_b) == 1:
+            yield batch_a, first_b[[0] * len(batch_a)]
+        elif len(batch_a) == len(batch_b):
+            yield batch_a, batch_b
+        else:
+            more, fewer = "ab" if len(batch_a) > len(batch_b) else "ba"
+            raise CapsIEError(f"{more} holds more images than {fewer}. Pass equally many, or one of either.")
+
+
+def match_pairs(model: Architecture, a: ViewFeatures, b: ViewFeatures, modes: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The rotations, scores and uncertainty of a batch of pairs. The ONNX export traces this, and all that it calls."""
+    poses_a, poses_b = (model.comparable(views.poses).to(model.device) for views in (a, b))
+    found = find_modes(cast(nn.Module, model.predictor), poses_a, poses_b, modes)
+    if model.config.pair_layers and len(a):
+        cells_a, cells_b = a.cells, b.cells
+        if cells_a is not None and cells_b is not None:
+            cells_a, cells_b, alike = (
+                values.to(model.pixel_mean) for values in (cells_a, cells_b, likeness(a.activations, b.activations))
+            )
+            return _correct_modes(cast(PairStage, model.projector.pairs), cells_a, cells_b, alike, found)
+    return *found, wide_bounds(found.scores[:, 0])
+
+
+def _correct_modes(
+    stage: PairStage, cells_a: Tensor, cells_b: Tensor, alike: Tensor, found: RotationModes
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Runs the pair stage on each of the capsules' modes, and keeps their order."""
+    scores = found.scores.where(found.scores > -torch.inf, found.scores[:, :1])  # such a mode repeats the best
+    answers = [
+        stage.both_ways(cells_a, cells_b, rotation.to(alike), torch.stack([score.to(alike), alike], dim=1))
+        for rotation, score in zip(found.rotations.unbind(1), scores.unbind(1), strict=True)
+    ]
+    rotations, bounds = (torch.stack(values, dim=1) for values in zip(*answers, strict=True))
+    return rotations, found.scores, bounds[:, 0]

@@ -2,14 +2,16 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images.batches import ImageBatch, Images, OnError, image_batches
-from capsie_hub.images.cropping import DETAIL, crop_to_objects
+from capsie_hub.images.cropping import find_objects
 from capsie_hub.layers.architecture import Architecture
 from capsie_hub.layers.precision import Precision, autocast, compute_dtype
 
@@ -28,31 +30,32 @@ def in_eval_mode(module: Module) -> Module:
 
 
 def model_batches(
-    model: Architecture, images: Images, *, batch_size: int = 64, crop: bool = False, on_error: OnError | None = None
+    model: Architecture,
+    images: Images,
+    *,
+    batch_size: int = 64,
+    crop: bool | None = False,
+    on_error: OnError | None = None,
 ) -> Iterator[ImageBatch]:
-    """The images at the model's size: whole, or each cropped to its object."""
+    """The images at the model's size: whole, or each cropped to its object. With None, cropped if the model can."""
+    if crop and not model.projector.finds_object:
+        raise CapsIEError(
+            "This model does not find the object in a picture, so it cannot crop. "
+            "Crop the pictures yourself, or use capsie-dino-224."
+        )
     size = model.config.image_size
-    if crop:
-        require_masks(model, "cannot crop. Crop the pictures yourself, or use")
-    batches = image_batches(
-        images, DETAIL * size if crop else size, model.config.resize, batch_size=batch_size, on_error=on_error
-    )
-    if not crop:
-        return batches
 
-    def masks_of(pixels: Tensor) -> Tensor:
-        return cast(Tensor, run_batches(model, [pixels], lambda model, batch: [foreground(model, batch)])[0])
+    def masks_of(pixels: np.ndarray) -> np.ndarray:
+        (masks,) = run_batches(model, [torch.from_numpy(pixels)], lambda model, batch: [foreground(model, batch)])
+        return cast(Tensor, masks).numpy()
 
-    return (batch._replace(pixels=crop_to_objects(batch.pixels, size, masks_of)) for batch in batches)
+    crop = model.projector.finds_object if crop is None else crop
+    find = partial(find_objects, size=size, masks_of=masks_of) if crop else None
+    return image_batches(images, size, model.config.resize, batch_size=batch_size, on_error=on_error, find_windows=find)
 
 
 def foreground(model: Architecture, batch: Tensor) -> Tensor:
     return model.projector.masks(model.features(batch, embed=False).maps)
-
-
-def require_masks(model: Architecture, otherwise: str) -> None:
-    if not model.projector.finds_object:
-        raise CapsIEError(f"This model does not find the object in a picture, so it {otherwise} capsie-dino.")
 
 
 @torch.no_grad()
@@ -69,7 +72,8 @@ def run_batches(
     def run(pixels: Tensor) -> list[Tensor | None]:
         with autocast(model.device, dtype):
             values = outputs(model, model.normalize(pixels))
-        return [None if value is None else value.to("cpu", torch.float32) for value in values]
+        # A copy, since a view such as a class token would keep all of its batch's tokens in memory.
+        return [None if value is None else value.to("cpu", torch.float32, copy=True) for value in values]
 
     results = [run(pixels) for pixels in batches]
     if not results:  # one blank image gives the shapes of the empty outputs

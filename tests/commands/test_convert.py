@@ -17,7 +17,6 @@ from scipy.spatial.transform import Rotation
 from capsie_hub import CapsIE, CapsIEError, Gallery
 from capsie_hub.cli import main
 from capsie_hub.commands.convert.checkpoints import convert_checkpoint
-from capsie_hub.matching.uncertainty import Seen
 from capsie_hub.rotations import angle_between
 from helpers.paths import REFERENCE
 
@@ -92,9 +91,7 @@ def test_rotations_work_in_the_objects_frame(converted, monkeypatch):
     if model.config.projector == "capsule":
         turned = turned * torch.linspace(0.1, 10, 32).view(32, 1, 1)
         torch.testing.assert_close(model.comparable(turned).norm(dim=(2, 3)), torch.ones(2, 32))
-    views = iter(Seen(poses, poses, torch.ones(2)) for poses in (encoding.poses, turned))
-    monkeypatch.setattr("capsie_hub.model.look_at", lambda *_: next(views))
-    found = model.relative_rotation([], [], modes=1)
+    found = model.relative_rotation(encoding, encoding._replace(poses=turned), modes=1)
     assert angle_between(found.rotations, torch.tensor(TURN.as_quat()).float()).max() < 0.5
     assert found.scores.min() > 0.999
 

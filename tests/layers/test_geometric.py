@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from capsie_hub import CapsIE, CapsIEError, Gallery, Probe
-from capsie_hub.images.cropping import crop_to_objects, object_squares
+from capsie_hub.images.cropping import WHOLE, cut_windows, find_objects, mask_windows
 from capsie_hub.rotations import to_matrix
 from capsie_train.methods import part_losses
 from capsie_train.methods.disguise import disguised
@@ -63,50 +63,62 @@ def test_a_convolutional_encoder_takes_geometric_votes(tmp_path):
 
 
 def test_a_square_goes_round_the_strongest_region_only():
-    masks = torch.zeros(1, 16, 16)
+    masks = np.zeros((1, 16, 16), np.float32)
     masks[0, 2:6, 8:14] = 1
     masks[0, 13, 1] = 1
     side = 1.15 * 6 / 16
-    expected = [[11 / 16 - side / 2, 4 / 16 - side / 2, side]]
-    torch.testing.assert_close(object_squares(masks), torch.tensor(expected))
+    np.testing.assert_allclose(mask_windows(masks)[0], [[11 / 16 - side / 2, 4 / 16 - side / 2, side]])
 
 
 def test_cropping_finds_a_small_object_in_a_corner():
-    def red_cells(pixels):
-        return torch.nn.functional.avg_pool2d(pixels[..., 0].float() / 255, 2)
-
-    pictures = torch.zeros(1, 192, 192, 3, dtype=torch.uint8)
-    pictures[:, 150:180, 10:40, 0] = 255
-    crop = crop_to_objects(pictures, 32, red_cells)[0, :, :, 0] > 127
-    assert 0.6 < crop.float().mean() < 0.85 and crop[4:-4, 4:-4].all()
+    picture = Image.new("RGB", (192, 192))
+    picture.paste("red", (10, 150, 40, 180))
+    windows = find_objects([picture], 16, lambda pixels: np.float32(pixels[..., 0] / 255))
+    crop = cut_windows([picture], windows, 32)[0, :, :, 0] > 127
+    assert 0.6 < crop.mean() < 0.85 and crop[4:-4, 4:-4].all()
 
 
 @pytest.mark.parametrize("peaks", [(0.1, 0.1), (1, 0.1)])
 def test_a_picture_stays_whole_unless_the_closer_look_finds_the_object(peaks):
-    corner = torch.zeros(1, 16, 16)
+    corner = np.zeros((1, 16, 16), np.float32)
     corner[:, :2, :2] = 1
     masks = iter(peak * corner for peak in peaks)
-    pictures = torch.from_numpy(random_images(1))
-    assert crop_to_objects(pictures, pictures.shape[1], lambda _: next(masks)).equal(pictures)
+    assert (find_objects([Image.fromarray(IMAGES[0])], 16, lambda _: next(masks)) == WHOLE).all()
 
 
 def test_a_picture_whose_mask_is_scattered_specks_stays_whole():
-    specks = torch.zeros(1, 16, 16)
+    specks = np.zeros((1, 16, 16), np.float32)
     specks[:, 2::5, 2::5] = 0.5
     specks[:, 2, 2] = 0.9
-    pictures = torch.from_numpy(random_images(1))
-    assert crop_to_objects(pictures, pictures.shape[1], lambda _: specks).equal(pictures)
+    assert (find_objects([Image.fromarray(IMAGES[0])], 16, lambda _: specks) == WHOLE).all()
 
 
-def test_every_call_crops(model, monkeypatch):
-    corner = torch.zeros(4, 4)
-    corner[:2, :2] = 1
-    monkeypatch.setattr(model, "masks", lambda pixels, **_: corner.expand(len(pixels), 4, 4), raising=False)
+@pytest.fixture
+def object_in_the_corner(monkeypatch):
+    windows = np.array([[0, 0.25, 0.5]])
+    monkeypatch.setattr(
+        "capsie_hub.matching.running.find_objects", lambda squares, **_: windows.repeat(len(squares), 0)
+    )
+
+
+def test_extract_crops_by_default_and_gives_boxes_in_the_pictures_pixels(model, object_in_the_corner):
+    wide = Image.fromarray(IMAGES[0]).resize((400, 200))
+    views = model.extract([wide, IMAGES[1]])
+    assert views.boxes.tolist() == [[0, 0, 200, 200], [0, 8, 16, 24]]
+    cropped, whole = torch.cosine_similarity(views[0].embedding, model.embed([wide.crop((0, 0, 200, 200)), wide]))
+    assert cropped > 0.99 > whole
+    assert model.extract(wide, crop=False).boxes.tolist() == [[0, -100, 400, 300]]
+    assert views.masks.allclose(model.masks([wide, IMAGES[1]], crop=True), atol=1e-5)
+    assert views.positions.shape == views.normals.shape == (2, 4, 4, 3)
+    torch.testing.assert_close(views.descriptors.norm(dim=3), torch.ones(2, 4, 4))
+
+
+def test_every_call_crops(model, object_in_the_corner):
     cropped = model.encode(IMAGES, crop=True)
     assert not torch.allclose(cropped.poses, model.poses(IMAGES), atol=0.1)
     for name, values in zip(("embed", "activations", "poses"), cropped, strict=True):
         torch.testing.assert_close(getattr(model, name)(IMAGES, crop=True), values)
-    assert not model.relative_rotation(IMAGES[0], IMAGES, crop=True).equal(model.relative_rotation(IMAGES[0], IMAGES))
+    assert not model.relative_rotation(IMAGES[0], IMAGES, crop=False).equal(model.relative_rotation(IMAGES[0], IMAGES))
     gallery = Gallery(model, IMAGES, crop=True)
     assert gallery.search(cropped, k=1).scores.min() > 0.99999
     assert gallery.search(IMAGES, k=1, crop=True).scores.min() > 0.99999 > gallery.search(IMAGES, k=1).scores.max()

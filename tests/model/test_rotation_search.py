@@ -102,3 +102,16 @@ def test_empty_blank_and_double_precision_poses(predictor):
 def test_refusals(other, modes, message):
     with pytest.raises(CapsIEError, match=message):
         search_rotations(WignerPredictor(), torch.ones(2, 1, 4, 4), other, modes=modes)
+
+
+def test_the_search_ignores_a_lower_precision_of_products():
+    torch.manual_seed(0)
+    predictor, (a, b) = WignerPredictor(), torch.randn(2, 32, 64, 4, 4)
+    expected = search_rotations(predictor, a, b)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        found = search_rotations(predictor, a, b)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert found.scores.dtype == torch.float32 and found.scores.allclose(expected.scores, atol=1e-5)
+    assert angle_between(found.rotations, expected.rotations).max() < 0.2

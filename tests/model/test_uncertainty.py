@@ -5,10 +5,8 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 from capsie_hub import CapsIE, list_models
-from capsie_hub.cli import main
 from capsie_hub.rotations import angle_between, relative
 from capsie_hub.samples import load_samples
 from capsie_hub.store.registry import find_model
@@ -20,10 +18,11 @@ SAMPLES = load_samples()
 CHAIR = SAMPLES["chair"]
 
 
-@pytest.fixture(
-    scope="module",
-    params=[name for name in list_models(tags=True) if find_model(name).fields["model"]["predictor"] == "wigner"],
-)
+def has_pair_stage(name):
+    return find_model(name).fields["model"].get("pair_layers")
+
+
+@pytest.fixture(scope="module", params=[name for name in list_models(tags=True) if has_pair_stage(name)])
 def model(request):
     return skip_offline(CapsIE.from_pretrained, request.param)
 
@@ -67,14 +66,8 @@ def test_the_result_still_unpacks_in_two_and_pickles_whole():
     assert tiny_model().relative_rotation([], [], modes=2).uncertainty.shape == (0,)
 
 
-def test_another_predictor_has_no_uncertainty():
-    assert uncertainty(tiny_model(predictor="hypernetwork"), random_images(2), random_images(2)).isnan().all()
-
-
-def test_the_command_says_it_in_words(tmp_path, capsys):
-    Image.new("RGB", (64, 64), "white").save(blank := tmp_path / "blank.png")
-    Image.fromarray(CHAIR.images[0]).save(chair := tmp_path / "chair.png")
-    main(["rotation", str(blank), str(blank)])
-    assert "This answer is uncertain" in capsys.readouterr().out
-    main(["rotation", str(chair), str(chair)])
-    assert "uncertain" not in (printed := capsys.readouterr().out) and "probably below" in printed
+@pytest.mark.parametrize("predictor", ["wigner", "hypernetwork"])
+def test_without_a_pair_stage_the_bound_is_wide_and_grows_as_the_fit_worsens(predictor):
+    found = tiny_model(predictor=predictor).relative_rotation(random_images(1), random_images(6), modes=1)
+    assert found.uncertainty.min() > 45 and found.uncertainty.min() < found.uncertainty.max() <= 180
+    assert (found.uncertainty[found.scores[:, 0].argsort()].diff() <= 0).all()

@@ -59,7 +59,8 @@ class Ranker:
     def scores(self, features: Features, angles: np.ndarray, sides: np.ndarray) -> Scores:
         """`features` are of one window, rolled by each of the `angles`. The object's box has the (2,) `sides`."""
         poses = normalize(features.poses.flatten(1)).unflatten(1, (-1, 16)) @ self._wigner(rolls(angles))
-        capsules = (poses.mean(0).T @ self._poses).flatten(1) @ self._roll_matrices.T
+        mean = poses.mean(0, keepdim=True)  # shorter where the rolled windows disagree
+        capsules = mean.norm() * self._predictor.correlation(self._poses, mean) @ self._roll_matrices.T
         aspects = (self._sides[..., 0] / self._sides[..., 1] * (sides[1] / sides[0])).log().abs()
         combined = CAPSULE_WEIGHT * capsules - ASPECT_WEIGHT * aspects
         patches = torch.zeros_like(combined)

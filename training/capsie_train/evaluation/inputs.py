@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from capsie_hub import CapsIE, CapsIEError
-from capsie_hub.images.cropping import DETAIL
+from capsie_hub.images.fit import DETAIL
 from capsie_train.data.readers import find_reader
 from capsie_train.data.sources import open_views
 from capsie_train.data.views.view_set import Split, Up, ViewSet

@@ -8,11 +8,11 @@ import torch
 from scipy.spatial.transform import Rotation
 
 from capsie_hub import CapsIE
-from capsie_hub.images.cropping import crop_to_objects
+from capsie_hub.matching.running import model_batches
 from capsie_train.data.views.fingerprints import fingerprint_of
 from capsie_train.data.views.view_set import Views, ViewSet
 
-CROP_VERSION = 1  # goes up whenever the same masks would give other crops
+CROP_VERSION = 2  # goes up whenever the same masks would give other crops
 CROPS_AT_ONCE = 32
 PRINTED_OBJECTS = 200
 PRINTED_TURN = 30
@@ -58,8 +58,8 @@ class Cropped(ViewSet):
         return Views(self._crops[index].images[rows], self._crops[index].rotations[rows])
 
     def _cut(self, large: Views) -> tuple[np.ndarray, np.ndarray]:
-        crops = crop_to_objects(torch.from_numpy(large.images), self.model.config.image_size, self.model.masks)
-        return crops.numpy(), large.rotations
+        (crops,) = model_batches(self.model, large.images, batch_size=CROPS_AT_ONCE, crop=True)
+        return crops.pixels.numpy(), large.rotations
 
 
 class PrintedContainers(ViewSet):

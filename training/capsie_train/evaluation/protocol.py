@@ -13,7 +13,6 @@ from tqdm import tqdm
 
 from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.layers.projector import CAPSULE_GRID, CELLS, HIDDEN
-from capsie_hub.matching.running import require_masks
 from capsie_hub.probe.features import INVARIANT
 from capsie_train.data.sources import open_views
 from capsie_train.data.views.view_set import Split, Up
@@ -85,8 +84,8 @@ def evaluate_model(
     with join_world(device) as world:
         with world.first_rank_first():
             subject = load_subject(model, image_size, world.device)
-            if crop:
-                require_masks(subject, "cannot crop. Leave --crop out, or use")
+            if crop and not subject.projector.finds_object:
+                raise CapsIEError("This model cannot crop. Leave --crop out, or use capsie-dino-224.")
             chosen = select_tasks(subject, tasks, skip)
             inputs = open_inputs(
                 subject, settings, data, up, photographs, photograph_split, gallery_view, print_photographs, crop

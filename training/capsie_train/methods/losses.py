@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from capsie_hub.layers.predictors import WignerPredictor
+
 SMALLEST_PROBABILITY = 1e-12
 VARIANCE_EPSILON = 1e-4
 TARGET_SPREAD = 0.15  # an image's spread is the root mean square of C p - 1
@@ -109,11 +111,9 @@ def scene_entropy_deficit(probabilities: Tensor, scenes: Tensor) -> Tensor:
 def rotation_contrast(first: Tensor, second: Tensor, true: Tensor, rivals: Tensor, temperature: float) -> Tensor:
     """InfoNCE over rotations: of all the ways to turn the `first` poses, the true one must best match the `second`.
 
-    Poses are (N, C, 16), `true` is (N, 16, 16) and `rivals` (R, 16, 16). These matrices are orthogonal, so each cosine
-    is an inner product with one 16 x 16 correlation.
+    Poses are (N, C, 16), and `true` (N, 16, 16) and `rivals` (R, 16, 16) are Wigner matrices.
     """
-    first, second = (functional.normalize(poses.flatten(1)).view_as(poses) for poses in (first, second))
-    correlations = (second.mT @ first).flatten(1) / temperature
+    correlations = WignerPredictor.correlation(first, second) / temperature
     right = (correlations * true.flatten(1)).sum(1)
     return (torch.logaddexp((correlations @ rivals.flatten(1).T).logsumexp(1), right) - right).mean()
 

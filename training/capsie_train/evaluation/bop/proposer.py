@@ -2,7 +2,6 @@
 
 import numpy as np
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from capsie_hub.layers.predictors import WignerPredictor
 from capsie_hub.rotation_search import even_rotations, search_rotations
@@ -32,6 +31,4 @@ class Proposer:
 
     def _scores(self, poses: Tensor) -> Tensor:
         """(templates, grid) cosines. Each is linear in the Wigner matrix, so one product gives them all."""
-        templates = normalize(self._poses.flatten(1)).unflatten(1, (-1, 16))
-        picture = normalize(poses.flatten(), dim=0).view(-1, 16)
-        return (picture.T @ templates).flatten(1) @ self._wigner.T
+        return self._predictor.correlation(self._poses, poses.unsqueeze(0)) @ self._wigner.T

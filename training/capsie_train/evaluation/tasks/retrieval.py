@@ -1,5 +1,6 @@
 """What the predictor can do: retrieve the turned view (MRR, H@k, PRE), and find the rotation between two views."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -9,9 +10,7 @@ from torch.nn.functional import normalize
 
 from capsie_hub import CapsIE
 from capsie_hub.layers.projector import CELLS
-from capsie_hub.matching.relative import capsule_rotations, rotations_between
-from capsie_hub.matching.uncertainty import Seen
-from capsie_hub.rotation_search import RotationModes
+from capsie_hub.matching.features import ViewFeatures
 from capsie_hub.rotations import angle_between, relative, to_matrix
 from capsie_train.evaluation.features import Features
 from capsie_train.evaluation.metrics import mean_rotation_distance, nearest_payoff, rank_scores, rotation_distances
@@ -21,7 +20,6 @@ PHOTOGRAPH_DEGREES = (20, 60)
 GALLERY_BLOCK = 1024
 CPU_QUERY_BLOCK = 2048  # each block of queries reads the whole gallery
 GPU_QUERY_BLOCK = 65536
-PAIR_BLOCK = 512
 DEPTH_DEGREES = 10  # a smaller turn in depth would give a ratio of noise
 
 
@@ -93,18 +91,13 @@ def prediction_retrieval_error(model: CapsIE, source: Features, galleries: Seque
     return {"pre": Score(torch.cat(errors).mean().item(), mean_rotation_distance(targets, torch.cat(entries)))}
 
 
-def seen_pairs(
-    model: CapsIE, features: Features, pairs: Tensor, contrast: Tensor | None = None
-) -> Iterator[list[Seen]]:
-    """Both sides of the pairs, a block at a time. Only the uncertainty reads `contrast`, one value a row."""
-    contrast = torch.zeros(len(features.owners)) if contrast is None else contrast
-    identity = "activations" if model.config.has_capsules else "poses"
-
-    def seen(rows: Tensor) -> Seen:
-        cells = features.take(CELLS, rows) if model.config.pair_layers else None
-        return Seen(observed_poses(model, features, rows), features.take(identity, rows), contrast[rows], cells)
-
-    return ([seen(rows) for rows in block.unbind(1)] for block in pairs.split(PAIR_BLOCK))
+def view_features(model: CapsIE, features: Features, *, cells: bool = True) -> ViewFeatures:
+    """Every row of the set, without a copy. Without `cells`, a match skips the pair stage."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # the cache's, which is only read
+        rows = {name: torch.from_numpy(array) for name, array in features.arrays.items()}
+    poses = rows["poses"].unflatten(1, model.projector.pose_shape)
+    return ViewFeatures(rows["embedding"], rows.get("activations"), poses, rows.get(CELLS) if cells else None)
 
 
 def relative_rotations(model: CapsIE, features: Features, pairs: Tensor) -> tuple[Scores, tuple[Tensor, Tensor]]:
@@ -118,14 +111,10 @@ def relative_rotations(model: CapsIE, features: Features, pairs: Tensor) -> tupl
     first, second = features.take("rotations", pairs).unbind(1)
     truth = relative(first, second, model.config.frame)
     angles = angle_between(first, second)
-    answers: dict[str, Sequence[RotationModes]] = {
-        "": [rotations_between(model, a, b, bounded=False) for a, b in seen_pairs(model, features, pairs)]
-    }
-    if model.config.pair_layers:
-        answers["capsules_"] = [
-            capsule_rotations(model, a.poses, b.poses) for a, b in seen_pairs(model, features, pairs)
-        ]
-    found = {prefix: torch.cat([block.rotations[:, 0] for block in blocks]) for prefix, blocks in answers.items()}
+    found = {}
+    for prefix in ("", "capsules_") if model.config.pair_layers else ("",):
+        views = view_features(model, features, cells=not prefix)
+        found[prefix] = model.relative_rotation(views[pairs[:, 0]], views[pairs[:, 1]])
     scores = {}
     is_deep = _depth_degrees(truth) >= DEPTH_DEGREES
     for prefix, rotations in found.items():
