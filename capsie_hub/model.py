@@ -106,7 +106,11 @@ class CapsIE(Architecture):
     def extract(
         self, images: Images, *, batch_size: int = 64, precision: Precision = "full", crop: bool | None = None
     ) -> ViewFeatures:
-        """Everything that the model finds in each picture, for any number of calls to `relative_rotation`."""
+        """Everything that the model finds in each picture, for any number of calls to `relative_rotation`.
+
+        >>> model.extract(chair.images[:3])[1:].poses.shape
+        torch.Size([2, 32, 4, 4])
+        """
         return extract_features(self, model_batches(self, images, batch_size=batch_size, crop=crop), precision)
 
     def encode(

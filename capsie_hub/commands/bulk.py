@@ -20,6 +20,8 @@ from capsie_hub.store.files import atomic_path, refuse_existing
 # Control characters, and the surrogates that stand for a file name's bytes that are not UTF-8.
 _NOT_TEXT = re.compile("[\0-\x1f\x7f-\x9f\ud800-\udfff]")
 
+PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
+
 
 def named_images(path: Path) -> list[Path]:
     """The file, or the images in the folder without the contact sheet that `capsie-train render` puts there."""
@@ -89,6 +91,18 @@ def printable(text: str) -> str:
 def note(message: str) -> None:
     """Something the user should know, kept apart from the results on stdout."""
     print(printable(message), file=sys.stderr)
+
+
+def check_picture(path: Path, flag: str, inputs: Iterable[Path], *, overwrite: bool) -> Path:
+    """Before the work: the path of a picture to write, which must not take the place of an input."""
+    path = path.expanduser()
+    if path.suffix.lower() not in PICTURE_SUFFIXES:
+        raise CapsIEError(f"{flag} is {path}; its name must end in one of {', '.join(PICTURE_SUFFIXES)}.")
+    if not overwrite:
+        refuse_existing(path)
+    if path.exists() and any(path.samefile(file) for file in inputs):
+        raise CapsIEError(f"{path} is one of the images to read, so it is not replaced. Choose another {flag}.")
+    return path
 
 
 def check_csv(path: Path, *, overwrite: bool) -> None:

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 from capsie_hub.errors import CapsIEError, refuse_newer_format
 from capsie_hub.store.files import atomic_path, refuse_existing
-from capsie_hub.store.zoo import stored_name
+from capsie_hub.store.zoo import DEFAULT_MODEL, stored_name
 
 FORMAT_VERSION = 1
 SUFFIXES = (".npz", ".safetensors")
@@ -24,7 +24,7 @@ def embed(
     /,
     *,
     out: Path,
-    model: str = "capsie-32",
+    model: str = DEFAULT_MODEL,
     device: str = "cpu",
     batch_size: int = 64,
     precision: Literal["full", "fast"] = "full",
@@ -41,7 +41,7 @@ def embed(
         device: Such as cpu, cuda or auto.
         batch_size: Images in one pass of the model.
         precision: fast uses bf16 or fp16 where the hardware has it.
-        crop: Find the object in each picture and crop to it. The model must have masks, as capsie-dino does.
+        crop: Find the object in each picture and crop to it. The model must have geometric votes.
         skip_unreadable: Report and skip files that are damaged or are not images, instead of stopping.
         overwrite: Replace an earlier output of this command.
     """
@@ -65,7 +65,8 @@ def embed(
             name: values.contiguous().numpy() for name, values in encoding._asdict().items() if values is not None
         }
         _write(partial, arrays, {"format_version": FORMAT_VERSION, "model": loaded.name, "names": names})
-    print(f"Wrote {out}: " + ", ".join(f"{name} {values.shape}" for name, values in arrays.items()))
+    shapes = ", ".join(f"{name} {values.shape}" for name, values in arrays.items())
+    print(f"Wrote {out} with {loaded.name}: {shapes}")
 
 
 def read_embedded(path: Path) -> tuple[list[str], str, dict[str, np.ndarray]]:

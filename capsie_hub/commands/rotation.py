@@ -1,15 +1,31 @@
 """`capsie rotation`"""
 
+from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from capsie_hub.errors import CapsIEError
+from capsie_hub.store.files import atomic_path
+from capsie_hub.store.zoo import DEFAULT_MODEL
 
 _FRAMES = {"camera": "the camera's frame (x right, y down, z forward)", "object": "the object's frame"}
-UNCERTAIN_DEGREES = 30
+SHEET_SIZE = 320
+# The first picture's orientation is unknown, so any axes would do. These are upright, and seen from a corner.
+FIRST_AXES = np.array([[0.866, 0, -0.5], [0.171, -0.940, 0.296], [-0.470, -0.342, -0.814]])
 
 
 def rotation(
-    a: Path, b: Path, /, *, model: str = "capsie-32", modes: int = 1, crop: bool | None = None, device: str = "cpu"
+    a: Path,
+    b: Path,
+    /,
+    *,
+    model: str = DEFAULT_MODEL,
+    modes: int = 1,
+    sheet: Path | None = None,
+    crop: bool = True,
+    device: str = "cpu",
+    overwrite: bool = False,
 ) -> None:
     """Estimate the rotation that takes one view of an object to another.
 
@@ -18,33 +34,70 @@ def rotation(
         b: The image after it.
         model: A zoo name, a folder or a Hub id.
         modes: List up to this many answers, best first. A symmetric object has several.
-        crop: Find the object in each picture and crop to it. The model must have masks, as capsie-dino does.
+        sheet: Draw both crops, with a set of axes before and after the turn, into this .png, .jpg or .webp file.
+        crop: Crop each picture to its object, if the model can find it.
         device: Such as cpu, cuda or auto.
+        overwrite: Replace the sheet if it exists.
     """
     import torch
 
+    from capsie_hub.commands.bulk import check_picture, printable
+    from capsie_hub.matching.uncertainty import RELIABLE_DEGREES
     from capsie_hub.model import CapsIE
-    from capsie_hub.rotations import angle_between
+    from capsie_hub.rotations import angle_between, to_matrix
 
     for path in (a, b):
         if path.is_dir():
             raise CapsIEError(f"{path} is a folder. Give two image files.")
+    if sheet:
+        sheet = check_picture(sheet, "--sheet", [a, b], overwrite=overwrite)
     loaded = CapsIE.from_pretrained(model, device=device)
-    found = loaded.relative_rotation(a, b, modes=modes, crop=crop)
-    print(f"Rotation in {_FRAMES[loaded.config.frame]}:")
+    if sheet and loaded.config.frame != "camera":
+        raise CapsIEError("This model's rotations are in the object's frame, so --sheet cannot draw them. Use another.")
+    cannot_crop = crop and not loaded.projector.finds_object
+    views = loaded.extract([a, b], crop=crop and not cannot_crop)
+    found = loaded.relative_rotation(views[0], views[1], modes=modes)
+
+    remark = ", which cannot crop," if cannot_crop else ""
+    print(printable(f"Rotation by {loaded.name}{remark} in {_FRAMES[loaded.config.frame]}:"))
     print(f"{'score':>6}  {'degrees':>7}  {'axis x y z':<20}  quaternion x y z w")
-    for quaternion, score in zip(found.rotations[0], found.scores[0], strict=True):
+    angles = angle_between(found.rotations[0], torch.tensor([0.0, 0, 0, 1]))
+    for quaternion, score, degrees in zip(found.rotations[0], found.scores[0], angles, strict=True):
         if score.isfinite():
-            degrees = angle_between(quaternion, torch.tensor([0.0, 0, 0, 1]))
             axis = " ".join(f"{value:+.3f}" for value in torch.nn.functional.normalize(quaternion[:3], dim=0))
             print(f"{score:6.3f}  {degrees:7.1f}  {axis}  " + " ".join(f"{value:+.4f}" for value in quaternion))
-    print(_in_words(float(found.uncertainty[0])))
+    bound = float(found.uncertainty[0])
+    reliable = bound < RELIABLE_DEGREES
+    verdict = "The error is probably below" if reliable else "Unreliable: the error may well be"
+    verdict += f" {bound:.0f} degrees."
+    print(verdict if reliable else f"{verdict} {_doubts(has_pair_stage=loaded.config.pair_layers > 0)}")
+    if sheet:
+        captions = [printable(a.name), f"{printable(b.name)}: turned by {angles[0]:.0f} degrees\n{verdict}"]
+        turn = to_matrix(found.rotations[0, 0]).numpy()
+        _write_sheet(sheet, [a, b], views.boxes.tolist(), turn, captions, reliable=reliable, overwrite=overwrite)
+        print(printable(f"Wrote {sheet}"))
 
 
-def _in_words(degrees: float) -> str:
-    if degrees < UNCERTAIN_DEGREES:
-        return f"The error is probably below {degrees:.0f} degrees."
-    return (
-        f"This answer is uncertain: it may well be {degrees:.0f} degrees off. The pictures may show different "
-        "objects or none, a symmetric object, or views with little in common."
-    )
+def _doubts(*, has_pair_stage: bool) -> str:
+    if has_pair_stage:
+        return "The pictures may show different objects or none, a symmetric object, or views with little in common."
+    return f"This model has no pair stage, so it cannot tell when it is right. {DEFAULT_MODEL} can."
+
+
+def _write_sheet(
+    path: Path,
+    files: Sequence[Path],
+    boxes: Sequence[Sequence[float]],
+    turn: np.ndarray,
+    captions: Sequence[str],
+    *,
+    reliable: bool,
+    overwrite: bool,
+) -> None:
+    from capsie_hub.images.axes import draw_axes
+    from capsie_hub.images.sheet import contact_sheet, cropped_picture
+
+    before, after = (cropped_picture(file, box, SHEET_SIZE) for file, box in zip(files, boxes, strict=True))
+    pictures = [draw_axes(before, FIRST_AXES), draw_axes(after, turn @ FIRST_AXES, reliable=reliable)]
+    with atomic_path(path, overwrite=overwrite) as partial:
+        contact_sheet([list(zip(pictures, captions, strict=True))], size=SHEET_SIZE).save(partial, quality=92)

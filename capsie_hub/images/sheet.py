@@ -45,6 +45,14 @@ def contact_sheet(rows: Sequence[Sequence[Cell]], *, size: int = 128, headings: 
     return sheet
 
 
+def cropped_picture(source: ImageSource, box: Sequence[float], size: int) -> Image.Image:
+    """The part of a picture in one of `ViewFeatures.boxes`, as a square. What lies outside the picture is white."""
+    left, top, right, bottom = map(round, box)
+    crop = Image.new("RGB", (max(1, right - left), max(1, bottom - top)), "white")
+    crop.paste(read_image(source), (-left, -top))
+    return Image.fromarray(fit_image(crop, size))
+
+
 def caption_font(size: int = _FONT_SIZE) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
     """A system font where there is one, since Pillow's own has only ASCII."""
     for name in ("DejaVuSans.ttf", "Arial.ttf", "arial.ttf"):

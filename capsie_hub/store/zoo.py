@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 WEIGHTS_FOLDER = Path(__file__).parents[1] / "weights"
+DEFAULT_MODEL = "capsie-dino-224"  # of the commands
 
 
 @dataclass(frozen=True, kw_only=True)

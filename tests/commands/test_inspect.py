@@ -68,7 +68,7 @@ def test_mistakes_are_named_and_nothing_is_lost(pictures, capsys):
     before = pictures[1].read_bytes()
     for flags, message in {
         "views/0.png --out views/1.png": "already exists",
-        "views --out views/1.png --overwrite": "one of the images to inspect",
+        "views --out views/1.png --overwrite": "one of the images to read",
         "views --out out.pdf": "must end in",
         "views --out out.png --capsules 0": "from 1 to 16",
         "views " * 52 + "--out out.png": "up to 360 views",

@@ -5,9 +5,12 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from capsie_hub import CapsIE, list_models
-from capsie_hub.rotations import angle_between, relative
+from capsie_hub.cli import main
+from capsie_hub.images.axes import AXIS_COLOURS, WARNING_COLOUR, draw_axes
+from capsie_hub.rotations import angle_between, relative, to_matrix
 from capsie_hub.samples import load_samples
 from capsie_hub.store.registry import find_model
 from capsie_train.render.builtin.shapes import build_shape
@@ -71,3 +74,25 @@ def test_without_a_pair_stage_the_bound_is_wide_and_grows_as_the_fit_worsens(pre
     found = tiny_model(predictor=predictor).relative_rotation(random_images(1), random_images(6), modes=1)
     assert found.uncertainty.min() > 45 and found.uncertainty.min() < found.uncertainty.max() <= 180
     assert (found.uncertainty[found.scores[:, 0].argsort()].diff() <= 0).all()
+
+
+def test_the_command_names_its_model_and_marks_an_unreliable_answer(tmp_path, capsys):
+    skip_offline(CapsIE.from_pretrained, "capsie-dino-224")
+    Image.new("RGB", (90, 60), "white").save(blank := tmp_path / "blank.png")
+    Image.fromarray(CHAIR.images[0]).save(chair := tmp_path / "chair.png")
+    for picture, verdict in ((blank, "Unreliable"), (chair, "probably below")):
+        sheet = tmp_path / f"{picture.stem}-sheet.png"
+        main(["rotation", str(picture), str(picture), "--sheet", str(sheet)])
+        assert verdict in (printed := capsys.readouterr().out) and "by capsie-dino-224.v" in printed
+        colours = {colour for _, colour in Image.open(sheet).getcolors(1 << 20)}
+        assert (WARNING_COLOUR in colours) == (picture == blank)
+    with pytest.raises(SystemExit):
+        main(["rotation", str(chair), str(blank), "--sheet", str(blank), "--overwrite"])
+    assert "is one of the images" in capsys.readouterr().err
+
+
+def test_the_axes_turn_as_the_object_does():
+    quarter_turn_clockwise = to_matrix(torch.tensor([0, 0, 0.5**0.5, 0.5**0.5])).numpy()
+    drawn = draw_axes(Image.new("RGB", (400, 400)), quarter_turn_clockwise)
+    assert drawn.getpixel((200, 260)) == pytest.approx(AXIS_COLOURS["x"], abs=20)
+    assert drawn.getpixel((140, 200)) == pytest.approx(AXIS_COLOURS["y"], abs=20)

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.store.files import atomic_path, refuse_existing
+from capsie_hub.store.files import atomic_path
+from capsie_hub.store.zoo import DEFAULT_MODEL
 
 MAX_VIEWS = 360
 MAX_CAPSULES = 16
-PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 
 
 def inspect(
@@ -15,7 +15,7 @@ def inspect(
     /,
     *,
     out: Path,
-    model: str = "capsie-dino",
+    model: str = DEFAULT_MODEL,
     capsules: int = 5,
     crop: bool = False,
     device: str = "cpu",
@@ -28,31 +28,25 @@ def inspect(
         out: The picture to write: .png, .jpg or .webp.
         model: A zoo name, a folder or a Hub id. The model must have capsules.
         capsules: How many capsules get a map, up to 16. They are those that the most weight is routed to.
-        crop: Find the object in each picture and crop to it. The model must have masks, as capsie-dino does.
+        crop: Find the object in each picture and crop to it. The model must have geometric votes.
         device: Such as cpu, cuda or auto.
         overwrite: Replace that picture if it exists.
     """
-    from capsie_hub.commands.bulk import named_images, printable
+    from capsie_hub.commands.bulk import check_picture, named_images, printable
     from capsie_hub.commands.inspect.page import draw_page
     from capsie_hub.commands.inspect.views import read_views
     from capsie_hub.model import CapsIE
 
-    out = out.expanduser()
-    if out.suffix.lower() not in PICTURE_SUFFIXES:
-        raise CapsIEError(f"--out is {out}; its name must end in one of {', '.join(PICTURE_SUFFIXES)}.")
     if not 1 <= capsules <= MAX_CAPSULES:
         raise CapsIEError(f"--capsules is {capsules}; choose a number from 1 to {MAX_CAPSULES}.")
-    if not overwrite:
-        refuse_existing(out)
     files = [file for path in images for file in named_images(path)]
-    if out.exists() and any(out.samefile(file) for file in files):
-        raise CapsIEError(f"{out} is one of the images to inspect, so it is not replaced. Choose another --out.")
+    out = check_picture(out, "--out", files, overwrite=overwrite)
     if not 1 <= len(files) <= MAX_VIEWS:
         raise CapsIEError(f"{len(files)} images were named. Give one, or up to {MAX_VIEWS} views of one object.")
     loaded = CapsIE.from_pretrained(model, device=device)
     with atomic_path(out, overwrite=overwrite) as partial:  # first, so that an unwritable place fails before the work
         views = read_views(loaded, files, crop=crop)
-        draw_page(views, model, capsules).save(partial, quality=92)
+        draw_page(views, str(loaded.name), capsules).save(partial, quality=92)
     shares = (f"{number} ({views.routed[:, number].mean():.0%})" for number in views.busiest(capsules))
     print(f"Capsules with the most routed weight: {', '.join(shares)}")
-    print(printable(f"Wrote {out}"))
+    print(printable(f"Wrote {out} with {loaded.name}"))
