@@ -2,14 +2,18 @@
 
 import multiprocessing
 import os
+import socket
 from dataclasses import replace
 
 import numpy as np
 from PIL import Image
 
+from capsie_hub import CapsIE
 from capsie_train.methods import create_method
 from capsie_train.recipes import RECIPES
 from capsie_train.recipes.baselines import BASELINES
+from capsie_train.run.logs import RunLog
+from capsie_train.run.pretrain import RunOptions, pretrain
 from capsie_train.run.trainer import Trainer
 from helpers.command_lines import overridden
 from helpers.tiny import random_images
@@ -61,6 +65,37 @@ def torchrun(log, environment, *arguments):
     os.environ.update(environment)
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), 1)
     main(["--start-method=fork", "--run-path", *map(str, arguments)])
+
+
+def write_meshes(folder):
+    folder.mkdir()
+    for height, name in enumerate(["ant", "bee", "cat", "dog", "eel"], 1):
+        corners = f"v 0 0 0\nv 3 0 0\nv 0 {height} 0\nv 0 0 2\n"
+        (folder / f"{name}.obj").write_text(corners + "f 1 3 2\nf 1 2 4\nf 1 4 3\nf 2 3 4\n")
+    return folder
+
+
+def train(data, out, recipe, **options):
+    pretrain(recipe, RunOptions(out=out, data=(str(data),), device="cpu", evaluate_objects=0, **options))
+    return CapsIE.from_pretrained(out).state_dict()
+
+
+def as_rank(environment, recipe, folder, out):
+    os.environ.update(environment)
+    RunLog.draw_curves = lambda log: None
+    pretrain(recipe, RunOptions(out=out, data=(str(folder),), device="cpu", evaluate_objects=0))
+
+
+def train_on_two_ranks(recipe, folder, out, cache):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}
+    shared["CAPSIE_CACHE"] = str(cache.parent)
+    ranks = [start(as_rank, shared | {"RANK": str(rank)}, recipe, folder, out) for rank in range(2)]
+    for rank in ranks:
+        rank.join(200)
+    assert [rank.exitcode for rank in ranks] == [0, 0]
+    return {file: file.stat().st_mtime_ns for file in cache.rglob("*.features")}
 
 
 def after_step(monkeypatch, step, action):

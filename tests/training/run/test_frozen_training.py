@@ -1,8 +1,6 @@
 """Training on a frozen encoder: its features are computed once, and the cache never changes the result."""
 
 import errno
-import os
-import socket
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -19,9 +17,8 @@ from capsie_train.run import feature_cache
 from capsie_train.run.int8 import runs_int8, with_int8_encoder
 from capsie_train.run.logs import RunLog
 from capsie_train.run.muon import orthogonalised
-from capsie_train.run.pretrain import RunOptions, pretrain
 from capsie_train.run.trainer import Trainer
-from helpers.tiny_runs import start, write_views
+from helpers.tiny_runs import train, train_on_two_ranks, write_meshes, write_views
 
 DINO = RECIPES["dino"]
 TINY = replace(
@@ -61,39 +58,26 @@ def data(request, tmp_path):
     return folder, 2 * 3 * len(open_views([folder], "train", image_size=32))
 
 
-def write_meshes(folder):
-    folder.mkdir()
-    for height, name in enumerate(["ant", "bee", "cat", "dog", "eel"], 1):
-        corners = f"v 0 0 0\nv 3 0 0\nv 0 {height} 0\nv 0 0 2\n"
-        (folder / f"{name}.obj").write_text(corners + "f 1 3 2\nf 1 2 4\nf 1 4 3\nf 2 3 4\n")
-    return folder
-
-
-def train(data, out, recipe=TINY, **options):
-    pretrain(recipe, RunOptions(out=out, data=(str(data),), device="cpu", evaluate_objects=0, **options))
-    return CapsIE.from_pretrained(out).state_dict()
-
-
 @pytest.mark.slow
 def test_each_view_is_encoded_once_and_the_cache_changes_nothing(data, tmp_path, cache, monkeypatch):
     folder, views = data
     encoded = []
     encode = feature_cache.CachedBatches._encode
     monkeypatch.setattr(feature_cache.CachedBatches, "_encode", lambda *a: encoded.append(len(a[1])) or encode(*a))
-    first = train(folder, tmp_path / "first")
+    first = train(folder, tmp_path / "first", TINY)
     assert sum(encoded) == views
 
     damaged, *others = sorted(cache.rglob("*.features"))
     whole = damaged.read_bytes()
     damaged.write_bytes(whole[:-100] + bytes(100))
     encoded.clear()
-    again = train(folder, tmp_path / "again")
+    again = train(folder, tmp_path / "again", TINY)
     assert len(encoded) == 1 and damaged.read_bytes() == whole
     torch.testing.assert_close(again, first, rtol=0, atol=0)
 
     for file in (damaged, *others):
         file.unlink()
-    bounded = train(folder, tmp_path / "bounded", cache_gigabytes=2.5e-9 * len(whole))
+    bounded = train(folder, tmp_path / "bounded", TINY, cache_gigabytes=2.5e-9 * len(whole))
     assert 0 < sum(file.stat().st_size for file in cache.rglob("*.features")) <= 2.5 * len(whole)
     torch.testing.assert_close(bounded, first, rtol=0, atol=1e-4)
 
@@ -149,24 +133,6 @@ def test_a_stopped_run_resumes_to_the_same_weights(recipe, tmp_path, cache, monk
     torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
     if recipe.pool:
         assert len(list(cache.rglob("*.features"))) == recipe.pool and whole["projector.pairs.answer"].all()
-
-
-def as_rank(environment, recipe, folder, out):
-    os.environ.update(environment)
-    RunLog.draw_curves = lambda log: None
-    pretrain(recipe, RunOptions(out=out, data=(str(folder),), device="cpu", evaluate_objects=0))
-
-
-def train_on_two_ranks(recipe, folder, out, cache):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}
-    shared["CAPSIE_CACHE"] = str(cache.parent)
-    ranks = [start(as_rank, shared | {"RANK": str(rank)}, recipe, folder, out) for rank in range(2)]
-    for rank in ranks:
-        rank.join(200)
-    assert [rank.exitcode for rank in ranks] == [0, 0]
-    return {file: file.stat().st_mtime_ns for file in cache.rglob("*.features")}
 
 
 @pytest.mark.slow
