@@ -71,6 +71,8 @@ class ModelConfig:
     Otherwise they are a separate linear map of the object's features."""
     pair_layers: int = 0
     """Transformer layers of the stage that corrects the geometric projector's relative rotations. 0 leaves it out."""
+    ranks_rotations: bool = False
+    """Let the pair stage choose among several candidate rotations. Otherwise it corrects the capsules' best."""
     capsules: int = 32
     """The number of output capsules."""
     pose_size: int = 4
@@ -124,6 +126,8 @@ class ModelConfig:
             raise CapsIEError(f"projector_width is {self.projector_width}; choose a multiple of {NECK_HEAD_WIDTH}.")
         if self.projector != "geometric" and (self.routed_activations or self.pair_layers):
             raise CapsIEError("routed_activations and pair_layers need the geometric projector. Leave them out.")
+        if self.ranks_rotations and not self.pair_layers:
+            raise CapsIEError("ranks_rotations needs a pair stage. Set pair_layers, or leave it out.")
         if self.transformation == "hue" and self.predictor != "hypernetwork":
             raise CapsIEError(f"predictor is {self.predictor!r}; the transformation 'hue' needs 'hypernetwork'.")
         if self.predictor == "matrix" and (self.pose_size not in (3, 4) or self.frame != "object"):

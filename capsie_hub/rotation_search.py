@@ -86,7 +86,7 @@ def find_modes(predictor: Predictor, poses_a: Tensor, poses_b: Tensor, modes: in
     a, b = poses_a.to(dtype), poses_b.to(dtype)
     with no_autocast(a.device):
         peaks = predictor.solve(a, b) if isinstance(predictor, predictors.Predictor) else None
-        rotations, scores = _distinct(*(peaks or _find_peaks(predictor, a, b, modes)), modes)
+        rotations, scores = distinct_modes(*(peaks or _find_peaks(predictor, a, b, modes)), modes)
     return RotationModes(rotations.float(), scores.float())
 
 
@@ -216,7 +216,7 @@ def _adjugate_and_determinant(symmetric: Tensor) -> tuple[Tensor, Tensor]:
     return adjugate, (symmetric * adjugate).sum((-2, -1), keepdim=True) / 3
 
 
-def _distinct(rotations: Tensor, scores: Tensor, modes: int) -> tuple[Tensor, Tensor]:
+def distinct_modes(rotations: Tensor, scores: Tensor, modes: int) -> tuple[Tensor, Tensor]:
     """The best peaks, each at least MODE_SEPARATION from those before it."""
     chosen, heights = [], []
     for _ in range(modes):

@@ -2,7 +2,7 @@
 
 Depth that is guessed from one picture comes out too flat, and with it every turn in depth. How the parts move between
 two pictures shows what one picture cannot. Both views are first rolled until the capsules' answer is a turn about the
-y axis, so the stage has nothing to learn about roll.
+y axis, so the stage has nothing to learn about roll. A stage that ranks also says how likely each candidate is.
 """
 
 from typing import Any, NamedTuple, cast
@@ -23,6 +23,8 @@ GUIDANCE = 2.0  # a guided match loses this much logit for each square radius fr
 FURTHEST = 9.0  # in square radii; beyond it the softmax would give subnormal numbers, which are slow
 SMALL_TURN = 0.02  # the sine of a quarter of the angle: about 5 degrees
 CLEAR_MASK = 0.45
+RIGHT_DEGREES = 30
+GAP_GAIN = 4.0  # brings a difference of cosines to the scale of the other inputs
 PHOTOGRAPH_MARGIN = 1.5  # the bound is learned on renders; so widened, it holds as often on the captures
 GOLDEN_RATIO = (5**0.5 - 1) / 2
 
@@ -36,12 +38,19 @@ class Cells(NamedTuple):
     descriptors: Tensor  # (N, cells, 48)
 
 
+class Corrections(NamedTuple):
+    rotations: Tensor  # (N, 4)
+    bounds: Tensor  # (N,): degrees that the errors stay below in two cases of three
+    logits: Tensor  # (N,): of an error below RIGHT_DEGREES. All are 0 unless the stage ranks
+
+
 class PairStage(nn.Module):
     places: Tensor
     order: Tensor
 
-    def __init__(self, layers: int, places: Tensor) -> None:
+    def __init__(self, layers: int, places: Tensor, *, ranks: bool = False) -> None:
         super().__init__()
+        self.ranks = ranks
         self.places = nn.Buffer(places, persistent=False)
         # The cells that rank highest in this order lie evenly over any region.
         self.order = nn.Buffer(torch.arange(len(places)) * GOLDEN_RATIO % 1, persistent=False)
@@ -54,11 +63,15 @@ class PairStage(nn.Module):
         self.blocks = nn.Sequential(*blocks, nn.LayerNorm(WIDTH))
         self.hidden = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU())
         self.answer = nn.Parameter(torch.zeros(WIDTH + 1, 4))  # with its bias; at first it corrects nothing
+        if ranks:  # these start with no effect, so that a trained stage can learn to rank
+            self.prior = nn.Parameter(torch.zeros(10, WIDTH))
+            self.rank = nn.Parameter(torch.zeros(WIDTH + 1))
 
-    def forward(self, a: Tensor, b: Tensor, rotations: Tensor, cues: Tensor) -> tuple[Tensor, Tensor]:
-        """The corrected (N, 4) rotations, and (N,) degrees that their errors stay below in two cases of three.
+    def forward(self, a: Tensor, b: Tensor, rotations: Tensor, cues: Tensor) -> Corrections:
+        """`a` and `b` are `Parts.packed`.
 
-        `a` and `b` are `Parts.packed`. `cues` is (N, 2): how well the poses agree, and how well the activations do.
+        `cues` is (N, 3): how well the poses agree under the rotation, how well the activations agree, and how much
+        better the poses agree under their best rotation.
         """
         roll_a, half_turn, roll_b = _rolls_and_half_turn(rotations)
         first, summary_a = self._cells(a, roll_a)
@@ -79,26 +92,31 @@ class PairStage(nn.Module):
         weights = first.seen * self.trust(guided[..., -2:]).sigmoid()
         fit, residuals = _affine_fit(first.vectors, guided[..., :2], weights)
 
-        whole = torch.cat([turn[:, 0, ::2], cues, summary_a, summary_b, fit], dim=1)
+        whole = torch.cat([turn[:, 0, ::2], cues[:, :2], summary_a, summary_b, fit], dim=1)
         own = [first.seen, first.confidence, first.vectors[:, :, 0, :2], first.vectors[:, :, 1:].flatten(2)]
         tokens = torch.cat([*own, free, guided, residuals, whole.unsqueeze(1).expand(-1, chosen.shape[1], -1)], dim=2)
-        tokens = self.blocks(self.embed(self.input_norm(tokens.flatten(0, 1)).view_as(tokens)))
-        pooled = (tokens * _shares(first.seen)).sum(1)
-        step, logit = (pad(self.hidden(pooled), (0, 1), value=1) @ self.answer).split([3, 1], dim=1)
+        tokens = self.embed(self.input_norm(tokens.flatten(0, 1)).view_as(tokens))
+        if self.ranks:  # people mostly hold the camera upright, which the rolled views no longer show
+            plausibility = torch.cat([to_matrix(rotations).flatten(1), GAP_GAIN * cues[:, 2:]], dim=1)
+            tokens = tokens + (plausibility @ self.prior).unsqueeze(1)
+        hidden = pad(self.hidden((self.blocks(tokens) * _shares(first.seen)).sum(1)), (0, 1), value=1)
+        step, logit = (hidden @ self.answer).split([3, 1], dim=1)
         fade = (half_turn[:, 1:2] / SMALL_TURN).clamp_max(1)  # without a turn there is no axis to roll the views to
         correction = normalize(pad(fade * step / 4, (0, 1), value=1))
         corrected = multiply(multiply(roll_b, half_turn), multiply(correction, multiply(half_turn, roll_a)))
-        return corrected, 180 * (logit[:, 0] - 1).sigmoid()
+        bounds = 180 * (logit[:, 0] - 1).sigmoid()
+        return Corrections(corrected, bounds, hidden @ self.rank if self.ranks else torch.zeros_like(bounds))
 
-    def both_ways(self, a: Tensor, b: Tensor, rotations: Tensor, cues: Tensor) -> tuple[Tensor, Tensor]:
+    def both_ways(self, a: Tensor, b: Tensor, rotations: Tensor, cues: Tensor) -> Corrections:
         """The mean of the answers from a to b and from b to a, so that swapping the views inverts the rotation."""
-        there, bound = self(a, b, rotations, cues)
-        back, other_bound = self(b, a, inverse(rotations), cues)
+        there = self(a, b, rotations, cues)
+        back = self(b, a, inverse(rotations), cues)
         # Training shows few pictures without an object, so the mask has the last word on them.
         clarity = torch.minimum(_clarity(a[..., :1]), _clarity(b[..., :1]))[:, 0]
         without_object = 180 * (1 - clarity / CLEAR_MASK)
-        widened = (PHOTOGRAPH_MARGIN * (bound * other_bound).sqrt()).clamp_max(180)
-        return canonical(normalize(there + inverse(back))), widened.maximum(without_object)
+        widened = (PHOTOGRAPH_MARGIN * (there.bounds * back.bounds).sqrt()).clamp_max(180)
+        mean = canonical(normalize(there.rotations + inverse(back.rotations)))
+        return Corrections(mean, widened.maximum(without_object), (there.logits + back.logits) / 2)
 
     def _cells(self, packed: Tensor, roll: Tensor) -> tuple[Cells, Tensor]:
         """Also (N, 2): the size of the outline, and how clearly there is an object."""

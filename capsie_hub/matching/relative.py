@@ -6,16 +6,23 @@ from typing import cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.layers.architecture import Architecture
-from capsie_hub.layers.pairs import PairStage
+from capsie_hub.layers.pairs import RIGHT_DEGREES, PairStage
 from capsie_hub.matching.features import ViewFeatures
 from capsie_hub.matching.running import in_eval_mode
 from capsie_hub.matching.uncertainty import likeness, wide_bounds
-from capsie_hub.rotation_search import RotationModes, check_search, find_modes
+from capsie_hub.rotation_search import RotationModes, check_search, distinct_modes, find_modes
+from capsie_hub.rotations import angle_between, canonical
 
 PAIRS_AT_ONCE = 64
+RANKED_MODES = 2
+RIVAL_SHARE = 0.47  # of the best rotation's probability. Above it, the best holds less than 68% of the two's
+_UP = torch.tensor([0, -0.927, -0.375])  # as a camera sees it that looks down by 22 degrees, the training's median
+_HALF_TURNS = torch.tensor([[110], [180], [-110]]).deg2rad() / 2
+WALK_ROUND = canonical(normalize(torch.cat([_HALF_TURNS.sin() * _UP, _HALF_TURNS.cos()], dim=1)))
 
 
 class RelativeRotations(RotationModes):
@@ -58,25 +65,51 @@ def _paired(a: Iterator[ViewFeatures], b: Iterator[ViewFeatures]) -> Iterator[tu
 def match_pairs(model: Architecture, a: ViewFeatures, b: ViewFeatures, modes: int) -> tuple[Tensor, Tensor, Tensor]:
     """The rotations, scores and uncertainty of a batch of pairs. The ONNX export traces this, and all that it calls."""
     poses_a, poses_b = (model.comparable(views.poses).to(model.device) for views in (a, b))
-    found = find_modes(cast(nn.Module, model.predictor), poses_a, poses_b, modes)
-    if model.config.pair_layers and len(a):
-        cells_a, cells_b = a.cells, b.cells
-        if cells_a is not None and cells_b is not None:
-            cells_a, cells_b, alike = (
-                values.to(model.pixel_mean) for values in (cells_a, cells_b, likeness(a.activations, b.activations))
-            )
-            return _correct_modes(cast(PairStage, model.projector.pairs), cells_a, cells_b, alike, found)
-    return *found, wide_bounds(found.scores[:, 0])
+    cells_a, cells_b = (a.cells, b.cells) if model.config.pair_layers and len(a) else (None, None)
+    if cells_a is None or cells_b is None:
+        found = find_modes(cast(nn.Module, model.predictor), poses_a, poses_b, modes)
+        return *found, wide_bounds(found.scores[:, 0])
+
+    stage = cast(PairStage, model.projector.pairs)
+    found = candidate_rotations(model, poses_a, poses_b, max(modes, RANKED_MODES) if stage.ranks else modes)
+    cues = pair_cues(found.scores, a.activations, b.activations)
+    cells_a, cells_b, candidates, cues = (
+        values.to(model.pixel_mean) for values in (cells_a, cells_b, found.rotations, cues)
+    )
+    each = zip(candidates.unbind(1), cues.unbind(1), strict=True)
+    answers = [stage.both_ways(cells_a, cells_b, *candidate) for candidate in each]
+    rotations, bounds, logits = (torch.stack(values, dim=1) for values in zip(*answers, strict=True))
+    if not stage.ranks:
+        return rotations, found.scores, bounds[:, 0]
+    return _ranked(rotations, bounds, logits, modes)
 
 
-def _correct_modes(
-    stage: PairStage, cells_a: Tensor, cells_b: Tensor, alike: Tensor, found: RotationModes
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Runs the pair stage on each of the capsules' modes, and keeps their order."""
-    scores = found.scores.where(found.scores > -torch.inf, found.scores[:, :1])  # such a mode repeats the best
-    answers = [
-        stage.both_ways(cells_a, cells_b, rotation.to(alike), torch.stack([score.to(alike), alike], dim=1))
-        for rotation, score in zip(found.rotations.unbind(1), scores.unbind(1), strict=True)
-    ]
-    rotations, bounds = (torch.stack(values, dim=1) for values in zip(*answers, strict=True))
-    return rotations, found.scores, bounds[:, 0]
+def candidate_rotations(model: Architecture, poses_a: Tensor, poses_b: Tensor, modes: int) -> RotationModes:
+    """The capsules' modes and, for a stage that ranks, the turns of a walk round the object.
+
+    Views from opposite sides share no part, so the capsules' modes seldom include their turn.
+    """
+    predictor = cast(nn.Module, model.predictor)
+    found = find_modes(predictor, poses_a, poses_b, modes)
+    if not model.config.ranks_rotations:
+        return found
+    turns = WALK_ROUND.to(poses_a.device, non_blocking=True).unsqueeze(1).expand(-1, len(poses_a), -1)
+    predicted = torch.stack([predictor(poses_a, turn.to(poses_a.dtype)) for turn in turns.unbind()], dim=1)
+    scores = torch.cosine_similarity(predicted.flatten(2), poses_b.flatten(1).unsqueeze(1), dim=2)
+    return RotationModes(torch.cat([found.rotations, turns.transpose(0, 1)], 1), torch.cat([found.scores, scores], 1))
+
+
+def pair_cues(scores: Tensor, activations_a: Tensor, activations_b: Tensor) -> Tensor:
+    """(N, candidates, 3): what the pair stage is told about each candidate."""
+    scores = scores.where(scores > -torch.inf, scores[:, :1])  # such a mode repeats the best
+    alike = likeness(activations_a, activations_b).to(scores).unsqueeze(1).expand_as(scores)
+    return torch.stack([scores, alike, scores[:, :1] - scores], dim=2)
+
+
+def _ranked(rotations: Tensor, bounds: Tensor, logits: Tensor, modes: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The likeliest distinct rotations with their probabilities, and a bound that also covers any strong rival."""
+    likely, chances = distinct_modes(rotations, logits.sigmoid(), modes)
+    distances = angle_between(rotations, likely[:, :1])
+    is_rival = (distances > RIGHT_DEGREES) & (logits.sigmoid() > RIVAL_SHARE * chances[:, :1])
+    own = bounds.gather(1, logits.argmax(1, keepdim=True))
+    return likely, chances, distances.where(is_rival, own).maximum(own).amax(1)

@@ -12,9 +12,10 @@ from torch.nn.functional import interpolate, normalize
 from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.layers import pairs
 from capsie_hub.layers.pairs import PairStage
+from capsie_hub.matching.relative import WALK_ROUND
 from capsie_hub.rotations import angle_between, inverse, multiply, relative, to_matrix
 from capsie_hub.samples import load_samples
-from capsie_train.methods.pair_losses import bound_error
+from capsie_train.methods.pair_losses import _draw_candidates, bound_error
 from capsie_train.run.growing import grow_head
 from helpers.tiny import random_images, skip_offline, tiny_config, tiny_model
 
@@ -73,8 +74,8 @@ def test_rolling_a_view_rolls_the_answer(model):
     roll = about(torch.tensor([[0.0, 0, 1]]), torch.tensor([90.0])).expand(3, 4)
     rolled = b.unflatten(1, (4, 4)).rot90(-1, (1, 2)).flatten(1, 2).clone()
     rolled[..., 2:8] = (rolled[..., 2:8].unflatten(2, (2, 3)) @ to_matrix(roll[0]).T).flatten(2)
-    plain, bounds = stage.both_ways(a, b, guess, torch.ones(3, 2))
-    turned, same = stage.both_ways(a, rolled, multiply(roll, guess), torch.ones(3, 2))
+    plain, bounds, _ = stage.both_ways(a, b, guess, torch.ones(3, 2))
+    turned, same, _ = stage.both_ways(a, rolled, multiply(roll, guess), torch.ones(3, 2))
     assert angle_between(turned, multiply(roll, plain)).max() < 0.01 < angle_between(plain, guess).min()
     torch.testing.assert_close(same, bounds, atol=0.01, rtol=0)
 
@@ -91,6 +92,33 @@ def test_relative_rotation_is_corrected_in_every_form_of_the_call(model, tmp_pat
     torch.nn.init.zeros_(model.projector.pairs.answer)
     assert angle_between(model.relative_rotation(IMAGES[0], IMAGES), best)[1:].min() > 0.5
     assert model.poses(IMAGES).equal(poses)
+
+
+def test_a_stage_that_ranks_can_prefer_a_half_turn_and_doubts_it_beside_a_rival():
+    model = tiny_model(**GEOMETRIC, pair_layers=1, ranks_rotations=True)
+    a, b = model.extract(IMAGES[:2], crop=False), model.extract(IMAGES[2:], crop=False)
+    half_turn = WALK_ROUND[1]
+
+    def answer(rival_logit):
+        def both_ways(a, b, rotations, cues):
+            logits = torch.where(angle_between(rotations, half_turn) < 1, 2.0, rival_logit)
+            return pairs.Corrections(rotations, torch.full_like(logits, 10), logits)
+
+        model.projector.pairs.both_ways = both_ways
+        return model.relative_rotation(a, b, modes=2)
+
+    alone, rivalled = answer(-3.0), answer(1.0)
+    for found in (alone, rivalled):
+        assert angle_between(found.rotations[:, 0], half_turn).max() < 0.1
+        assert (found.scores[:, 0] > found.scores[:, 1]).all()
+    assert alone.uncertainty.tolist() == [10, 10] and rivalled.uncertainty.min() > 60
+
+
+def test_candidates_are_drawn_near_the_truth_and_weighted_back_to_their_fair_shares():
+    torch.manual_seed(0)
+    chosen, weights = _draw_candidates(torch.tensor([90.0, 80, 5]).expand(20_000, 3))
+    assert (chosen == 2).float().mean() > 0.55
+    assert (chosen.bincount(weights) / len(chosen)).tolist() == pytest.approx([0.6, 0.2, 0.2], abs=0.02)
 
 
 @torch.no_grad()

@@ -152,6 +152,17 @@ def test_two_ranks_fill_one_cache_and_learn_what_one_does(tmp_path, cache):
     )
 
 
+def test_a_pair_stage_learns_to_rank_and_leaves_the_capsules_as_they_were(tmp_path):
+    before = CapsIE(POOLED.model)
+    ranking = replace(POOLED.model, ranks_rotations=True)
+    grows_from = str(before.save_pretrained(tmp_path / "before"))
+    recipe = replace(POOLED, method="pair-stage", model=ranking, grows_from=grows_from, steps=2)
+    after = train(write_meshes(tmp_path / "data"), tmp_path / "run", recipe)
+    head = {name: values for name, values in before.state_dict().items() if name.startswith("projector.")}
+    assert {name.split(".")[1] for name in head if not head[name].equal(after[name])} == {"pairs"}
+    assert after["projector.pairs.rank"].any() and after["projector.pairs.prior"].any()
+
+
 def test_parts_of_a_transformer_freeze_by_name(tmp_path):
     recipe = replace(TINY, frozen=("pos_embed", "blocks.0"), int8_encoder=False, steps=2)
     before = create_method(recipe, 0).models[0].state_dict()

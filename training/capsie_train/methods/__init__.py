@@ -19,12 +19,14 @@ from capsie_train.methods.capsie import CapsIEMethod
 from capsie_train.methods.capsie_contrastive import ContrastiveCapsIE
 from capsie_train.methods.distillation import Distillation
 from capsie_train.methods.geometric import GeometricMethod
+from capsie_train.methods.pair_stage import PairStageMethod
 from capsie_train.recipe import ALL_PARTS, Recipe
 
 BUILT_IN: dict[str, type[Method]] = {
     "capsie": CapsIEMethod,
     "capsie-contrastive": ContrastiveCapsIE,
     "geometric": GeometricMethod,
+    "pair-stage": PairStageMethod,
     "distillation": Distillation,
     "vicreg": VICReg,
     "simclr": SimCLR,

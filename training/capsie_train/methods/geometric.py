@@ -17,7 +17,6 @@ from capsie_train.methods.capsie_contrastive import AllPairsMethod
 from capsie_train.methods.disguise import disguised
 from capsie_train.methods.pair_losses import pair_errors
 
-PAIR_TERMS = ("pair_rotation", "pair_bound")
 PAIR_WEIGHT = 2.0  # the stage's own weights learn from nothing else, so this only sets its pull on the parts
 
 
@@ -39,6 +38,7 @@ class GeometricMethod(AllPairsMethod):
     predictors = ("wigner",)
     takes_extra_capsules = False
     reads_embedding = False
+    partners = 2  # of each view, for the pair stage
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -65,8 +65,8 @@ class GeometricMethod(AllPairsMethod):
     def pair_terms(self, model: CapsIE, parts: Parts, activations: Tensor, poses: Tensor, batch: Batch) -> Terms:
         if not model.config.pair_layers:
             return {}
-        errors = pair_errors(model, parts.packed(), activations, poses, batch)
-        return {name: (PAIR_WEIGHT, batch.gather(error).mean()) for name, error in zip(PAIR_TERMS, errors, strict=True)}
+        errors = pair_errors(model, parts.packed(), activations, poses, batch, self.partners)
+        return {name: (PAIR_WEIGHT, batch.gather(error).mean()) for name, error in errors.items()}
 
     def part_terms(self, parts: Parts, batch: Batch) -> Terms:
         if self.recipe.scene not in CLUTTERED_SCENES:

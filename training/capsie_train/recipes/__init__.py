@@ -135,6 +135,7 @@ DISTIL = Recipe(
         neck_layers=4,
         routed_activations=True,
         pair_layers=3,
+        ranks_rotations=True,
         capsules=16,
     ),
     objective=Distillation.default_objective(),
@@ -172,6 +173,19 @@ BUILT_IN = {
     "zoo-long": ZOO_LONG,
     "dino": DINO,
     "dino-224": DINO_224,
+    "dino-224-ranking": replace(
+        DINO_224,
+        method="pair-stage",
+        model=replace(DINO_224.model, ranks_rotations=True),
+        grows_from="capsie-dino-224.v1",
+        scene="handheld-round",
+        objects_per_step=6,
+        views_per_object=5,
+        pool=1536,
+        pool_uses=6,
+        steps=3000,
+        learning_rate=1e-3,
+    ),
     "distil": DISTIL,
     "finetune-dino": replace(
         DINO, encoder_weights=None, steps=300, learning_rate=1e-3, renders_per_object=None, int8_encoder=False

@@ -236,7 +236,7 @@ def _load_starting_weights(
         weights = pretrained_encoder_weights(model.config.encoder, recipe.encoder_weights, model.config.encoder_size)
         model.encoder.load_state_dict(weights)
     if teacher is not None and initial is None and teacher.config.pair_layers == model.config.pair_layers > 0:
-        model.projector.pairs.load_state_dict(teacher.projector.pairs.state_dict())
+        model.projector.pairs.load_state_dict(teacher.projector.pairs.state_dict(), strict=False)
     if recipe.grows_from:
         grow_head(model, CapsIE.from_pretrained(recipe.grows_from))
 

@@ -11,9 +11,9 @@ import numpy as np
 from capsie_hub.errors import CapsIEError
 
 Split = Literal["train", "val", "all"]
-Scene = Literal["3diebench", "random", "mixed", "cluttered", "handheld", "handheld-mixed"]  # where meshes are drawn
+Scene = Literal["3diebench", "random", "mixed", "cluttered", "handheld", "handheld-mixed", "handheld-round"]
 # Among photographs and other objects; their samples have geometry.
-CLUTTERED_SCENES = ("cluttered", "handheld", "handheld-mixed")
+CLUTTERED_SCENES = ("cluttered", "handheld", "handheld-mixed", "handheld-round")
 Up = Literal["x", "y", "z", "-x", "-y", "-z"]  # the axis that points up in mesh files
 
 PROCEDURAL = BUILTIN, SHAPES = ("builtin", "builtin-shapes")  # the words that name sources of generated meshes

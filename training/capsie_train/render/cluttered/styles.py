@@ -44,3 +44,4 @@ STYLES = {
     ),
 }
 STYLES["handheld-mixed"] = STYLES["handheld"]._replace(studio=0.28)
+STYLES["handheld-round"] = STYLES["handheld"]._replace(far_apart=0.7, rolled=0.3)
