@@ -24,6 +24,7 @@ COMMANDS = {
     "embed": ("capsie_hub.commands.embed:embed", "embed images into a .npz or .safetensors file"),
     "search": ("capsie_hub.commands.search:search", "find the same object, the same pose, or an object turned"),
     "rotation": ("capsie_hub.commands.rotation:rotation", "estimate the rotation between two views"),
+    "orient": ("capsie_hub.commands.orient:orient", "estimate an object's orientation from reference pictures"),
     "inspect": ("capsie_hub.commands.inspect:inspect", "draw what the capsules see in a picture, or in several views"),
     "probe": ("capsie_hub.commands.probe:COMMANDS", "learn your own labels from examples, and predict them"),
     "export-onnx": ("capsie_hub.commands.export_onnx:export_onnx", "write a model for ONNX Runtime"),

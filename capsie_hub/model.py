@@ -16,7 +16,7 @@ from capsie_hub.images.transform import Transform
 from capsie_hub.layers.architecture import Architecture
 from capsie_hub.layers.precision import Precision, resolve_device
 from capsie_hub.matching.features import ViewFeatures, extract_features
-from capsie_hub.matching.provenance import is_from_another, note_origin
+from capsie_hub.matching.provenance import is_from_another, note_crop, note_origin
 from capsie_hub.matching.relative import PAIRS_AT_ONCE, RelativeRotations, match_batches
 from capsie_hub.matching.running import foreground, in_eval_mode, model_batches, run_batches
 from capsie_hub.rotations import RotationLike, as_quaternions
@@ -111,7 +111,9 @@ class CapsIE(Architecture):
         >>> model.extract(chair.images[:3])[1:].poses.shape
         torch.Size([2, 32, 4, 4])
         """
-        return extract_features(self, model_batches(self, images, batch_size=batch_size, crop=crop), precision)
+        views = extract_features(self, model_batches(self, images, batch_size=batch_size, crop=crop), precision)
+        note_crop(views.embedding, self.projector.finds_object if crop is None else crop)
+        return views
 
     def encode(
         self, images: Images, *, batch_size: int = 64, precision: Precision = "full", crop: bool = False
@@ -122,6 +124,7 @@ class CapsIE(Architecture):
         )
         encoding = Encoding._make(outputs)
         note_origin(encoding.embedding, self)
+        note_crop(encoding.embedding, crop)
         return encoding
 
     def embed(

@@ -1,5 +1,6 @@
-"""An index of images, searched for the same object or for that object turned."""
+"""An index of images, searched for the same object, for that object turned, or for its orientation."""
 
-from capsie_hub.gallery.gallery import Gallery, Hits, Key
+from capsie_hub.gallery.gallery import Gallery, Hits, Orientations
+from capsie_hub.gallery.keys import Key
 
-__all__ = ["Gallery", "Hits", "Key"]
+__all__ = ["Gallery", "Hits", "Key", "Orientations"]

@@ -1,39 +1,38 @@
-"""An index of images, searched for the same object or for that object turned."""
+"""An index of images, searched for the same object, for that object turned, or for its orientation."""
 
-import os
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from capsie_hub.errors import CapsIEError
+from capsie_hub.gallery.columns import SEARCHED, from_columns, to_columns
+from capsie_hub.gallery.keys import Key, as_keys, numbered, one_for_each
+from capsie_hub.gallery.orientation import estimates_from, orient_queries
+from capsie_hub.gallery.turntable import turntable_rotations
 from capsie_hub.gallery.vector_blocks import (
     BLOCK_ROWS,
     Block,
     append_rows,
     best_of_groups,
+    join_rows,
     largest_products,
     merge_batches,
-    take_rows,
 )
-from capsie_hub.images import Images
 from capsie_hub.layers.precision import resolve_device
-from capsie_hub.matching.provenance import is_from_another
-from capsie_hub.matching.running import in_eval_mode, model_batches
-from capsie_hub.model import CapsIE, Encoding, checked_model
-from capsie_hub.rotation_search import search_rotations
-from capsie_hub.rotations import RotationLike, as_quaternions, turn
+from capsie_hub.matching.features import ViewFeatures, extract_features
+from capsie_hub.matching.provenance import WeightSample, check_origin, was_cropped
+from capsie_hub.matching.running import model_batches
+from capsie_hub.model import CapsIE, Encoding, Views, checked_model
+from capsie_hub.rotations import RotationLike, as_quaternions
 from capsie_hub.store.checkpoint import load_model
 from capsie_hub.store.storage import RESTORE, read_manifest, write_folder
-
-Key = str | int | float | tuple["Key", ...]
 
 # Held only while entries are appended or merged. It is shared by all galleries so that they can be pickled.
 _changing = threading.RLock()
@@ -48,36 +47,88 @@ class Hits(NamedTuple):
     orientations: Tensor | None  # (N, k, 4) xyzw, object to camera: the query's, as judged from each hit
 
 
-class _Entries(NamedTuple):
-    """What a gallery held at one moment. Later additions do not change it."""
+class Orientations(NamedTuple):
+    """One answer for each image."""
 
-    size: int
-    blocks: list[Block]
-    rotations: Tensor | None
+    rotations: Tensor  # (N, 4) xyzw, object to camera
+    uncertainty: Tensor  # (N,): degrees that the error should stay below. Above 30, do not rely on the answer
+    keys: list[Key]  # of the nearest reference
+    objects: list[Key | None]  # the object that was recognised, or None if the references name none
+    indices: Tensor  # (N,): the nearest reference's place in the gallery
 
 
 class Gallery:
-    """Exact search among images. Wherever it takes images, it also takes what `model.encode` returned for them.
+    """Exact search among images and, if their rotations are known, the orientation of new ones.
 
+    Wherever a gallery takes images, it also takes what `model.extract` or `model.encode` returned for them.
     Threads may add to, search and save one gallery at the same time.
+
+    Args:
+        model: The model that describes the images. Once its weights change, the gallery refuses to work.
+        images: The first entries. `add` describes them, and `keys`, `rotations` and `objects`.
+        crop: Whether entries and queries are cropped to their object. By default they are if the entries have
+            rotations and the model can crop. The first entries fix the setting, and it is saved with them.
+
+    Example:
+        >>> from capsie_hub.samples import load_samples
+        >>> model = CapsIE.from_pretrained("capsie-16")
+        >>> chair, fan = (load_samples()[name].images for name in ("chair", "fan"))
+        >>> gallery = Gallery(model, chair[1:5], keys="chair")
+        >>> gallery.add(fan[1:5], keys="fan")
+        >>> gallery.search([fan[0], chair[0]], k=1).keys
+        [['fan'], ['chair']]
     """
 
     def __init__(
         self,
         model: CapsIE,
-        images: Images | Encoding = (),
+        images: Views = (),
         *,
         keys: Iterable[Any] | None = None,
         rotations: RotationLike | None = None,
-        crop: bool = False,
+        objects: Iterable[Any] | None = None,
+        crop: bool | None = None,
     ) -> None:
         self.model = model = checked_model(model)
+        self.crop = crop
         self.keys: list[Key] = []
+        self.metadata: dict[str, Any] = {}  # saved with the gallery, as JSON
+        self._objects: list[Key] = []
         self._rotations: list[Tensor] = []
         self._blocks: list[Block] = []
         self._unmerged: deque[Block] = deque()  # added since the blocks were last read
-        self._widths = {name: rows.shape[1] for name, rows in self._columns(model.encode([])).items()}
-        self.add(images, keys=keys, rotations=rotations, crop=crop)
+        self._weights = WeightSample(model)
+        self._blank = to_columns(model, model.extract([]), for_matching=True)  # all that the model can give, no rows
+        self._columns = [name for name in SEARCHED if name in self._blank]
+        self.add(images, keys=keys, rotations=rotations, objects=objects)
+
+    @classmethod
+    def from_turntable(
+        cls, model: CapsIE, images: Views, *, keys: Iterable[Any] | None = None, crop: bool | None = None
+    ) -> "Gallery":
+        """References for `orient` from one full turn of an object, with no known angles.
+
+        Args:
+            model: A model that predicts rotations in the camera's frame.
+            images: Six pictures or more, in even steps and in order. The turn may go either way.
+            keys: As for `add`.
+            crop: As for `Gallery`.
+
+        Returns:
+            A gallery whose first picture has azimuth 0, and whose object has the turntable's axis as Z, pointing up.
+
+        Raises:
+            CapsIEError: If the pictures are plainly no such turn. The message names those that do not fit.
+        """
+        gallery = cls(model, crop=crop)
+        gallery.crop = gallery._first_crop(images, crop, has_rotations=True)
+        parts, names = zip(*gallery._batches(images, None, for_matching=True), strict=True)
+        views = from_columns(gallery.model, join_rows(parts))
+        places = [name or index for index, name in enumerate(name for batch in names for name in batch)]
+        keys = places if keys is None else one_for_each(keys, len(places), "keys")
+        rotations = turntable_rotations(gallery.model, views, keys if len(set(keys)) > 1 else places)
+        gallery.add(views, keys=keys, rotations=rotations)
+        return gallery
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -85,198 +136,248 @@ class Gallery:
     @property
     def rotations(self) -> Tensor | None:
         """(len, 4) xyzw: each entry's object-to-camera rotation, if they were given."""
-        return self._entries().rotations
+        return self._snapshot()[1]
 
     def add(
         self,
-        images: Images | Encoding,
+        images: Views,
         *,
         keys: Iterable[Any] | None = None,
         rotations: RotationLike | None = None,
-        crop: bool = False,
+        objects: Iterable[Any] | None = None,
+        crop: bool | None = None,
     ) -> None:
         """Add all of the images or, after an error, none.
 
-        `keys` has one for each image, or is one string for all; by default, a file's path or else the entry's index.
-        `rotations` are the views' object-to-camera rotations, which a gallery has for every entry or for none.
+        Args:
+            images: The new entries.
+            keys: A string, number, path or tuple for each image, or one string for all. By default a file's path,
+                or else the entry's index.
+            rotations: The views' object-to-camera rotations, which a gallery has for every entry or for none.
+            objects: Which object each image shows, in the form of `keys`, for every entry or for none. Without
+                them, a key that several entries share names their object.
+            crop: Overrides the gallery's setting, for example for pictures that are cropped already.
         """
-        given = None if keys is None or isinstance(keys, str) else _as_keys(keys)
+        keys = keys if keys is None or isinstance(keys, str) else as_keys(keys)
         quaternions = None if rotations is None else as_quaternions(rotations, name="rotations")
-        self._check_rotations(quaternions)  # before the work, and again after it in case another thread came first
+        self._check_alike(quaternions, objects)  # before the work, and again after it in case another thread came first
+        if not len(self):
+            crop = self._first_crop(images, crop, has_rotations=quaternions is not None)
 
         blocks: list[Block] = []
         names: list[str | None] = []
-        for encoding, batch_names in self._encodings(images, crop):
-            append_rows(blocks, self._checked_columns(encoding))
+        for columns, batch_names in self._batches(images, crop, for_matching=quaternions is not None):
+            append_rows(blocks, columns)
             names += batch_names
-        if given is not None and len(given) != len(names):
-            raise CapsIEError(f"keys holds {len(given)} keys for {len(names)} images. Pass one for each.")
+        given = None if keys is None else one_for_each(keys, len(names), "keys")
+        owners = [] if objects is None else one_for_each(objects, len(names), "objects")
         if not names:
             return
         if quaternions is not None:
             quaternions = as_quaternions(quaternions, len(names), name="rotations")
         with _changing:
-            self._check_rotations(quaternions)
-            if given is None:
-                given = [name or index for index, name in enumerate(names, len(self))]
-            self.keys += [keys] * len(names) if isinstance(keys, str) else given
-            self._unmerged += blocks
+            self._check_alike(quaternions, objects)
+            if not len(self):
+                self._columns = list(blocks[0])
+                self.crop = crop if self.crop is None else self.crop
+            if not set(self._columns) <= set(blocks[0]):
+                raise CapsIEError("This gallery keeps the parts of each view. Add images, or what model.extract gave.")
+            self.keys += given or [name or index for index, name in enumerate(names, len(self))]
+            self._objects += owners
+            self._unmerged += ({name: block[name] for name in self._columns} for block in blocks)
             self._rotations += [] if quaternions is None else [quaternions]
 
     def search(
         self,
-        queries: Images | Encoding,
+        queries: Views,
         *,
         rotation: RotationLike | None = None,
         k: int = 5,
         groups: Iterable[Any] | None = None,
-        crop: bool = False,
+        crop: bool | None = None,
     ) -> Hits:
-        """The k entries, or all if there are fewer, whose embeddings are most like each query's.
+        """Find the entries whose embeddings are most like each query's.
 
-        With `rotation`, as `model.predict` takes it, those whose poses are most like the query's after that rotation.
-        With `groups`, a label for each entry, only the best entry of each label counts.
+        Args:
+            queries: The images to look for.
+            rotation: Rank by pose instead, looking for the query after this turn, as `model.predict` takes it.
+            k: The number of hits for each query. A smaller gallery gives all of its entries.
+            groups: A label for each entry. Only the best entry of each label is then ranked.
+            crop: Overrides the gallery's setting.
+
+        Returns:
+            The `indices`, `scores` and `keys` of the hits. If the entries have rotations, `orientations` holds the
+            query's as judged from each hit alone.
         """
         if not isinstance(k, Integral) or k < 1:
             raise CapsIEError(f"k is {k!r}; choose a whole number of at least 1.")
         if not len(self):
             raise CapsIEError("The gallery is empty. Add images before searching.")
-        encoding = self._own(queries, crop) if isinstance(queries, Encoding) else self.model.encode(queries, crop=crop)
-        columns = self._checked_columns(encoding)
-        poses = self.model.comparable(encoding.poses)
+        blocks, rotations, size = self._snapshot()
+        asked = join_rows([columns for columns, _ in self._batches(queries, crop, for_matching=rotations is not None)])
         if rotation is None:
-            column, targets = "embedding", columns["embedding"]
+            column, targets = "embedding", asked["embedding"]
         else:
+            poses: Any = from_columns(self.model, asked).poses if "poses" in asked else None
             column, targets = "poses", normalize(self.model.predict(poses, rotation).flatten(1))
-        entries = self._entries()
         if groups is None:
-            scores, indices = largest_products(entries.blocks, column, targets, int(k))
+            scores, indices = largest_products(blocks, column, targets, int(k))
         else:
-            scores, indices = best_of_groups(entries.blocks, column, targets, int(k), _numbered(groups, entries.size))
+            labels = numbered(one_for_each(as_keys(groups, "groups"), size, "groups"))
+            scores, indices = best_of_groups(blocks, column, targets, int(k), labels)
         keys = [[self.keys[index] for index in row] for row in indices.tolist()]
-        return Hits(indices, scores, keys, self._orientations(entries, poses, indices))
+        orientations = None if rotations is None else rotations[indices]
+        if rotations is not None and self.model.predictor is not None:
+            asked = {name: rows.expand(len(indices), -1) for name, rows in asked.items()}  # one query, many rotations
+            orientations, _ = estimates_from(self.model, blocks, rotations, asked, indices)
+        return Hits(indices, scores, keys, orientations)
+
+    def orient(self, images: Views, *, crop: bool | None = None) -> Orientations:
+        """Estimate how the object in each image is turned, from the entries that are nearest to it in pose.
+
+        Args:
+            images: New pictures of the gallery's objects.
+            crop: Overrides the gallery's setting.
+
+        Returns:
+            The `rotations` from object to camera, their `uncertainty` in degrees, the `keys` and `indices` of the
+            nearest references, and the `objects` that were recognised.
+
+        Example:
+            >>> from capsie_hub.rotations import angle_between
+            >>> from capsie_hub.samples import load_samples
+            >>> chair = load_samples()["chair"]
+            >>> model = CapsIE.from_pretrained("capsie-16")
+            >>> found = Gallery(model, chair.images[1:], rotations=chair.rotations[1:]).orient(chair.images[0])
+            >>> bool(angle_between(found.rotations, torch.tensor(chair.rotations[0])) < 20)
+            True
+        """
+        blocks, rotations, size = self._snapshot()
+        if rotations is None:
+            raise CapsIEError("This gallery has no rotations. Build it with rotations=, or with from_turntable.")
+        if self.model.predictor is None:
+            raise CapsIEError("This model predicts no rotations, so it cannot orient. Use one like capsie-dino-224.")
+        uses = Counter(self.keys[:size])
+        objects = self._objects[:size] or [key if uses[key] > 1 else None for key in self.keys[:size]]
+        labels = numbered(objects)
+        batches = self._batches(images, crop, for_matching=True)
+        parts = [orient_queries(self.model, blocks, rotations, labels, columns) for columns, _ in batches]
+        found, uncertainty, indices = map(torch.cat, zip(*parts, strict=True))
+        nearest = indices.tolist()
+        return Orientations(found, uncertainty, [self.keys[n] for n in nearest], [objects[n] for n in nearest], indices)
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> Path:
-        """Write the entries together with the model, so that they outlive any change of its weights elsewhere."""
-        entries = self._entries()
+        """Write the entries together with the model, so that they outlive any change of its weights elsewhere.
+
+        Args:
+            folder: Where to write. It is made if need be.
+            overwrite: Replace a gallery that is already there.
+
+        Returns:
+            The folder, for `Gallery.load`.
+        """
+        self._weights.check(self.model, "gallery")
+        blocks, rotations, size = self._snapshot()
         tensors = self.model.state_dict()
-        for number, block in enumerate(entries.blocks):
+        for number, block in enumerate(blocks):
             tensors |= {f"gallery.{name}.{number}": rows for name, rows in block.items()}
-        if entries.rotations is not None:
-            tensors["gallery.rotations"] = entries.rotations
+        if rotations is not None:
+            tensors["gallery.rotations"] = rotations
         fields = {
             "model": self.model.config.to_dict(),
-            "widths": self._widths,
-            "has_rotations": entries.rotations is not None,
-            "keys": self.keys[: entries.size],
+            "widths": {name: self._blank[name].shape[1] for name in self._columns},
+            "has_rotations": rotations is not None,
+            "crop": self.crop,
+            "keys": self.keys[:size],
+            "objects": self._objects[:size],
+            "metadata": self.metadata,
         }
         return write_folder(folder, "gallery", fields, tensors, overwrite=overwrite)
 
     @classmethod
     def load(cls, folder: str | Path, *, device: str | torch.device = "cpu") -> "Gallery":
-        """The saved gallery, with its model on `device`."""
+        """Open a gallery that any release saved.
+
+        Args:
+            folder: The folder that `save` wrote.
+            device: Where its model runs. The search itself runs on the CPU.
+
+        Returns:
+            The gallery, with its own copy of the model.
+        """
         target = resolve_device(device)
         manifest = read_manifest(folder, "gallery")
-        keys = _as_keys(manifest.field("keys", list), str(manifest.path))
+        if manifest.field("format_version", int) == 1:
+            manifest.fields.update(objects=[], metadata={})
+        keys, objects = (as_keys(manifest.field(name, list), str(manifest.path)) for name in ("keys", "objects"))
         widths = manifest.field("widths", dict)
         sizes = [min(BLOCK_ROWS, len(keys) - start) for start in range(0, len(keys), BLOCK_ROWS)]
         shapes = {f"gallery.{name}.{n}": (size, widths[name]) for n, size in enumerate(sizes) for name in widths}
         if manifest.field("has_rotations", bool):
             shapes["gallery.rotations"] = (len(keys), 4)
         model, tensors = load_model(CapsIE, manifest, shapes)
-        gallery = cls(model.to(target))
-        if widths != gallery._widths or any(tensor.dtype != torch.float32 for tensor in tensors.values()):
+        gallery = cls(model.to(target), crop=manifest.fields.get("crop"))
+        blocks = [{name: tensors[f"gallery.{name}.{n}"] for name in widths} for n in range(len(sizes))]
+        if not all(map(gallery._fits, blocks)) or len(objects) not in (0, len(keys)):
             raise CapsIEError(f"The entries in {folder} do not fit the model saved with them. {RESTORE}")
         gallery.keys = keys
+        gallery.metadata = manifest.field("metadata", dict)
+        gallery._objects = objects
         gallery._rotations = [tensors["gallery.rotations"]] if "gallery.rotations" in tensors else []
-        gallery._blocks = [{name: tensors[f"gallery.{name}.{n}"] for name in widths} for n in range(len(sizes))]
+        gallery._blocks = blocks
+        gallery._columns = list(widths)
         return gallery
 
-    def _entries(self) -> _Entries:
+    def _snapshot(self) -> tuple[list[Block], Tensor | None, int]:
+        """The blocks, the rotations and their length at one moment. Later additions do not change them."""
         with _changing:
             merge_batches(self._blocks, self._unmerged)
             if len(self._rotations) > 1:
                 self._rotations = [torch.cat(self._rotations)]
-            return _Entries(len(self), list(self._blocks), self._rotations[0] if self._rotations else None)
+            return list(self._blocks), self._rotations[0] if self._rotations else None, len(self)
 
-    def _check_rotations(self, quaternions: Tensor | None) -> None:
+    def _check_alike(self, rotations: object, objects: object) -> None:
         with _changing:
-            if len(self) and (quaternions is not None) != bool(self._rotations):
-                have, fix = ("have", "Pass rotations=") if quaternions is None else ("have no", "Leave rotations out")
-                raise CapsIEError(f"The entries of this gallery {have} rotations, and new ones must match. {fix}.")
+            for name, given, stored in (("rotations", rotations, self._rotations), ("objects", objects, self._objects)):
+                if len(self) and (given is not None) != bool(stored):
+                    have, fix = ("have", f"Pass {name}=") if given is None else ("have no", f"Leave {name} out")
+                    raise CapsIEError(f"The entries of this gallery {have} {name}, and new ones must match. {fix}.")
 
-    def _own(self, encoding: Encoding, crop: bool) -> Encoding:
-        if crop:
-            raise CapsIEError("An encoding cannot be cropped. Pass crop=True to the model's encode instead.")
-        if is_from_another(encoding.embedding, self.model):
-            raise CapsIEError("The encoding comes from a model with other weights. Use the gallery's model.encode.")
-        return encoding
+    def _first_crop(self, images: Views, asked: bool | None, *, has_rotations: bool) -> bool:
+        """The first that is known of: the call's setting, the gallery's, the features' own and the default."""
+        of_features = was_cropped(images.embedding) if isinstance(images, ViewFeatures | Encoding) else None
+        choices = (asked, self.crop, of_features, has_rotations and self.model.projector.finds_object)
+        return next(choice for choice in choices if choice is not None)
 
-    def _encodings(self, images: Images | Encoding, crop: bool) -> Iterator[tuple[Encoding, list[str | None]]]:
-        if not isinstance(images, Encoding):
-            for batch in model_batches(self.model, images, crop=crop):
-                yield self.model.encode(batch.pixels), batch.names
-            return
-        for start in range(0, len(self._own(images, crop).embedding), BLOCK_ROWS):
-            part = Encoding._make(None if values is None else values[start : start + BLOCK_ROWS] for values in images)
-            yield part, [None] * len(part.embedding)
+    def _batches(
+        self, images: Views, crop: bool | None, *, for_matching: bool
+    ) -> Iterator[tuple[Block, list[str | None]]]:
+        """The columns and file names of each batch. There is at least one, which may be empty."""
+        self._weights.check(self.model, "gallery")
+        crop = self.crop if crop is None else crop
+        parts: Iterable[tuple[ViewFeatures, list[str | None]]]
+        if isinstance(images, ViewFeatures | Encoding):
+            check_origin(images.embedding, self.model, crop, "gallery")
+            if images.embedding.ndim != 2:
+                raise CapsIEError("The features have no batch axis. Pass what the gallery's model.extract returns.")
+            views = ViewFeatures(*images) if isinstance(images, Encoding) else images
+            parts = ((chunk, [None] * len(chunk)) for chunk in views.split(BLOCK_ROWS))
+        else:
+            batches = model_batches(self.model, images, crop=bool(crop))
+            parts = ((extract_features(self.model, [batch]), batch.names) for batch in batches)
+        columns = None
+        for views, names in parts:
+            columns = to_columns(self.model, views, for_matching=for_matching)
+            if not self._fits(columns):
+                raise CapsIEError("The features have other shapes than this model's. Use the gallery's model.extract.")
+            if not all(rows.sum().isfinite() for rows in columns.values()):
+                raise CapsIEError("The features hold NaN or infinity. Check the model's weights and dtype.")
+            yield columns, names
+        if columns is None:
+            yield self._blank, []
 
-    def _columns(self, encoding: Encoding) -> Block:
-        """Unit vectors to search. The poses' lengths are kept too, since a predictor need not be linear."""
-        columns = {"embedding": normalize(encoding.embedding.detach().to("cpu", torch.float32))}
-        if self.model.predictor is not None and encoding.poses is not None:
-            poses = self.model.comparable(encoding.poses.detach().to("cpu", torch.float32)).flatten(1)
-            columns |= {"poses": normalize(poses), "pose_length": poses.norm(dim=1, keepdim=True)}
-        return columns
-
-    def _checked_columns(self, encoding: Encoding) -> Block:
-        if encoding.embedding.ndim != 2:
-            raise CapsIEError("The encoding has no batch axis. Pass what the gallery's model.encode returns.")
-        columns = self._columns(encoding)
-        count = len(encoding.embedding)
-        if any(name not in columns or columns[name].shape != (count, width) for name, width in self._widths.items()):
-            raise CapsIEError("The encoding has other shapes than this model's. Use the gallery's model.encode.")
-        if not all(rows.sum().isfinite() for rows in columns.values()):
-            raise CapsIEError("The encoding holds NaN or infinity. Check the model's weights and dtype.")
-        return columns
-
-    def _orientations(self, entries: _Entries, query_poses: Tensor, indices: Tensor) -> Tensor | None:
-        """Each hit's rotation, followed by the predictor's estimate of the rotation from the hit to the query."""
-        if entries.rotations is None:
-            return None
-        orientations = entries.rotations[indices]
-        device = self.model.device
-        k = indices.shape[1]
-        if self.model.predictor is None or not len(indices):
-            return orientations
-        predictor = in_eval_mode(self.model.predictor)
-        step = max(1, BLOCK_ROWS // k)
-        query_poses = query_poses.expand(len(indices), *query_poses.shape[1:])  # one query may have many rotations
-        for rows, poses, out in zip(*(part.split(step) for part in (indices, query_poses, orientations)), strict=True):
-            unit, length = (take_rows(entries.blocks, name, rows.flatten()) for name in ("poses", "pose_length"))
-            targets = poses.repeat_interleave(k, dim=0).to(device)
-            turns = search_rotations(predictor, (unit * length).view(targets.shape).to(device), targets).rotations
-            out.copy_(turn(out, turns.cpu().view_as(out), self.model.config.frame))
-        return orientations
-
-
-def _numbered(groups: Iterable[Any], entries: int) -> Tensor:
-    labels = _as_keys(groups, "groups")
-    if len(labels) != entries:
-        raise CapsIEError(f"groups holds {len(labels)} labels for {entries} entries. Pass one for each.")
-    numbers: dict[Key, int] = {}
-    return torch.tensor([numbers.setdefault(label, len(numbers)) for label in labels])
-
-
-def _as_keys(keys: Iterable[Any], name: str = "keys") -> list[Key]:
-    """Plain values, which come back from a saved gallery as they went in."""
-    if not isinstance(keys, Iterable) or isinstance(keys, set | frozenset | bytes):
-        raise CapsIEError(f"{name} is of type {type(keys).__name__}. Pass a list with one key for each image.")
-    plain: list[Key] = []
-    for key in keys:
-        key = key.tolist() if isinstance(key, np.generic | np.ndarray | Tensor) else key
-        key = os.fspath(key) if isinstance(key, os.PathLike) else key
-        if not isinstance(key, str | int | float | tuple | list):
-            raise CapsIEError(f"{name} holds a {type(key).__name__}. Use strings, numbers, paths or tuples of those.")
-        plain.append(tuple(_as_keys(key, name)) if isinstance(key, tuple | list) else key)
-    return plain
+    def _fits(self, columns: Block) -> bool:
+        count = len(columns.get("embedding", ()))
+        expected = {name: ((count, rows.shape[1]), rows.dtype) for name, rows in self._blank.items()}
+        found = {name: (tuple(rows.shape), rows.dtype) for name, rows in columns.items()}
+        return found.items() <= expected.items() and all(name in found for name in SEARCHED if name in expected)

@@ -34,12 +34,16 @@ def merge_batches(blocks: list[Block], batches: deque[Block]) -> None:
             rows += _length(batch)
             if rows >= BLOCK_ROWS:
                 break
-        joined = {name: torch.cat([batch[name] for batch in islice(batches, count)]) for name in batches[0]}
+        joined = join_rows(list(islice(batches, count)))
         tail = blocks[-1:]
         append_rows(tail, joined)  # on a copy, so that running out of memory here loses nothing
         blocks[-1:] = tail
         for _ in range(count):
             batches.popleft()
+
+
+def join_rows(blocks: Sequence[Block]) -> Block:
+    return {name: torch.cat([block[name] for block in blocks]) for name in blocks[0]}
 
 
 def take_rows(blocks: Sequence[Block], column: str, indices: Tensor) -> Tensor:
@@ -48,6 +52,10 @@ def take_rows(blocks: Sequence[Block], column: str, indices: Tensor) -> Tensor:
     for home in homes.unique().tolist():
         taken[homes == home] = blocks[home][column][indices[homes == home] % BLOCK_ROWS]
     return taken
+
+
+def all_products(blocks: Sequence[Block], column: str, queries: Tensor) -> Tensor:
+    return torch.cat([queries @ block[column].T for block in blocks], dim=1)
 
 
 def largest_products(blocks: Sequence[Block], column: str, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:

@@ -1,26 +1,70 @@
 """Telling whether an embedding came from a model, so that two models' outputs are not compared by mistake."""
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
+
+from capsie_hub.errors import CapsIEError
 
 SAMPLED_VALUES = 64
 TOLERANCE = 0.05  # of their length: more than rounding to int8 or bf16 changes them
 
 # Beside the tensors and not on them, so that outputs stay plain tensors. A copy has no known origin.
 _origins = WeakIdKeyDictionary()
+_crops = WeakIdKeyDictionary()
+
+
+class WeightSample:
+    """A few values of each of a model's tensors. Any step of training changes some of them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._values = _first_values(model)
+
+    def check(self, model: nn.Module, owner: str) -> None:
+        now = _first_values(model)
+        then = self._values.to(now.dtype)  # converting the model to half precision is no change
+        if now.shape != then.shape or not now.allclose(then, rtol=0, atol=0, equal_nan=True):
+            raise CapsIEError(
+                f"The model's weights have changed since this {owner} was made, so new features would not match it. "
+                f"Make the {owner} again, or give it copy.deepcopy(model) if the training goes on."
+            )
+
+
+def _first_values(model: nn.Module) -> Tensor:
+    tensors = (tensor for tensor in chain(model.parameters(), model.buffers()) if tensor.is_floating_point())
+    return torch.cat([tensor.detach()[(0,) * (tensor.ndim - 1)].reshape(-1)[:8] for tensor in tensors]).cpu()
 
 
 def note_origin(embedding: Tensor, model: nn.Module) -> None:
     _origins[embedding] = _sampled_weights(model)
 
 
+def note_crop(embedding: Tensor, cropped: bool) -> None:
+    _crops[embedding] = cropped
+
+
+def was_cropped(embedding: Tensor) -> bool | None:
+    return _crops.get(embedding) if isinstance(embedding, Tensor) else None
+
+
 def inherit_origin(part: Tensor, whole: Tensor) -> None:
-    if whole in _origins:
-        _origins[part] = _origins[whole]
+    for records in (_origins, _crops):
+        if whole in records:
+            records[part] = records[whole]
+
+
+def check_origin(embedding: Tensor, model: nn.Module, crop: bool | None, owner: str) -> None:
+    """Features must be made as those of the gallery or the probe were, as far as that is known."""
+    if isinstance(embedding, Tensor) and is_from_another(embedding, model):
+        raise CapsIEError(f"The features come from a model with other weights. Use the {owner}'s own model.")
+    if {crop, was_cropped(embedding)} == {True, False}:
+        raise CapsIEError(
+            f"The features were made with crop={not crop}, and the {owner} is used with crop={crop}. Pass crop={crop} "
+            f"to the model's extract or encode, or pass crop={not crop} here to use them as they are."
+        )
 
 
 def is_from_another(embedding: Tensor, model: nn.Module) -> bool:

@@ -9,25 +9,29 @@ from torch import Tensor
 from tqdm import tqdm
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.images import Images
 from capsie_hub.layers.projector import CAPSULE_GRID
-from capsie_hub.matching.provenance import is_from_another
+from capsie_hub.matching.features import ViewFeatures
+from capsie_hub.matching.provenance import check_origin, was_cropped
 from capsie_hub.matching.running import model_batches, run_batches
-from capsie_hub.model import CapsIE, Encoding
+from capsie_hub.model import CapsIE, Encoding, Views
 from capsie_hub.probe.features import read_features
 
 BATCH = 64
 PRIMARY_FEATURES = ("primary", CAPSULE_GRID)
 
-Side: TypeAlias = Iterable[Tensor] | Encoding  # one view of every example: batches of pixels, or all of them encoded
+Extracted: TypeAlias = Encoding | ViewFeatures
+Side: TypeAlias = Iterable[Tensor] | Extracted  # one view of every example: batches of pixels, or their features
 
 
-def read_sides(model: CapsIE, images: Images | Encoding, second: Images | Encoding | None, crop: bool) -> list[Side]:
-    def read(side: Images | Encoding) -> Side:
-        if not isinstance(side, Encoding):
-            return (batch.pixels for batch in model_batches(model, side, crop=crop))
-        if crop:
-            raise CapsIEError("An encoding cannot be cropped. Pass crop=True to the model's encode instead.")
+def crop_of(images: Views) -> bool:
+    return isinstance(images, Extracted) and bool(was_cropped(images.embedding))
+
+
+def read_sides(model: CapsIE, images: Views, second: Views | None, crop: bool | None) -> list[Side]:
+    def read(side: Views) -> Side:
+        if not isinstance(side, Extracted):
+            return (batch.pixels for batch in model_batches(model, side, crop=bool(crop)))
+        check_origin(side.embedding, model, crop, "probe")
         return side
 
     return [read(side) for side in (images, second) if side is not None]
@@ -39,7 +43,7 @@ def extract(
     """(N, views, ...): the feature of each side's images."""
     views = []
     for side in sides:
-        if isinstance(side, Encoding):
+        if isinstance(side, Extracted):
             views.append(_from_encoding(model, feature, side))
         else:
             batches = math.ceil((labels or 0) / BATCH)
@@ -61,11 +65,9 @@ def _from_pixels(model: CapsIE, feature: str, batches: Iterable[Tensor]) -> Tens
     return cast(Tensor, run_batches(model, batches, read)[0])
 
 
-def _from_encoding(model: CapsIE, feature: str, encoding: Encoding) -> Tensor:
+def _from_encoding(model: CapsIE, feature: str, encoding: Extracted) -> Tensor:
     if feature in PRIMARY_FEATURES:
         raise CapsIEError("An encoding does not hold the primary capsules. Give the images, or use other features.")
-    if isinstance(encoding.embedding, Tensor) and is_from_another(encoding.embedding, model):
-        raise CapsIEError("The encoding comes from a model with other weights. Use the probe's own model to encode.")
     if (values := getattr(encoding, feature)) is None:
         raise _lacks(feature)
     values = torch.as_tensor(values).detach().to("cpu", torch.float32)

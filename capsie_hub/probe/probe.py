@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.images import Images
 from capsie_hub.layers.precision import resolve_device
 from capsie_hub.layers.projector import CAPSULE_GRID
-from capsie_hub.model import CapsIE, Encoding, checked_model
+from capsie_hub.matching.provenance import WeightSample
+from capsie_hub.model import CapsIE, Views, checked_model
 from capsie_hub.probe.columns import (
     Columns,
     Period,
@@ -28,7 +28,7 @@ from capsie_hub.probe.columns import (
 )
 from capsie_hub.probe.fitting import seeded
 from capsie_hub.probe.heads import HeadKind, create_head
-from capsie_hub.probe.inputs import BATCH, extract, read_sides
+from capsie_hub.probe.inputs import BATCH, Extracted, crop_of, extract, read_sides
 from capsie_hub.probe.labels import Task, as_list
 from capsie_hub.probe.losses import CAPSULE_LOSSES, CapsuleLoss, Loss, standard_loss
 from capsie_hub.probe.targets import Classes
@@ -43,18 +43,35 @@ CAPSULE_HEAD_USE = "The capsule head routes the primary capsules to classes. For
 
 
 class Probe:
-    """Made by `Probe.fit` or `Probe.from_pretrained`. `validation` holds the scores on the examples held out.
+    """A supervised head on a model's features, made by `Probe.fit` or `Probe.from_pretrained`.
 
-    After a fit to classes, `held_out` holds the true and the predicted class of each of those. It is not saved.
+    Wherever a probe takes images, it also takes what `model.extract` or `model.encode` returned for them.
+
+    Attributes:
+        model: The model under the head. Once its weights change, the probe refuses to work.
+        crop: Whether images are cropped to their object, as they were for the fit.
+        validation: The scores on the examples that were held out.
+        held_out: After a fit to classes, the true and the predicted class of each of those. It is not saved.
+        held_out_groups: The groups that were held out. It is not saved.
+
+    Example:
+        >>> from capsie_hub.samples import load_samples
+        >>> chair, fan = (load_samples()[name].images for name in ("chair", "fan"))
+        >>> model = CapsIE.from_pretrained("capsie-16")
+        >>> probe = Probe.fit(model, [*chair[:4], *fan[:4]], ["chair"] * 4 + ["fan"] * 4, progress=False)
+        >>> probe.predict([fan[9], chair[9]])
+        ['fan', 'chair']
     """
 
     def __init__(
         self, model: CapsIE, head: nn.Module, targets: Targets, layout: dict[str, Any], validation: dict
     ) -> None:
         self.model = model
+        self.crop: bool | None = None
         self.validation = validation
         self.held_out: list[tuple[Hashable, Hashable]] = []
         self.held_out_groups: list[Hashable] = []
+        self._weights = WeightSample(model)
         self._head = head
         self._targets = targets
         self._layout = layout
@@ -63,11 +80,11 @@ class Probe:
     def fit(
         cls,
         model: CapsIE,
-        images: Images | Encoding,
+        images: Views,
         labels: Iterable[Any] | Mapping[str, Iterable[Any]],
         *,
-        second: Images | Encoding | None = None,
-        crop: bool = False,
+        second: Views | None = None,
+        crop: bool | None = None,
         task: Task | None = None,
         period: Period = None,
         groups: Iterable[Hashable] | None = None,
@@ -81,16 +98,31 @@ class Probe:
         seed: int = 0,
         progress: bool = True,
     ) -> "Probe":
-        """Learn one label for each image, or for each pair of `images` and `second`. `model` is left as it was.
+        """Learn one label for each image, or for each pair of images.
 
-        Floats and rows of numbers are regressed and any other labels are classes, unless `task` says otherwise.
-        `labels` may also map the names of several columns to their labels, and `images` may be `model`'s `Encoding`.
-        `period` makes the labels angles that wrap round, as in 360 for degrees. A mapping gives it for some columns.
-        `groups` has each example's object or session. Validation holds a group out whole, or not at all.
-        `features` is the embedding by default, and the primary capsules for the capsule head.
-        `loss` gives the capsule head the margin or the spread loss in place of the cross entropy.
-        `finetune` goes on to train a copy of the model, and `epochs` and `learning_rate` then apply to that.
+        Args:
+            model: The model whose features are read. It is left as it was.
+            images: The examples.
+            labels: One for each image, or a mapping from the names of several columns to their labels.
+            second: The other view of each pair, for labels that belong to two views.
+            crop: Crop each image to its object, now and in later calls. Features keep the setting that made them.
+            task: By default, floats and rows of numbers are regressed, and any other labels are classes.
+            period: Makes the labels angles that wrap round, as in 360 for degrees. A mapping gives it by column.
+            groups: Each example's object or session. Validation holds a group out whole, or not at all.
+            features: By default the embedding, or the primary capsules for the capsule head.
+            head: The network on top of the features.
+            loss: For the capsule head, the margin or the spread loss in place of the cross entropy.
+            finetune: After the head, also train a copy of the model.
+            epochs: Passes over the examples; with `finetune`, those of the fine-tuning.
+            learning_rate: Adam's learning rate; with `finetune`, that of the fine-tuning.
+            validation: The share of each class to hold out and score.
+            seed: Chooses the held-out examples and the order of training.
+            progress: Show progress bars and the validation score.
+
+        Returns:
+            The fitted probe.
         """
+        crop = crop_of(images) if crop is None else crop
         model = checked_model(model)
         labels, count = read_labels(labels)
         features = features or ("primary" if head == "capsule" else "embedding")
@@ -108,8 +140,8 @@ class Probe:
             held = held_examples(class_columns(kind, targets), count, validation, groups)
             sides: list[Any] = read_sides(model, images, second, crop)
             if finetune:
-                if any(isinstance(side, Encoding) for side in sides):
-                    raise CapsIEError("Fine-tuning needs the images themselves, not their encoding. Give the images.")
+                if any(isinstance(side, Extracted) for side in sides):
+                    raise CapsIEError("Fine-tuning needs the images themselves, not their features. Give the images.")
                 sides = [list(side) for side in sides]
             inputs = extract(model, feature, sides, count, progress)
 
@@ -126,6 +158,7 @@ class Probe:
                     checked = extract(model, feature, [side.split(BATCH) for side in pixels[held].unbind(1)])
 
             probe = cls(model, network, kind, {"features": features, "head": head, "shape": [*inputs.shape[1:]]}, {})
+            probe.crop = crop
             if held.any():
                 outputs = probe._outputs(checked)
                 probe.validation = kind.score(outputs, targets[held]) | {"examples": int(held.sum())}
@@ -151,29 +184,42 @@ class Probe:
             raise CapsIEError(f"This probe has {count} classes. Give as many different names.")
         self._targets = kind
 
-    def predict(self, images: Images | Encoding, *, second: Images | Encoding | None = None, crop: bool = False) -> Any:
-        """A list of the labels as they were given; or, for numbers, a float32 tensor of shape (N,) or (N, D).
+    def predict(self, images: Views, *, second: Views | None = None, crop: bool | None = None) -> Any:
+        """Predict the label of each image.
 
-        After a fit to named columns, a dict with one of those for each.
+        Args:
+            images: The images to label.
+            second: The other view of each pair, if the probe was fitted on pairs.
+            crop: Overrides the probe's setting, for example for pictures that are cropped already.
+
+        Returns:
+            A list of classes as they were given, or for numbers a float32 tensor of shape (N,) or (N, D). After a
+            fit to named columns, a dict with one of those for each.
         """
         return self._targets.decode(self._run(images, second, crop))
 
-    def probabilities(
-        self, images: Images | Encoding, *, second: Images | Encoding | None = None, crop: bool = False
-    ) -> Tensor:
-        """(N, classes)"""
+    def probabilities(self, images: Views, *, second: Views | None = None, crop: bool | None = None) -> Tensor:
+        """The (N, classes) probabilities, in the order of `classes`. The arguments are those of `predict`."""
         self._classifier()
         return self._run(images, second, crop).softmax(1)
 
     def score(
         self,
-        images: Images | Encoding,
+        images: Views,
         labels: Iterable[Any] | Mapping[str, Iterable[Any]],
         *,
-        second: Images | Encoding | None = None,
-        crop: bool = False,
+        second: Views | None = None,
+        crop: bool | None = None,
     ) -> dict[str, float]:
-        """Accuracy and chance, or R^2 and the mean absolute error, on examples of your choice."""
+        """Score the probe on examples of your choice.
+
+        Args:
+            images: The examples. `second` and `crop` are as for `predict`.
+            labels: Their true labels, in the form that `fit` was given.
+
+        Returns:
+            The accuracy and chance, or R^2 and the mean absolute error.
+        """
         labels, count = read_labels(labels)
         if not count:
             raise CapsIEError("labels is empty. Give at least one image and its label.")
@@ -181,10 +227,19 @@ class Probe:
         return self._targets.score(self._run(images, second, crop, count), targets)
 
     def save_pretrained(self, folder: str | Path, *, overwrite: bool = False) -> Path:
-        """Write the head together with its model, so that it outlives any change of those weights elsewhere."""
+        """Write the head together with its model, so that it outlives any change of those weights elsewhere.
+
+        Args:
+            folder: Where to write. It is made if need be.
+            overwrite: Replace a probe that is already there.
+
+        Returns:
+            The folder, for `Probe.from_pretrained`.
+        """
+        self._weights.check(self.model, "probe")
         fields = {
             "model": self.model.config.to_dict(),
-            "probe": self._layout | self._targets.describe(),
+            "probe": self._layout | self._targets.describe() | {"crop": self.crop},
             "validation": {name: value for name, value in self.validation.items() if math.isfinite(value)},
         }
         tensors = self.model.state_dict() | _parts(self._head, self._targets).state_dict(prefix="probe.")
@@ -192,7 +247,15 @@ class Probe:
 
     @classmethod
     def from_pretrained(cls, folder: str | Path, *, device: str | torch.device = "cpu") -> "Probe":
-        """The probe that `save_pretrained` wrote, with its model on `device`."""
+        """Open a probe that any release saved.
+
+        Args:
+            folder: The folder that `save_pretrained` wrote.
+            device: Where its model and head run.
+
+        Returns:
+            The probe, with its own copy of the model.
+        """
         target = resolve_device(device)
         manifest = read_manifest(folder, "probe")
         stored = manifest.field("probe", dict)
@@ -209,7 +272,9 @@ class Probe:
             raise CapsIEError(f"The head in {folder} holds NaN, or does not fit the model saved with it. {RESTORE}")
         parts.load_state_dict({name.removeprefix("probe."): v.float() for name, v in tensors.items()}, assign=True)
         layout = {name: stored[name] for name in ("features", "head", "shape")}
-        return cls(model.to(target), head.to(target), kind, layout, manifest.field("validation", dict))
+        probe = cls(model.to(target), head.to(target), kind, layout, manifest.field("validation", dict))
+        probe.crop = stored.get("crop")  # unknown before version 3
+        return probe
 
     def _classifier(self) -> Classes:
         if isinstance(self._targets, Columns):
@@ -218,14 +283,13 @@ class Probe:
             raise CapsIEError("This probe predicts numbers and has no classes. Fit with task='classification'.")
         return self._targets
 
-    def _run(
-        self, images: Images | Encoding, second: Images | Encoding | None, crop: bool, labels: int | None = None
-    ) -> Tensor:
+    def _run(self, images: Views, second: Views | None, crop: bool | None, labels: int | None = None) -> Tensor:
         views = self._layout["shape"][0]
         if (second is not None) != (views == 2):
             advice = "pairs of views. Pass the other view as" if views == 2 else "single views. Leave out"
             raise CapsIEError(f"This probe was fitted on {advice} second.")
-        sides = read_sides(self.model, images, second, crop)
+        self._weights.check(self.model, "probe")
+        sides = read_sides(self.model, images, second, self.crop if crop is None else crop)
         feature = _feature_name(self._layout["features"], self._layout["head"])
         return self._outputs(extract(self.model, feature, sides, labels))
 

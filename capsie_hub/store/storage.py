@@ -24,7 +24,7 @@ from capsie_hub.store.tensor_file import RESTORE, SCALE_SUFFIX, TensorFile, refu
 from capsie_hub.store.zoo import Backbone
 
 FORMAT_VERSION = 1
-LATER_VERSIONS = {"probe": 2}
+LATER_VERSIONS = {"gallery": 2, "probe": 3}
 CONFIG_NAME = "config.json"
 MAX_MODEL_CONFIG_BYTES = 1 << 20
 MAX_CONFIG_BYTES = 1 << 30  # a gallery's config holds its keys, and a probe's its classes

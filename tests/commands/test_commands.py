@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -125,17 +126,28 @@ def test_per_folder_gives_one_hit_of_every_folder(capsys):
     assert hits[0].name == "5.png" and sorted(hit.parent.name for hit in hits) == [f"product{n}" for n in range(7)]
 
 
-def test_a_gallery_saved_among_its_images_says_when_it_is_stale(capsys):
-    def search(flags=""):
-        run(f"search photos {NAMES[2]} {flags}")
-        return capsys.readouterr()
-
-    search("--model model --save-gallery photos")
-    assert "saved in photos" in (notes := search().err) and "stale" not in notes
+@pytest.mark.parametrize("index", ["photos", "index"])
+def test_a_saved_gallery_is_refused_once_its_pictures_change(index, capsys):
+    run(f"search photos {NAMES[2]} --model model --save-gallery {index}")
+    run(f"search {index} {NAMES[2]}")
+    Path(NAMES[0]).replace(NAMES[1])  # it keeps its old time
     shutil.copy(NAMES[2], "photos/new.png")
-    assert "stale (images: 1 new)" in search().err
-    search("--reindex --save-gallery photos --overwrite")
-    assert "new.png" in (renewed := search()).out and "stale" not in renewed.err
+    with pytest.raises(SystemExit):
+        run(f"search {index} {NAMES[2]}")
+    assert re.search("1 new .*new.png.* 1 changed .* 1 gone .*--reindex", capsys.readouterr().err)
+    run(f"search {index} {NAMES[2]} --reindex --save-gallery {index} --overwrite")
+    run(f"search {index} {NAMES[2]}")
+    assert capsys.readouterr().out.count("new.png") == 2
+
+
+def test_a_gallery_from_python_is_checked_by_its_keys_unless_it_has_left_its_pictures(model, capsys):
+    Gallery(model, "photos").save("index")
+    Path(NAMES[0]).rename("query.png")
+    with pytest.raises(SystemExit):
+        run("search index query.png")
+    assert "1 gone" in capsys.readouterr().err
+    shutil.rmtree("photos")
+    run("search index query.png")
 
 
 def test_rendered_views_are_indexed_with_their_rotations():
@@ -214,7 +226,7 @@ def test_rotation_of_a_view_to_itself_is_none(capsys):
         ("search photos photos --sheet out.svg", ".png"),
         ("search photos photos --csv kept.npz", "--overwrite"),
         ("search photos photos --csv x.png --sheet x.png", "would both write"),
-        ("search photos broken.jpg --sheet broken.jpg --overwrite", "which this search reads"),
+        ("search photos broken.jpg --sheet broken.jpg --overwrite", "one of the images to read"),
         ("search photos photos --save-gallery model --overwrite", "not a capsie-gallery file"),
         ("search photos photos --csv model/model.safetensors --overwrite", "is no table"),
         ("search photos photos --csv photos/żółw.png --overwrite", "is no table"),

@@ -119,14 +119,20 @@ def test_every_call_crops(model, object_in_the_corner):
     for name, values in zip(("embed", "activations", "poses"), cropped, strict=True):
         torch.testing.assert_close(getattr(model, name)(IMAGES, crop=True), values)
     assert not model.relative_rotation(IMAGES[0], IMAGES, crop=False).equal(model.relative_rotation(IMAGES[0], IMAGES))
-    gallery = Gallery(model, IMAGES, crop=True)
-    assert gallery.search(cropped, k=1).scores.min() > 0.99999
-    assert gallery.search(IMAGES, k=1, crop=True).scores.min() > 0.99999 > gallery.search(IMAGES, k=1).scores.max()
-    with pytest.raises(CapsIEError, match="cannot be cropped"):
-        gallery.search(cropped, crop=True)
-    probe = Probe.fit(model, IMAGES, list("abab"), crop=True, validation=0, progress=False)
-    assert probe.predict(IMAGES, crop=True) == list("abab")
-    assert not probe.probabilities(IMAGES, crop=True).equal(probe.probabilities(IMAGES))
+
+
+def test_galleries_and_probes_remember_their_crop(model, object_in_the_corner, tmp_path):
+    cropped = model.encode(IMAGES, crop=True)
+    for options in ({"images": IMAGES, "crop": True}, {"images": cropped}, {"images": IMAGES, "rotations": np.eye(3)}):
+        gallery = Gallery.load(Gallery(model, **options).save(tmp_path / "gallery", overwrite=True))
+        gallery.model = model  # whose masks are patched
+        assert gallery.search(IMAGES, k=1).scores.min() > 0.99999 > gallery.search(IMAGES, k=1, crop=False).scores.max()
+    with pytest.raises(CapsIEError, match="made with crop=False"):
+        gallery.search(model.encode(IMAGES))
+    probe = Probe.fit(model, cropped, list("abab"), validation=0, progress=False)
+    assert Probe.from_pretrained(probe.save_pretrained(tmp_path / "probe")).crop
+    torch.testing.assert_close(probe.probabilities(IMAGES), probe.probabilities(cropped))
+    assert not probe.probabilities(IMAGES, crop=False).equal(probe.probabilities(IMAGES))
 
 
 def test_a_model_without_masks_says_which_has_them():

@@ -70,14 +70,19 @@ def test_groups_give_the_best_entry_of_each(model):
     best = torch.stack([cosines[:, groups == group].amax(1) for group in range(300)], dim=1)
     torch.testing.assert_close(hits.scores, best.topk(300).values)
     torch.testing.assert_close(hits.scores, cosines.gather(1, hits.indices))
-    with pytest.raises(CapsIEError, match="2 labels for"):
+    with pytest.raises(CapsIEError, match="2 values for"):
         gallery.search(queries, groups=["a", "b"])
 
 
 def test_single_additions_copy_each_row_only_a_few_times(model, monkeypatch):
     copied, cat = [], torch.cat
     entry, gallery = random_encoding(model, 1), Gallery(model)
-    monkeypatch.setattr(torch, "cat", lambda parts, **options: copied.extend(map(len, parts)) or cat(parts, **options))
+
+    def counting_cat(parts, **options):
+        copied.extend(len(part) for part in parts if part.ndim == 2)
+        return cat(parts, **options)
+
+    monkeypatch.setattr(torch, "cat", counting_cat)
     for _ in range(300):
         gallery.add(entry, rotations=[0, 0, 0, 1])
     assert len(gallery.rotations) == 300 and sum(copied) < 20 * 300
@@ -91,6 +96,17 @@ def test_another_models_encoding_is_refused_and_a_rounded_copys_is_not(model, tm
     for call in (gallery.add, gallery.search):
         with pytest.raises(CapsIEError, match="other weights"):
             call(encoded_by(tiny_model(seed=1)))
+
+
+def test_a_gallery_refuses_a_model_that_has_trained_since(tmp_path):
+    model = tiny_model()
+    gallery = Gallery(model, IMAGES)
+    assert gallery.model.double() and gallery.search(IMAGES[2], k=1).keys == [[2]]
+    model.float()(model.normalize(torch.from_numpy(IMAGES))).embedding.square().mean().backward()
+    torch.optim.Adam(model.encoder.parameters(), 1e-5).step()
+    for call in (gallery.search, gallery.add, lambda _: gallery.save(tmp_path)):
+        with pytest.raises(CapsIEError, match="weights have changed"):
+            call(IMAGES)
 
 
 def test_one_query_may_have_many_rotations(model):
@@ -136,7 +152,7 @@ def test_a_saved_gallery_keeps_its_model_keys_and_rotations(model, tmp_path):
 @pytest.mark.parametrize(
     ("images", "options", "message"),
     [
-        (IMAGES, {"keys": ["one"]}, "1 keys for 6 images"),
+        (IMAGES, {"keys": ["one"]}, "1 values for 6 images"),
         (IMAGES, {"keys": [object()] * 6}, "keys holds a object"),
         (IMAGES, {"keys": set("abcdef")}, "type set"),
         (IMAGES, {"rotations": np.ones((2, 4))}, "2 rotations for 6"),

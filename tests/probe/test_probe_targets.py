@@ -113,6 +113,14 @@ def test_an_encoding_gives_the_same_probe_as_its_images(model, features):
     torch.testing.assert_close(probe.probabilities(model.encode(first), second=second), expected)
 
 
+def test_a_probe_refuses_a_model_that_has_changed():
+    model = tiny_model()
+    probe = Probe.fit(model, random_images(4), list("abab"), epochs=1, validation=0, progress=False)
+    model.train()(model.normalize(torch.from_numpy(random_images(4))))  # moves only the batch norm statistics
+    with pytest.raises(CapsIEError, match="weights have changed"):
+        probe.predict(random_images(1))
+
+
 def test_mistakes_are_named(model):
     images, labels = random_images(4), list("aabb")
     encoding = model.encode(images)
@@ -129,7 +137,7 @@ def test_mistakes_are_named(model):
         (images, labels, {"groups": labels}, "No group can be held out"),
         (encoding, labels, {"finetune": True}, "needs the images"),
         (encoding, labels, {"head": "capsule"}, "does not hold the primary"),
-        (encoding, labels, {"crop": True}, "cannot be cropped"),
+        (encoding, labels, {"crop": True}, "made with crop=False"),
         (encoding, labels * 2, {}, "4 images and 8 labels"),
         (tiny_model(seed=1).encode(images), labels, {}, "other weights"),
         (Encoding(encoding.embedding[:, :5], None, None), labels, {}, r"shape \(4, 5\)"),

@@ -30,6 +30,7 @@ BENCHMARKS = {
         "render": "views a second",
         "loading": "pairs a second from a pack",
         "gallery": "a million entries",
+        "orient": "a query against 100 references, beside its extract",
         "pose": "preparing a mesh, and estimating its pose",
         "tracking": "following a pose through videos, and finding every instance in bins",
         "onnx": "ONNX Runtime beside PyTorch",

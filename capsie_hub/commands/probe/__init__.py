@@ -9,6 +9,7 @@ from tyro.conf import DisallowNone, UseAppendAction
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.store.files import atomic_path, locked, refuse_existing
+from capsie_hub.store.zoo import DEFAULT_MODEL
 
 COMMANDS = {
     "fit": (f"{__name__}:fit", "learn labels from a folder for each class, or from a table"),
@@ -22,7 +23,7 @@ def fit(
     /,
     *,
     out: Path,
-    model: str = "capsie-32",
+    model: str = DEFAULT_MODEL,
     finetune: bool = False,
     label_column: UseAppendAction[tuple[str, ...]] = (),
     period: UseAppendAction[tuple[str, ...]] = (),
@@ -65,7 +66,7 @@ def fit(
         validation: The fraction of each class to hold out for the validation score.
         seed: The random seed that chooses the held-out examples and the order of training.
         device: Such as cpu, cuda or auto.
-        crop: Find the object in each picture and crop to it. The model must have masks, as capsie-dino does.
+        crop: Find the object in each picture and crop to it. The probe remembers this.
         skip_unreadable: Report and skip files that are damaged or are not images, instead of stopping.
         overwrite: Replace a probe that is already there.
     """
@@ -110,6 +111,7 @@ def fit(
             validation=validation,
             seed=seed,
         )
+        probe.crop = crop  # it was given pictures that were cropped already
         probe.save_pretrained(out, overwrite=overwrite)
         if probe.held_out:
             with atomic_path(picture) as partial:
@@ -120,7 +122,8 @@ def fit(
         print(printable(describe_held_out(probe.held_out_groups, probe.validation["examples"])))
     elif validation:
         print("There were too few examples to hold any out, so there is no validation score.")
-    print(printable(f"Wrote {out}, fitted on {len(files)} images." + (f" See {picture}." if probe.held_out else "")))
+    remark = f" See {picture}." if probe.held_out else ""
+    print(printable(f"Wrote {out}, fitted on {len(files)} images with {loaded.name}.{remark}"))
 
 
 def _kept(values: Any, is_kept: list[bool]) -> Any:
@@ -136,7 +139,7 @@ def predict(
     *,
     csv: Path | None = None,
     device: str = "cpu",
-    crop: bool = False,
+    crop: DisallowNone[bool | None] = None,
     skip_unreadable: bool = False,
     overwrite: bool = False,
 ) -> None:
@@ -147,7 +150,7 @@ def predict(
         images: Image files, or folders to read with their subfolders; or one file that `capsie embed` wrote.
         csv: Also write the labels into this file.
         device: Such as cpu, cuda or auto.
-        crop: Find the object in each picture and crop to it. The model must have masks, as capsie-dino does.
+        crop: Find the object in each picture and crop to it. By default as in the fit.
         skip_unreadable: Report and skip files that are damaged or are not images, instead of stopping.
         overwrite: Replace that file if it exists.
     """
@@ -160,6 +163,7 @@ def predict(
     if csv:
         check_csv(csv, overwrite=overwrite)
     loaded = Probe.from_pretrained(probe, device=device)
+    crop = bool(loaded.crop) if crop is None else crop
     classes = None
     with suppress(CapsIEError):  # a probe of numbers or of several columns has none
         classes = loaded.classes
@@ -171,10 +175,10 @@ def predict(
     else:
         names, inputs = stream_files(loaded.model, images, skip_unreadable=skip_unreadable, crop=crop)
     if classes:
-        chances, numbers = (values.tolist() for values in loaded.probabilities(inputs).max(1))
+        chances, numbers = (values.tolist() for values in loaded.probabilities(inputs, crop=False).max(1))
         columns = {"label": [classes[n] for n in numbers], "probability": [round(value, 4) for value in chances]}
     else:
-        columns = predicted_columns("label", loaded.predict(inputs))
+        columns = predicted_columns("label", loaded.predict(inputs, crop=False))
     table = list(zip(names, *columns.values(), strict=True))
     if csv:
         write_csv(csv, ([*map(cell_text, row)] for row in [("file", *columns), *table]), overwrite=overwrite)

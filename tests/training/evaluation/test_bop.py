@@ -15,7 +15,6 @@ from capsie_train.data.readers.bop_files import Benchmark
 from capsie_train.data.sources import open_views
 from capsie_train.evaluation.bop import errors, proposals, report
 from capsie_train.evaluation.bop import poses as estimation
-from capsie_train.evaluation.bop.proposer import Proposer
 from helpers.pose_samples import INTRINSICS, SHORT_SEARCH, bracket, placed, tiny_model, write_bop
 
 HALF_TURN = np.diag([-1.0, -1, 1, 1])
@@ -109,15 +108,6 @@ def test_each_estimate_finds_at_most_one_instance():
     assert errors.recalled(np.zeros((0, 2)), errors.MSPD_THRESHOLDS).tolist() == [0, 0]
 
 
-def test_the_proposer_turns_the_right_template_to_the_picture():
-    model = tiny_model()
-    poses = torch.randn(5, 8, 4, 4, generator=torch.Generator().manual_seed(1))
-    turn = Rotation.from_euler("xyz", [10, 25, 140], degrees=True)
-    rotations = upright_views(5)
-    found = Proposer(poses, rotations).best(model.predict(poses[3], turn)[0])
-    assert degrees_between(found, turn.as_matrix() @ rotations[3]) < 0.5
-
-
 def pixel_rivals(images):
     pixels = torch.nn.functional.adaptive_avg_pool2d(torch.from_numpy(images).permute(0, 3, 1, 2).float(), 16)
     return dict.fromkeys([proposals.PIXELS, "patches"], pixels.flatten(2).mT)
@@ -137,7 +127,7 @@ def test_proposals_are_scored_in_the_turned_camera_with_symmetries(tmp_path, mon
     flags = ["--bop", str(root), "--bop-task", "proposals", "--bop-templates", "6", "--out", str(tmp_path / "out")]
     main(["evaluate", str(model), *flags])
     results = json.loads((tmp_path / "out/bop-proposals.json").read_text())
-    assert (results["targets"], list(results["methods"])) == (3, [proposals.CAPSULES, proposals.PIXELS, "patches"])
+    assert (results["targets"], list(results["methods"])) == (3, [proposals.GALLERY, proposals.PIXELS, "patches"])
     for rival in (proposals.PIXELS, "patches"):
         assert results["methods"][rival]["median_degrees"] < 1.5
         assert results["methods"][rival]["within_15"] == 1

@@ -1,4 +1,4 @@
-"""Rotations from a few templates with no verifying or refining: the capsules beside the simple rivals."""
+"""Rotations from a few templates with no verifying or refining: `Gallery.orient` beside the simple rivals."""
 
 from pathlib import Path
 from typing import Any
@@ -9,16 +9,16 @@ from torch import Tensor
 from torch.nn.functional import normalize
 from tqdm import tqdm
 
-from capsie_hub import CapsIE, CapsIEError
+from capsie_hub import CapsIE, CapsIEError, Gallery
 from capsie_hub.mesh import load_mesh
 from capsie_hub.pose.target.shape import Drawing, Shape
 from capsie_hub.pose.target.templates import draw_template, upright_views
+from capsie_hub.rotations import to_matrix
 from capsie_train.data.readers.bop_files import WELL_VISIBLE, Benchmark
 from capsie_train.evaluation.bop.errors import rotation_error, summarise_degrees
-from capsie_train.evaluation.bop.proposer import Proposer
 from capsie_train.evaluation.rivals import CLASS_TOKEN, PIXELS, RIVAL_SIZE, rival_features
 
-CAPSULES = "Capsules and predictor"
+GALLERY = "Gallery.orient"
 TEMPLATES = 42
 
 
@@ -28,10 +28,10 @@ def score_proposals(
     """Rotation errors on the targets that are at least 70% visible, each cropped to its visible box plus 15%.
 
     The templates are in the mesh's true colours on grey, from all over the sphere, with the mesh's z axis up.
-    `methods` gives `median_degrees`, `within_15` and `within_30` for CAPSULES and, with `rivals`, for each rival.
+    `methods` gives `median_degrees`, `within_15` and `within_30` for GALLERY and, with `rivals`, for each rival.
     """
-    if model.config.predictor != "wigner" or model.predictor is None:
-        raise CapsIEError("Proposals need a model with the Wigner predictor. Use one like capsie-32 or capsie-dino.")
+    if model.predictor is None:
+        raise CapsIEError("Proposals need a model that predicts rotations. Use one like capsie-dino-224.")
     if templates < 1:
         raise CapsIEError(f"The number of templates is {templates}. Give 1 or more.")
     benchmark = Benchmark(Path(data))
@@ -53,9 +53,9 @@ def score_proposals(
     errors: dict[str, list[float]] = {}
     for object_id in tqdm(sorted(crops), unit="object", disable=None, leave=False):
         drawings, rotations = _templates(Shape(load_mesh(benchmark.mesh_path(object_id))), templates)
-        proposer = Proposer(model.poses([drawing.picture(size) for drawing in drawings], batch_size=16), rotations)
-        poses = model.poses([crop[size] for crop in crops[object_id]], batch_size=16)
-        answers = {CAPSULES: np.stack([proposer.best(one) for one in poses])}
+        gallery = Gallery(model, [drawing.picture(size) for drawing in drawings], rotations=rotations, crop=False)
+        found = gallery.orient([crop[size] for crop in crops[object_id]])
+        answers = {GALLERY: to_matrix(found.rotations.double()).numpy()}
         if rivals:
             nearest = _nearest_templates(drawings, np.stack([crop[RIVAL_SIZE] for crop in crops[object_id]]))
             answers |= {name: rotations[indices] for name, indices in nearest.items()}
@@ -65,7 +65,7 @@ def score_proposals(
             errors.setdefault(name, []).extend(rotation_error(*pair, symmetries) for pair in pairs)
     return {
         "frames": len(frames),
-        "targets": len(errors[CAPSULES]),
+        "targets": len(errors[GALLERY]),
         "templates": templates,
         "methods": {name: summarise_degrees(values) for name, values in errors.items()},
     }
