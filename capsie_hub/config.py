@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from capsie_hub.errors import CapsIEError
+from capsie_hub.layers.encoders.positions import is_plain_vit, is_vit
 from capsie_hub.layers.encoders.sie_resnet import SIE_RESNET
 from capsie_hub.layers.routing import ROUTERS
 
@@ -31,6 +32,7 @@ PROJECTOR_PREDICTORS = {
     "dual": ("hypernetwork", "mlp"),
     "none": ("none",),
 }
+EARLIER_DEFAULTS: dict[str, Any] = {"full_positions": False, "routed_activations": False}
 MAX_PARAMETERS = 1_000_000_000
 NECK_HEAD_WIDTH = 32  # of each attention head in the geometric projector
 
@@ -39,7 +41,7 @@ NECK_HEAD_WIDTH = 32  # of each attention head in the geometric projector
 class ModelConfig:
     """A model's architecture and input."""
 
-    # Stored configs rely on these defaults for fields they predate, so a default never changes.
+    # A stored config gets these defaults for the fields that it predates. To change one, add to EARLIER_DEFAULTS.
 
     encoder: str = "resnet18"
     """Any timm network, convolutional or transformer; or sie_resnet18, the one of the paper, SIE and EquiCaps."""
@@ -47,8 +49,8 @@ class ModelConfig:
     """The transformer blocks or CNN stages that the capsules read, counted from 1. By default they read the last."""
     image_size: int = 64
     """Side of the square input. Routing has weights for each position, so a trained model has one size."""
-    full_positions: bool = False
-    """Keep a vision transformer's whole grid of position embeddings, and resample it for each picture as DINOv2's
+    full_positions: bool = True
+    """Keep a plain vision transformer's whole grid of position embeddings, and resample it for each picture as DINOv2's
     publisher does. Otherwise timm shrinks the grid to image_size when the weights are fetched."""
     map_size: int = 0
     """Average the encoder's map down to this many cells a side; 0 leaves it as it is. The baselines' MLPs then read
@@ -66,7 +68,7 @@ class ModelConfig:
     """Width of the baselines' MLPs, and of the geometric projector's transformer layers."""
     neck_layers: int = 2
     """Transformer layers between the encoder and the geometric projector's primary capsules."""
-    routed_activations: bool = False
+    routed_activations: bool = True
     """Make the geometric projector's activations the weight that routing gives each capsule, as in the paper.
     Otherwise they are a separate linear map of the object's features."""
     pair_layers: int = 0
@@ -124,8 +126,8 @@ class ModelConfig:
             raise CapsIEError("map_size is set, but the geometric projector reads every token. Leave it out.")
         if self.projector == "geometric" and self.projector_width % NECK_HEAD_WIDTH:
             raise CapsIEError(f"projector_width is {self.projector_width}; choose a multiple of {NECK_HEAD_WIDTH}.")
-        if self.projector != "geometric" and (self.routed_activations or self.pair_layers):
-            raise CapsIEError("routed_activations and pair_layers need the geometric projector. Leave them out.")
+        if self.projector != "geometric" and self.pair_layers:
+            raise CapsIEError("pair_layers needs the geometric projector. Leave it out.")
         if self.ranks_rotations and not self.pair_layers:
             raise CapsIEError("ranks_rotations needs a pair stage. Set pair_layers, or leave it out.")
         if self.transformation == "hue" and self.predictor != "hypernetwork":
@@ -134,6 +136,11 @@ class ModelConfig:
             raise CapsIEError("The matrix predictor needs pose_size 3 or 4 and the object frame; set them.")
         if self.predictor == "wigner" and (self.pose_size, self.frame) != (4, "camera"):
             raise CapsIEError("The wigner predictor needs pose_size 4 and the camera frame; set them, or pick another.")
+        # A switch that does not apply is put back to its default, so that configs of the same network are equal.
+        if not is_vit(self.encoder):
+            object.__setattr__(self, "full_positions", True)
+        if self.projector != "geometric":
+            object.__setattr__(self, "routed_activations", True)
 
     @property
     def has_capsules(self) -> bool:
@@ -142,7 +149,7 @@ class ModelConfig:
     @property
     def encoder_size(self) -> int | None:
         """The picture size that the encoder's weights are laid out for. None is the size it was pretrained at."""
-        return None if self.full_positions else self.image_size
+        return None if self.full_positions and is_plain_vit(self.encoder) else self.image_size
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -154,7 +161,7 @@ class ModelConfig:
         if unknown := sorted(set(values) - {field.name for field in dataclasses.fields(cls)}):
             raise CapsIEError(f"Unknown model settings {unknown}. If a newer release wrote them, upgrade capsie.")
         settings: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in values.items()}
-        return cls(**settings)
+        return cls(**EARLIER_DEFAULTS | settings)
 
 
 def _check_type(name: str, value: object, annotation: Any) -> None:

@@ -129,6 +129,12 @@ def _tables() -> _Tables:
     return _Tables(grid, neighbours.contiguous(), *(table.float() for table in tables))
 
 
+@functools.cache
+def _tables_on(device: torch.device) -> _Tables:
+    """Kept there, since a copy of this size waits for the device."""
+    return _Tables._make(table.to(device) for table in _tables())
+
+
 def _outer(vectors: Tensor) -> Tensor:
     return (vectors.unsqueeze(2) * vectors.unsqueeze(1)).flatten(1)
 
@@ -168,8 +174,8 @@ def _predicted_scores(predictor: Predictor, a: Tensor, b: Tensor, grid: Tensor) 
 
 def _find_peaks(predictor: Predictor, a: Tensor, b: Tensor, modes: int) -> tuple[Tensor, Tensor]:
     """(N, K, 4) rotations, more than `modes`, and their scores. Those beyond the grid's local maxima score -inf."""
-    typed = (table.to(a.dtype) if table.is_floating_point() else table for table in _tables())
-    tables = _Tables._make(table.to(a.device, non_blocking=True) for table in typed)
+    on_device = _tables() if a.is_cpu else _tables_on(a.device)
+    tables = _Tables._make(table.to(a.dtype) if table.is_floating_point() else table for table in on_device)
     if isinstance(predictor, WignerPredictor):
         on_grid, score = _wigner_scores(a, b, tables)
     else:

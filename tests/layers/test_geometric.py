@@ -12,7 +12,7 @@ from capsie_hub import CapsIE, CapsIEError, Gallery, Probe
 from capsie_hub.images.cropping import WHOLE, cut_windows, find_objects, mask_windows
 from capsie_hub.rotations import to_matrix
 from capsie_train.methods import part_losses
-from capsie_train.methods.disguise import disguised
+from capsie_train.methods.augment_features import augment_features
 from helpers.tiny import random_images, tiny_model
 
 IMAGES = random_images(4)
@@ -173,12 +173,12 @@ def test_descriptors_must_follow_the_surface_and_not_the_cell():
     assert part_losses.correspondence_error(by_cell, points, mask, 0.07) > 10
 
 
-def test_a_disguise_moves_an_objects_features_alike_in_all_views_and_leaves_the_background():
+def test_augmenting_moves_an_objects_features_alike_in_all_views_and_leaves_the_background():
     torch.manual_seed(0)
     maps = torch.randn(6, 5, 4, 4)
     masks = torch.zeros(2, 3, 8, 8)
     masks[..., :2, 4:] = 1
-    change = (disguised(maps, masks, torch.zeros(5)) - maps).unflatten(0, (2, 3))
+    change = (augment_features(maps, masks, torch.zeros(5)) - maps).unflatten(0, (2, 3))
     assert not change[..., 1:, :].any() and not change[..., :2].any()
     torch.testing.assert_close(change[..., 0, 2:], change[:, :1, :, 0, 2:3].expand(2, 3, 5, 2))
     assert change[:, 0, :, 0, 2].abs().min() > 0

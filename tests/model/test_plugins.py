@@ -14,7 +14,8 @@ import pytest
 from capsie_hub import CapsIE, CapsIEError, ModelConfig, cli
 from capsie_hub.layers.routing import ROUTERS, SelfRouting
 from capsie_hub.plugins import Registry
-from capsie_train.recipe import Objective, Recipe, objective_of
+from capsie_train.objectives import CapsIEObjective
+from capsie_train.recipe import Recipe
 from helpers.paths import ROOT
 from helpers.tiny import tiny_config
 from helpers.tiny_runs import FLAGS, start, write_views
@@ -79,9 +80,9 @@ def test_a_router_can_be_added_in_code_and_takes_its_settings(monkeypatch):
 
 
 def test_own_loss_settings_reach_loader_processes_and_guard_resuming():
-    recipe = Recipe(objective=objective_of({"variance": 2.0, "margin": -0.5}))
-    assert isinstance(recipe.objective, Objective) and pickle.loads(pickle.dumps(recipe)) == recipe
-    changed = replace(recipe, objective=replace(recipe.objective.at(0.9), margin=1.0))
+    recipe = Recipe(objective=CapsIEObjective() | {"variance": 2.0, "margin": -0.5})
+    assert isinstance(recipe.objective, CapsIEObjective) and pickle.loads(pickle.dumps(recipe)) == recipe
+    changed = replace(recipe, objective=replace(recipe.objective, margin=1.0))
     assert changed.differences(recipe.to_dict()) == ["objective.margin was -0.5 and is now 1.0"]
 
 

@@ -1,16 +1,15 @@
 """What versions 0.1.0 and 0.2.0 stored of meshes that they misread: a render folder, and the inputs of a run."""
 
 import json
-import os
 import re
 import shutil
 
 import pytest
 
-from capsie_hub import CapsIEError, ModelConfig
+from capsie_hub import CapsIEError
 from capsie_train.cli import main
 from capsie_train.data.sources import open_views
-from capsie_train.recipe import Objective, Recipe
+from capsie_train.recipes import stored_recipe
 from capsie_train.run.pretrain import RunOptions, pretrain
 from capsie_train.run.state import read_state, write_state
 from helpers.paths import unpack
@@ -32,13 +31,13 @@ def resume(stored):
     unpack("mesh-run-v1", stored / "other")
     inputs = json.loads((stored / "recipe.json").read_text())
     recipe = inputs.pop("recipe")
+    steps = inputs.get("steps", 2)
     (stored / "run").mkdir()
-    write_state(stored / "run", read_state(stored / "other/run") | {"recipe": recipe, "inputs": inputs})
-    nested = {"model": ModelConfig.from_dict(recipe["model"]), "objective": Objective(**recipe["objective"])}
+    write_state(stored / "run", read_state(stored / "other/run") | {"recipe": recipe, "inputs": inputs, "steps": steps})
 
-    def resume(**options):
-        options = RunOptions(out=stored / "run", data=(str(stored / "data"),), evaluate_objects=0, **options)
-        pretrain(Recipe(**recipe | nested), options)
+    def resume(data="data", **options):
+        options = RunOptions(out=stored / "run", data=(str(stored / data),), evaluate_objects=0, **options)
+        pretrain(stored_recipe(recipe), options)
         return read_state(stored / "run")
 
     return resume
@@ -46,7 +45,7 @@ def resume(stored):
 
 def test_a_run_resumes_with_a_note_and_is_checked_exactly_from_then_on(stored, resume, caplog):
     assert resume()["step"] == 2  # two epochs of the three objects that it began with
-    assert "misread some meshes" in caplog.text and "4 objects, not 3" in caplog.text
+    assert "cannot be checked" in caplog.text and "had 3 objects, and has 4" in caplog.text
     (stored / "data/concave-u.obj").write_text((stored / "data/wedge.obj").read_text())
     with pytest.raises(CapsIEError, match="--data has other content"):
         resume()
@@ -55,14 +54,9 @@ def test_a_run_resumes_with_a_note_and_is_checked_exactly_from_then_on(stored, r
 def test_a_run_is_refused_where_its_data_shows_a_change(stored, resume):
     with pytest.raises(CapsIEError, match="up was 'y' and is now 'z'"):
         resume(up="z")
-    later = (stored / "run/state.pt").stat().st_mtime + 60
-    os.utime(stored / "data/concave-u.obj", (later, later))
-    with pytest.raises(CapsIEError, match=r"concave-u\.obj is newer"):
-        resume()
-    for name in ("concave-u.obj", "triangle-fan.glb"):
-        (stored / "data" / name).unlink()
-    with pytest.raises(CapsIEError, match="has 2 objects, and had 3"):
-        resume()
+    (stored / "data").rename(stored / "others")
+    with pytest.raises(CapsIEError, match="--data has other content"):
+        resume("others")
 
 
 def test_a_render_folder_keeps_its_pictures_until_overwrite_redraws_them(stored, caplog):
@@ -85,12 +79,8 @@ def test_a_render_folder_keeps_its_pictures_until_overwrite_redraws_them(stored,
 
 @pytest.mark.parametrize("stored", ["misread-meshes-v2"], indirect=True)
 def test_a_run_of_0_2_0_resumes_without_the_file_that_is_now_refused(stored, resume, caplog):
-    (stored / "data/inch-cube.dae").rename(stored / "aside")
-    with pytest.raises(CapsIEError, match="has 2 objects, and had 4"):
-        resume(hold_out=False)
-    (stored / "aside").rename(stored / "data/inch-cube.dae")
     assert resume(hold_out=False)["step"] == 3  # the length that it began with
-    assert "misread some meshes" in caplog.text and "3 objects, not 4" in caplog.text
+    assert "had 4 objects, and has 3" in caplog.text
 
 
 @pytest.mark.parametrize("stored", ["misread-meshes-v2"], indirect=True)

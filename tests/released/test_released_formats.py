@@ -1,16 +1,15 @@
 """A model folder and a run as format version 1 wrote them. These files never change; later releases must open them."""
 
-from dataclasses import asdict, make_dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 from capsie_hub import CapsIE, ModelConfig
 from capsie_train.cli import main
-from capsie_train.evaluation.cache import model_key
-from capsie_train.recipe import Objective, Recipe
+from capsie_train.recipes import stored_recipe
 from capsie_train.render.live import MeshViews, Settings
 from capsie_train.run.logs import RunLog
 from capsie_train.run.pretrain import RunOptions, pretrain
@@ -32,9 +31,8 @@ def test_a_version_1_run_exports_and_resumes(name, tmp_path):
     unpack(name, tmp_path)
     main(["export", str(tmp_path / "run"), str(tmp_path / "early")])
     stored = read_state(tmp_path / "run")["recipe"]
-    nested = {"model": ModelConfig.from_dict(stored["model"]), "objective": Objective(**stored["objective"])}
     options = RunOptions(out=tmp_path / "run", data=(str(tmp_path / "data"),), device="cpu", evaluate_objects=0)
-    pretrain(Recipe(**stored | nested), options)
+    pretrain(stored_recipe(stored), options)
     steps = [CapsIE.from_pretrained(tmp_path / folder).encoder.bn1.num_batches_tracked for folder in ("early", "run")]
     assert steps == [1, 2]
 
@@ -62,12 +60,15 @@ def test_a_feature_cached_run_of_0_2_0_resumes_with_the_full_fingerprint(tmp_pat
     assert after["inputs"]["data_fingerprint"] != before["inputs"]["data_fingerprint"]
 
 
-@pytest.mark.parametrize("settings", [Settings(size=32, scene="mixed", views=2, seed=0), ModelConfig()])
-def test_a_new_field_changes_a_fingerprint_only_away_from_its_default(settings):
-    def key(settings):
-        if isinstance(settings, Settings):
-            return MeshViews(SimpleNamespace(entries=[], digests=[]), "all", settings).fingerprint
-        return model_key(SimpleNamespace(config=settings, state_dict=dict))
+def test_a_config_that_predates_a_setting_keeps_the_network_that_it_had():
+    old = {"encoder": "vit_tiny_patch16_224", "projector": "geometric", "projector_width": 32, "image_size": 32}
+    with torch.device("meta"):
+        stored, new = CapsIE(ModelConfig.from_dict(old)), CapsIE(ModelConfig(**old))
+    assert stored.encoder.pos_embed.shape[1] == 1 + 2 * 2 < new.encoder.pos_embed.shape[1]
+    assert new.projector.routed_activations and not stored.projector.routed_activations
+    assert ModelConfig.from_dict({}) == ModelConfig()  # neither applies to a ResNet with learned votes
 
-    later = make_dataclass("Later", [("new", int, 0)], bases=(type(settings),), frozen=True, repr=False)
-    assert key(settings) == key(later(**asdict(settings))) != key(later(**asdict(settings), new=1))
+
+def test_the_fingerprint_of_meshes_is_that_of_stored_runs():
+    views = MeshViews(SimpleNamespace(entries=[], digests=[]), "all", Settings(size=32, scene="mixed", views=2, seed=0))
+    assert views.fingerprint == "c42163dedeaed7040d0c77e8741703509af2aab48a25770c81e84b9788eb4edd"

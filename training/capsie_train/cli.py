@@ -52,22 +52,23 @@ def run_with_recipe(function: Callable[..., object], program: str, arguments: li
     from capsie_train.methods import METHODS
     from capsie_train.recipe import Recipe
     from capsie_train.recipes import RECIPES, named_recipe
-    from capsie_train.run.flags import meant_recipe, offering_settings_of, typed_settings
+    from capsie_train.run.flags import apply_overrides, typed_settings, with_method
     from capsie_train.run.options import Flags, RunOptions
 
-    if arguments and not arguments[0].startswith("-"):
+    names_recipe = bool(arguments) and not arguments[0].startswith("-")
+    if names_recipe:
         name, *arguments = arguments
     else:
         name = _default_recipe_name(arguments)
     default_options = RunOptions(out=Path("runs") / name)
-    default_recipe = offering_settings_of(_value_of("method", arguments), named_recipe(name))
+    default_recipe = with_method(named_recipe(name), _value_of("method", arguments))
 
     def command(
         options: Annotated[RunOptions, tyro.conf.arg(name="")] = default_options,
         recipe: Annotated[Recipe, tyro.conf.arg(name="")] = default_recipe,
     ) -> object:
-        flags = Flags(typed_settings(arguments), recipe)
-        return function(meant_recipe(recipe, default_recipe, flags.typed), replace(options, flags=flags))
+        flags = Flags(typed_settings(arguments), name, names_recipe)
+        return function(apply_overrides(recipe, flags.typed), replace(options, flags=flags))
 
     tables = {"Recipes": RECIPES.names(), "Methods": METHODS.names(), "Routers": ROUTERS.names()}
     choices = "\n\n".join(f"{title}: {', '.join(names)}." for title, names in tables.items())

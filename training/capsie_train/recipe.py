@@ -1,11 +1,10 @@
-"""Everything that decides what a run learns. A run resumes only with the recipe it began with."""
+"""Everything that decides what a run learns. A run resumes with the recipe that it began with."""
 
 import dataclasses
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any, Literal
 
 import torch
@@ -15,104 +14,11 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.layers.precision import compute_dtype
 from capsie_hub.store.zoo import resolve_name
 from capsie_train.data.views.view_set import Scene
+from capsie_train.objectives import CapsIEObjective, Objective
 
 PLATEAU_FALL = 0.3
 ALL_PARTS = "all"
 MODEL_NAMES = ("grows_from", "teacher")  # the settings that name a model, and are stored with its tag
-
-
-@dataclass(frozen=True, kw_only=True)
-class Objective:
-    """Weights and temperatures of the loss terms. Each method reads only some of them."""
-
-    # The defaults are the paper's. A method's `loss_settings` names the fields that it reads.
-
-    invariance: float = 0.1
-    """Weight of the loss that makes the invariant outputs of an object's views agree."""
-    entropy: float = 1.0
-    """Weight of log C minus the entropy of the mean activations, which keeps every capsule in use."""
-    identity: float = 0.0
-    """Weight of the InfoNCE loss between the activations of an object's views."""
-    spread: float = 0.0
-    """Weight of the loss that holds every image's activations at the same distance from uniform."""
-    balance: float = 0.0
-    """Weight of an entropy loss over all the views of one scene, which suits batches of few objects."""
-    embedding_identity: float = 0.0
-    """Weight of the InfoNCE loss between the embeddings of an object's views."""
-    embedding_temperature: float = 0.05
-    """Temperature of the InfoNCE loss on embeddings."""
-    embedding_memory: int = 0
-    """The InfoNCE loss on embeddings also takes negatives from this many earlier steps."""
-    rotation: float = 0.0
-    """Weight of the InfoNCE loss that picks the true rotation between two views. It needs the wigner predictor."""
-    rotation_temperature: float = 0.05
-    """Temperature of the InfoNCE loss on rotations."""
-    equivariance: float = 5.0
-    """Weight of the loss between the predicted and the actual poses of another view."""
-    other_objects: float = 1.0
-    """Weight of other objects' images as negatives for the predicted poses. The object's own views have weight 1."""
-    variance: float = 10.0
-    """Weight of the hinge loss that keeps each output's standard deviation at 1 or more."""
-    prediction_variance: float = 5.0
-    """Weight of the same hinge loss on the predicted poses."""
-    covariance: float = 1.0
-    """Weight of the penalty on covariances between different outputs."""
-    temperature: float = 0.1
-    """Temperature of the InfoNCE losses that have none of their own."""
-    sharpening: float = 1.0
-    """Temperature that sharpens the activations in the losses. 1 leaves them as they are."""
-    target_sharpening: float | None = None
-    """Temperature that sharpens the other view's activations, which then get no gradient."""
-    final_target_sharpening: float | None = None
-    """The target's temperature moves linearly to this value over the run."""
-    final_spread: float | None = None
-    """The weight of the spread loss moves linearly to this value over the third quarter of the run."""
-    final_sharpening: float | None = None
-    """The sharpening temperature moves linearly to this value over the third quarter of the run."""
-    mask: float = 0.0
-    """Weight of the cross entropy between the predicted and the rendered mask."""
-    position: float = 0.0
-    """Weight of the distance between each part's predicted and true position."""
-    normal: float = 0.0
-    """Weight of the distance between each part's predicted and true surface normal."""
-    correspondence: float = 0.0
-    """Weight of InfoNCE between the descriptors of parts that show one surface point in two views."""
-    correspondence_temperature: float = 0.07
-    """Temperature of the InfoNCE loss on descriptors."""
-
-    def at(self, progress: float) -> "Objective":
-        """With the spread and the sharpening that hold once this fraction of the run lies behind."""
-        share = min(1.0, max(0.0, 4 * progress - 2))
-
-        def between(start: float, final: float | None) -> float:
-            return start if final is None else start + share * (final - start)
-
-        spread = between(self.spread, self.final_spread)
-        sharpening = between(self.sharpening, self.final_sharpening)
-        return dataclasses.replace(self, spread=spread, sharpening=sharpening)
-
-    def including(self, settings: Mapping[str, Any]) -> "Objective":
-        """With those of a method's settings that this objective lacks, at the given values."""
-        return objective_of({**settings, **dataclasses.asdict(self)})
-
-
-def objective_of(settings: Mapping[str, Any]) -> Objective:
-    """Names that `Objective` lacks are a method's own settings. They become fields, and so flags, of a subclass."""
-    usual = {field.name for field in dataclasses.fields(Objective)}
-    own = {name: value for name, value in sorted(settings.items()) if name not in usual}
-    for name, value in own.items():
-        if not isinstance(value, int | float | str | None):
-            raise CapsIEError(f"The loss setting {name} is {value!r}. Make it a number, a bool, a string or None.")
-    types: Any = tuple((name, float | None if value is None else type(value)) for name, value in own.items())
-    return (_objective_with(types) if own else Objective)(**settings)
-
-
-@cache
-def _objective_with(fields: tuple[tuple[str, Any], ...]) -> type[Objective]:
-    pickling = {"__reduce__": lambda self: (objective_of, (dataclasses.asdict(self),))}  # for loader processes
-    return dataclasses.make_dataclass(
-        "OwnObjective", fields, bases=(Objective,), namespace=pickling, frozen=True, kw_only=True
-    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,7 +30,7 @@ class Recipe:
     method: str = "capsie"
     """The training objective. Choosing another than the recipe's also resets the loss weights to that method's."""
     model: ModelConfig = field(default_factory=ModelConfig)
-    objective: Objective = field(default_factory=Objective)
+    objective: Objective = field(default_factory=CapsIEObjective)
     extra_capsules: tuple[int, ...] = ()
     """Also train models with these numbers of capsules, on the same encoder."""
     encoder_weights: str | None = None
@@ -196,8 +102,8 @@ class Recipe:
         least: dict[str, float] = {"objects_per_step": 2, "views_per_object": views, "epochs": 1, "steps": 1}
         least |= {"pool": self.objects_per_step, "pool_uses": 1, "taught_views": 1}
         least |= {"renders_per_object": 1, "fixed_views": self.views_per_object}
-        own = vars(self.objective).keys() - vars(Objective()).keys()  # a method's own settings may be negative
-        least |= {f"objective.{name}": -math.inf for name in own}
+        own = [name for name in vars(self.objective) if not hasattr(type(self.objective), name)]
+        least |= {f"objective.{name}": -math.inf for name in own}  # what a plug-in adds may be negative
         for name, value in _leaves(self.to_dict() | {"model": {}}):
             if isinstance(value, int | float) and not least.get(name, 0) <= value < math.inf:
                 raise CapsIEError(f"{name} is {value}; it must be at least {least.get(name, 0)}.")
@@ -254,10 +160,15 @@ class Recipe:
         """Such as steps and model.capsules."""
         return [name for name, _ in _leaves(self.to_dict())]
 
-    def differences(self, stored: Mapping[str, Any]) -> list[str]:
-        before = dict(_leaves(Recipe().to_dict())) | dict(_leaves(stored))
-        now = dict(_leaves(self.to_dict()))
-        return [f"{key} was {old!r} and is now {now.get(key)!r}" for key, old in before.items() if old != now.get(key)]
+    def differences(self, stored: Mapping[str, Any], among: Collection[str] | None = None) -> list[str]:
+        """How this recipe's settings, or those of them that are named, differ from a stored recipe's."""
+        stored = Recipe().to_dict() | dict(stored) | {"model": ModelConfig.from_dict(stored["model"]).to_dict()}
+        before = dict(_leaves(json.loads(json.dumps(stored))))
+        return [
+            f"{name} was {before.get(name)!r} and is now {value!r}"
+            for name, value in _leaves(self.to_dict())
+            if value != before.get(name) and (among is None or name in among)
+        ]
 
 
 def _leaves(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

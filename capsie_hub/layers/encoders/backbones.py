@@ -26,7 +26,6 @@ class Features(NamedTuple):
 def create_encoder(name: str, image_size: int | None) -> nn.Module:
     """An untrained timm backbone without its classifier. Without a size, a vision transformer that takes any."""
     if image_size is None:
-        _check_name(name)
         return create_with_full_positions(name).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     if name == SIE_RESNET:
         return create_sie_resnet().to(memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -1,6 +1,7 @@
 """Vision transformers that take pictures of any size, by resampling their position embeddings."""
 
 import copy
+import functools
 from typing import Any
 
 import timm
@@ -8,8 +9,6 @@ import torch
 from timm.layers import Format
 from timm.models import VisionTransformer
 from torch import Tensor, nn
-
-from capsie_hub.errors import CapsIEError
 
 
 class FullPositionsViT(VisionTransformer):
@@ -23,12 +22,22 @@ class FullPositionsViT(VisionTransformer):
         return torch.cat([first, (x + grid).flatten(1, 2)], dim=1)
 
 
-def create_with_full_positions(name: str) -> nn.Module:
+def is_vit(name: str) -> bool:
+    return timm.models.is_model_in_modules(name, ("vision_transformer", "vision_transformer_hybrid", "deit"))
+
+
+@functools.cache
+def is_plain_vit(name: str) -> bool:
+    """Whether it has one class token and a learned position for each token, as `FullPositionsViT` needs."""
+    if not (name.replace("_", "").isalnum() and is_vit(name)):
+        return False
     with torch.device("meta"):
-        plain = timm.create_model(name, pretrained=False, num_classes=0)
-    is_plain = type(plain) is VisionTransformer and plain.pos_embed is not None and not plain.no_embed_class
-    if not is_plain or plain.cls_token is None or plain.reg_token is not None:
-        raise CapsIEError(f"full_positions needs a plain vision transformer, which {name!r} is not. Leave it out.")
+        vit = timm.create_model(name, pretrained=False, num_classes=0)
+    has_positions = type(vit) is VisionTransformer and vit.pos_embed is not None and not vit.no_embed_class
+    return has_positions and vit.cls_token is not None and vit.reg_token is None
+
+
+def create_with_full_positions(name: str) -> nn.Module:
     encoder = timm.create_model(name, pretrained=False, num_classes=0, dynamic_img_size=True)
     encoder.__class__ = FullPositionsViT  # timm's factory takes no class
     return encoder

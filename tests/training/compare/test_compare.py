@@ -1,5 +1,8 @@
 import json
+import re
 import shutil
+from contextlib import redirect_stderr
+from io import StringIO
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -38,33 +41,56 @@ def refusal(capsys, *arguments):
     return capsys.readouterr().err.splitlines()[-1]
 
 
-@pytest.fixture(autouse=True)
-def quickly(monkeypatch):
+@pytest.fixture(autouse=True, scope="module")
+def quickly():
     brief = presets.Preset(classification_epochs=1, rotation_epochs=1, mlp_width=4)
-    monkeypatch.setattr(RunLog, "draw_curves", lambda log: None)
-    monkeypatch.setattr(monitor, "HEADS", brief)
-    monkeypatch.setitem(presets.PRESETS, "quick", brief)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(RunLog, "draw_curves", lambda log: None)
+        patch.setattr(monitor, "HEADS", brief)
+        patch.setitem(presets.PRESETS, "quick", brief)
+        yield
+
+
+@pytest.fixture(scope="module")
+def compared(quickly, tmp_path_factory):
+    """The data, folder and rows of a comparison in which one recipe of three fails."""
+    data, out = write_views(tmp_path_factory.mktemp("data")), tmp_path_factory.mktemp("out")
+    with pytest.raises(SystemExit), redirect_stderr(StringIO()) as errors:
+        run("vicreg equicaps-4x4 fast", data, out)
+    assert "1 of 3 recipes failed" in errors.getvalue()
+    return data, out, json.loads((out / "comparison.json").read_text())["recipes"]
 
 
 @pytest.mark.slow
-def test_trains_scores_resumes_and_extends(tmp_path, capsys, monkeypatch):
-    data, out = write_views(tmp_path / "data"), tmp_path / "out"
-    assert "1 of 3 recipes failed" in refusal(capsys, "vicreg equicaps-4x4 fast", data, out)
-    rows = json.loads((out / "comparison.json").read_text())["recipes"]
+def test_recipes_train_at_an_equal_budget_from_random_weights(compared):
+    *_, rows = compared
     assert [(row["recipe"]["objects_per_step"], row["recipe"]["steps"]) for row in rows.values()] == [(8, 2), (2, 2)]
     assert rows["fast"]["recipe"]["encoder_weights"] is None
-    assert "retrieval" in rows["vicreg"]["skipped"]
 
+
+@pytest.mark.slow
+def test_the_table_shows_scores_gaps_and_chance(compared):
+    _, out, rows = compared
     lines = (out / "comparison.md").read_text(encoding="utf-8").splitlines()
     cells = {line.split(" | ")[0][2:]: line.strip("| ").split(" | ")[1:] for line in lines if line.startswith("|")}
     assert cells["Recipe"][1].startswith("MRR")
     assert cells["fast"][1] == f"{rows['fast']['scores']['retrieval']['mrr']:.3f}"
-    assert cells["vicreg"][1] == "-"
+    assert cells["vicreg"][1] == "-" and "retrieval" in rows["vicreg"]["skipped"]
     assert cells["*chance*"][1] == f"{(1 + 1 / 2 + 1 / 3 + 1 / 4) / 4:.3f}"
-    assert any(line.startswith("- equicaps-4x4 failed") and "translation" in line for line in lines)
+
+
+@pytest.mark.slow
+def test_a_failed_recipe_is_explained_and_the_others_are_drawn(compared):
+    _, out, _ = compared
+    assert re.search("(?m)^- equicaps-4x4 failed.*translation", (out / "comparison.md").read_text(encoding="utf-8"))
     with Image.open(out / "comparison.png") as plot:
         assert plot.convert("L").getextrema()[0] < 128
 
+
+@pytest.mark.slow
+def test_a_further_recipe_is_added_without_training_or_scoring_the_others(compared, tmp_path, monkeypatch):
+    data, first, rows = compared
+    out = shutil.copytree(first, tmp_path / "out")
     scored, evaluate = [], compare.evaluate_model
     monkeypatch.setattr(compare, "evaluate_model", lambda *a, **k: scored.append(a[0]) or evaluate(*a, **k))
     monkeypatch.setattr(compare, "draw_plot", lambda *_: None)
@@ -74,8 +100,16 @@ def test_trains_scores_resumes_and_extends(tmp_path, capsys, monkeypatch):
     assert scored == [out / "sie" / "model"]
     assert (out / "vicreg" / "state.pt").stat().st_mtime_ns == saved
 
+
+@pytest.mark.slow
+def test_other_tasks_are_scored_anew_and_other_training_is_refused(compared, tmp_path, capsys, monkeypatch):
+    data, first, _ = compared
+    out = shutil.copytree(first, tmp_path / "out")
+    monkeypatch.setattr(compare, "draw_plot", lambda *_: None)
     assert "--seed was 0" in refusal(capsys, "simclr", data, out, "--seed", "1")
-    assert list(run("sie", data, out, "--tasks", "retrieval")["recipes"]["sie"]["scores"]) == ["retrieval"]
+    assert list(run("fast", data, out, "--tasks", "retrieval")["recipes"]["fast"]["scores"]) == ["retrieval"]
+    shutil.copytree(out / "fast", tmp_path / "unrecorded/fast")
+    assert "steps was 2" in refusal(capsys, "fast", data, tmp_path / "unrecorded", "--steps", "3")
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,6 @@ def assert_noticed(changed, *sources, **settings):
     change_in_place(changed)
     after = open_views(sources, "train", image_size=32, **settings)
     assert after.fingerprint != before.fingerprint
-    assert after.sampled_fingerprint == before.sampled_fingerprint
 
 
 @pytest.mark.parametrize("file", ["image_1.jpg", "latent_0.npy"])

@@ -13,7 +13,7 @@ from capsie_hub import Encoding
 from capsie_hub.rotation_search import even_rotations
 from capsie_train.methods import create_method, losses
 from capsie_train.methods.batches import Batch
-from capsie_train.methods.capsie_contrastive import RIVAL_STEPS
+from capsie_train.methods.capsie_contrastive import NEGATIVE_STEPS
 from capsie_train.methods.memory import Memory
 from capsie_train.recipes import RECIPES
 
@@ -166,7 +166,7 @@ def test_several_heads_have_the_mean_of_their_losses():
 def test_the_true_rotation_competes_with_all_others():
     found, _, z, turns, method = weighted_terms("fast", views=3, rotation=1.5)
     seen = [turns[target] * turns[source].inv() for source, target in combinations(range(3), 2)]
-    rivals, values = Rotation.concatenate([Rotation.from_quat(even_rotations(RIVAL_STEPS)), *seen]), []
+    rivals, values = Rotation.concatenate([Rotation.from_quat(even_rotations(NEGATIVE_STEPS)), *seen]), []
     for index, (source, target) in product(range(6), combinations(range(3), 2)):
         true = turns[target][index] * turns[source][index].inv()
         predicted = method.models[0].predict(z[index, source].reshape(3, 4, 4), Rotation.concatenate([true, rivals]))

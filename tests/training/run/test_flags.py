@@ -13,7 +13,7 @@ from capsie_hub import CapsIE, CapsIEError
 from capsie_train.cli import main
 from capsie_train.data.sources import open_views
 from capsie_train.methods import METHODS
-from capsie_train.recipe import Objective, Recipe, _leaves
+from capsie_train.recipe import Recipe
 from capsie_train.recipes import RECIPES
 from capsie_train.run import flags, pretrain
 from capsie_train.run.options import Flags, RunOptions
@@ -22,13 +22,14 @@ from helpers.mesh_samples import wedge
 from helpers.tiny import StandInEncoder, random_images, tiny_config
 from helpers.tiny_runs import arguments, write_views
 
-SETTINGS = [name for name, _ in _leaves(Recipe().to_dict())]
 # Values to try for the settings that are no plain numbers or switches. The first that is new is taken.
 CHOICES = {
     "method": ["capsie", "capsie-contrastive"],
     "extra_capsules": [(2,)],
     "encoder_weights": ["other"],
     "follows": ["first"],
+    "grows_from": ["capsie-32"],
+    "teacher": ["capsie-32"],
     "frozen": [("all",), ("stem",)],
     "classes": [("class1",)],
     "scene": ["random"],
@@ -117,7 +118,7 @@ def train(tmp_path, monkeypatch):
     digests = []
     for module in ("capsie_hub.layers.architecture", "capsie_train.run.flags"):
         monkeypatch.setattr(f"{module}.create_encoder", StandInEncoder)
-    monkeypatch.setattr("capsie_train.methods.capsie_contrastive.RIVAL_STEPS", 2)
+    monkeypatch.setattr("capsie_train.methods.capsie_contrastive.NEGATIVE_STEPS", 2)
     monkeypatch.setattr(pretrain, "finish", finish)
     monkeypatch.setattr(pretrain, "write_state", lambda *_: None)
     monkeypatch.setattr(pretrain, "write_text", lambda *_: None)
@@ -143,7 +144,11 @@ def test_every_recipe_flag_either_changes_the_run_or_is_named(train, stored, mes
         (small("quick", pool=4), on_images, "pool_uses"),
         (replace(small("vicreg"), model=on_the_map), on_images, ("model.", "objective.")),
         (small("supervised-class"), on_images, "model.projector"),
-        (small("paper-16", objective=Objective(target_sharpening=0.5)), on_images, "objective.final_target"),
+        (
+            small("paper-16", objective=Recipe().objective | {"target_sharpening": 0.5}),
+            on_images,
+            "objective.final_target",
+        ),
         (small("finetune"), from_a_model, ("model.", "encoder_weights", "follows", "routing_noise")),
     ]
     effective = set()
@@ -152,10 +157,10 @@ def test_every_recipe_flag_either_changes_the_run_or_is_named(train, stored, mes
         usual = train(named, options)
         views = pretrain._open_split(named, options, "all")
         with_all_unused = named
-        for setting in (setting for setting in SETTINGS if setting.startswith(prefixes)):
+        for setting in (setting for setting in named.setting_names() if setting.startswith(prefixes)):
             with suppress(CapsIEError):  # a refusal is no silence
-                given = Flags(frozenset([setting]), with_another(named, setting))
-                recipe = flags.meant_recipe(given.literal, named, given.typed)
+                given = Flags(frozenset([setting]))
+                recipe = flags.apply_overrides(with_another(named, setting), given.typed)
                 caplog.clear()
                 flags.review_flags(recipe, replace(options, flags=given), views, torch.device("cpu"))
                 if setting in named_as_unused(caplog):
@@ -166,8 +171,10 @@ def test_every_recipe_flag_either_changes_the_run_or_is_named(train, stored, mes
                     effective.add(setting)
         assert train(with_all_unused, options) == usual, f"A warning is false for {named.method}"
     assert not ignored
+    tested_elsewhere = {"teacher", "taught_views", "model.full_positions"}
     # Two depend on the hardware. grows_from needs numbered blocks, and is refused without them.
-    assert set(SETTINGS) - effective <= {"precision", "int8_encoder", "grows_from"}
+    offered = {setting for named, *_ in situations for setting in named.setting_names()}
+    assert offered - effective <= {"precision", "int8_encoder", "grows_from"} | tested_elsewhere
 
 
 def test_each_spelling_of_each_flag_gives_its_setting(capsys, monkeypatch):
@@ -175,7 +182,7 @@ def test_each_spelling_of_each_flag_gives_its_setting(capsys, monkeypatch):
     with pytest.raises(SystemExit):
         main(["pretrain", "--help"])
     offered = flags.typed_settings(re.findall(r"--[\w.-]*\w", capsys.readouterr().out))
-    assert offered >= set(SETTINGS) and not any("flags" in name for name in offered)
+    assert offered >= set(RECIPES["quick"].setting_names()) and not any("flags" in name for name in offered)
     typed = parsed("--model.no-standardize-poses --no-mirror --objective.other_objects=2 --up=-y")[1].flags.typed
     assert typed == {"model.standardize_poses", "mirror", "objective.other_objects", "up"}
 
@@ -191,9 +198,16 @@ def test_another_method_brings_its_own_weights():
     assert parsed("zoo --method capsie-contrastive")[0] == RECIPES["zoo"]
 
 
+def test_a_loss_setting_of_another_method_is_refused(capsys):
+    with pytest.raises(SystemExit, match="1"):
+        parsed("quick --objective.mask 1")
+    assert "--objective.mask" in capsys.readouterr().err and parsed("dino --objective.mask 1")[0].objective.mask == 1
+
+
 def test_the_command_names_its_unused_flags_and_no_others(stored, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(pretrain, "finish", lambda *_: None)
-    useless = "--epochs 3 --scene cluttered --backgrounds . --cache-gigabytes 1 --evaluate-every 5 --objective.mask 1"
+    useless = "--epochs 3 --scene cluttered --backgrounds . --cache-gigabytes 1 --evaluate-every 5"
+    useless += " --objective.rotation-temperature 1"
     main(arguments(stored, tmp_path, 1, *useless.split()))
     assert named_as_unused(caplog) == flags.typed_settings(useless.split())
     assert "--scene, --backgrounds have no effect: the data is stored images" in caplog.text
@@ -213,7 +227,7 @@ def test_the_command_names_its_unused_flags_and_no_others(stored, tmp_path, capl
 )
 def test_flags_that_other_settings_or_the_device_leave_unused(changes, setting, device, meshes, caplog):
     recipe = replace(RECIPES["quick"], model=tiny_config(), **changes)
-    options = RunOptions(flags=Flags(frozenset([setting, "seed"]), recipe))
+    options = RunOptions(flags=Flags(frozenset([setting, "seed"])))
     flags.review_flags(recipe, options, open_views([meshes], "all", image_size=16), torch.device(device))
     assert named_as_unused(caplog) == {setting}
 

@@ -153,7 +153,7 @@ def test_classes_narrow_the_data(data, tmp_path, capsys):
     main(arguments(data, tmp_path, 1, "--classes", "class1"))
     whole = open_views([data], "train", image_size=32)
     assert read_state(tmp_path)["inputs"]["objects"] == (whole.labels == 1).sum() < len(whole)
-    assert "class0, class1" in refusal(capsys, arguments(data, tmp_path, 1, "--classes", "mugs"))
+    assert "class0, class1" in refusal(capsys, arguments(data, tmp_path / "mugs", 1, "--classes", "mugs"))
 
 
 def test_an_epoch_shows_every_object_once(data):
@@ -257,6 +257,14 @@ def test_another_recipe_or_other_data_is_refused(data, finished, tmp_path, capsy
     message = refusal(capsys, arguments(data, finished, STEPS, "--objective.entropy", 2))
     assert "objective.entropy was 1.0 and is now 2.0" in message
     assert "--data has other content" in refusal(capsys, arguments(write_views(tmp_path, seed=1), finished, STEPS))
+
+
+def test_a_run_resumes_without_its_flags_but_not_under_another_recipes_name(data, finished, tmp_path, capsys, caplog):
+    shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
+    where = ["--data", str(data), "--out", str(tmp_path), "--evaluate-objects", "0"]
+    assert "the recipe was quick and is now fast" in refusal(capsys, ["pretrain", "fast", *where])
+    main(["pretrain", *where])
+    assert "keeps its own recipe" in caplog.text and read_state(tmp_path)["recipe"] == read_state(finished)["recipe"]
 
 
 def test_running_a_finished_command_again_changes_nothing(data, finished):

@@ -26,8 +26,6 @@ from capsie_train.distributed import World, join_world
 from capsie_train.evaluation.presets import PRESETS
 from capsie_train.evaluation.protocol import evaluate_model
 from capsie_train.evaluation.tasks.table import select_tasks
-from capsie_train.recipes import RECIPES
-from capsie_train.recipes.corrections import TIMM_RESNET, with_timm_resnet
 from capsie_train.run.folder import RECIPE_NAME
 from capsie_train.run.logs import LOG_NAME, read_records
 from capsie_train.run.options import Flags, RunOptions
@@ -139,9 +137,7 @@ def compare(
             views = open_views(data, "all", image_size=FINGERPRINT_SIZE, up=up)
         if world.is_first:
             record.check_data(comparison, views.fingerprint, out)
-        comparison, began_with_timm = world.from_first((comparison, encoder is None and _began_with_timm_resnet(out)))
-        if began_with_timm:
-            plans = {name: plan._replace(recipe=with_timm_resnet(plan.recipe)) for name, plan in plans.items()}
+        comparison = world.from_first(comparison)
         # Stored images, such as 3DIEBench's, cannot give every row of a table. Its note explains those.
         if layout is not None and not all(map(views.draws_afresh, range(len(views)))):
             plans = {name: plan for name, plan in plans.items() if not plan.recipe.same_rotation}
@@ -167,13 +163,6 @@ def _tasks_of_table(table: Table, only: Sequence[str]) -> dict[str, Sequence[str
     return {recipe: names for recipe, names in kept.items() if names}
 
 
-def _began_with_timm_resnet(out: Path) -> bool:
-    """If one of the paper's recipes did, the others must follow, or the rows would differ in their encoders too."""
-    names = [name for name, recipe in RECIPES.items() if recipe != with_timm_resnet(recipe)]
-    begun = [_recipe_of_run(out / name) for name in names if (out / name / RECIPE_NAME).exists()]
-    return any(recipe["model"]["encoder"] == TIMM_RESNET for recipe in begun)
-
-
 def _recipe_of_run(folder: Path) -> dict[str, Any]:
     return json.loads((folder / RECIPE_NAME).read_bytes())["recipe"]
 
@@ -191,7 +180,10 @@ class Bench:
 
     def train(self, name: str, plan: Plan) -> None:
         is_finished = self.world.from_first((self.out / name / "model").exists())
-        options = replace(self.options, out=self.out / name, flags=Flags(plan.typed, plan.recipe))
+        # The comparison's record vouches for the settings of the runs in it. Any other must match its plan in full.
+        is_unchecked = name not in self.comparison["recipes"] and (self.out / name / RECIPE_NAME).exists()
+        flags = None if self.world.from_first(is_unchecked) else Flags(plan.typed)
+        options = replace(self.options, out=self.out / name, flags=flags)
         pretrain(plan.recipe, replace(options, evaluate_objects=0) if is_finished else options)
 
     def score(self, name: str, plan: Plan) -> None:

@@ -14,7 +14,7 @@ from capsie_hub import CapsIEError
 from capsie_hub.store.backbones import pretrained_settings
 from capsie_train.recipe import Recipe
 from capsie_train.recipes import named_recipe
-from capsie_train.run.flags import meant_recipe, offering_settings_of, unused_in_model, warn_of_unused
+from capsie_train.run.flags import apply_overrides, unused_in_model, warn_of_unused, with_method
 
 SIZES = ("encoder", "image_size", "capsules", "projector_width")  # the flags that set fields of the model
 
@@ -108,16 +108,16 @@ def _with_settings(name: str, recipe: Recipe, settings: Mapping[str, str]) -> Re
     """Each value is read as `pretrain` reads its flag, except that a switch takes True or False."""
     if not settings:
         return recipe
-    offered = offering_settings_of(settings.get("method"), recipe)
+    offered = with_method(recipe, settings.get("method"))
     if unknown := [setting for setting in settings if setting not in offered.setting_names()]:
         raise CapsIEError(f"{name} has no setting {unknown[0]!r}. See `capsie-train pretrain {name} --help`.")
     flags = [word for setting, value in settings.items() for word in (f"--{setting}", *value.split())]
     try:
         with redirect_stderr(StringIO()):
-            literal = tyro.cli(Recipe, default=offered, args=flags, config=(tyro.conf.FlagConversionOff,))
+            parsed = tyro.cli(Recipe, default=offered, args=flags, config=(tyro.conf.FlagConversionOff,))
     except SystemExit:
         raise CapsIEError(
             f"{name} cannot take {' '.join(flags)}. See `capsie-train pretrain {name} --help` for each setting's "
             "values; a switch takes True or False."
         ) from None
-    return meant_recipe(literal, recipe, settings)
+    return apply_overrides(parsed, settings)

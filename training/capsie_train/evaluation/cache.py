@@ -11,9 +11,10 @@ import numpy as np
 import torch.distributed as dist
 from torch import nn
 
-from capsie_hub import CapsIE, CapsIEError
+from capsie_hub import CapsIE, CapsIEError, ModelConfig
+from capsie_hub.config import EARLIER_DEFAULTS
 from capsie_hub.store.files import atomic_path, cache_folder, explained_write, sha256, write_text
-from capsie_train.data.views.fingerprints import fingerprint_of, identifying_fields
+from capsie_train.data.views.fingerprints import fingerprint_of
 from capsie_train.data.views.view_set import ViewSet
 from capsie_train.distributed import World
 from capsie_train.evaluation.features import Features, array_shapes, encode_objects, stored_dtype
@@ -24,7 +25,13 @@ ALWAYS_IN_KEY = """encoder image_size resize mean std projector projector_width 
 
 
 def model_key(model: CapsIE) -> str:
-    return fingerprint_of(identifying_fields(model.config, ALWAYS_IN_KEY), weights_key(model))
+    """Scores record it, so a setting that was added later counts only where it changes the network."""
+    config = model.config
+    is_routed = config.routed_activations and config.projector == "geometric"
+    settings = config.to_dict() | {"full_positions": config.encoder_size is None, "routed_activations": is_routed}
+    defaults = ModelConfig().to_dict() | EARLIER_DEFAULTS
+    kept = {name: value for name, value in settings.items() if name in ALWAYS_IN_KEY or value != defaults[name]}
+    return fingerprint_of(kept, weights_key(model))
 
 
 def weights_key(network: nn.Module) -> str:

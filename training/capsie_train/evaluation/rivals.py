@@ -37,6 +37,7 @@ def _dinov2() -> CapsIE:
         encoder="vit_small_patch14_dinov2",
         blocks=tuple(PATCHES.values()),
         image_size=RIVAL_SIZE,
+        full_positions=False,
         projector="none",
         predictor="none",
     )

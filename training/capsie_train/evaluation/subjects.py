@@ -29,6 +29,7 @@ def _timm_encoder(name: str, image_size: int | None) -> CapsIE:
         image_size=trained.input_size[-1] if image_size is None else image_size,
         mean=tuple(trained.mean),  # type: ignore[arg-type]
         std=tuple(trained.std),  # type: ignore[arg-type]
+        full_positions=False,  # as timm runs it
         projector="none",
         predictor="none",
     )

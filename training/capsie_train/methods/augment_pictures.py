@@ -43,7 +43,8 @@ class Warp(NamedTuple):
         maps = maps.flatten(0, 1).permute(0, 3, 1, 2).float()
         size = [len(maps), 1, samples * grid[0], samples * grid[1]]
         places = functional.affine_grid(matrices, size, align_corners=False)
-        sampled = functional.grid_sample(maps, places.clamp(-0.999, 0.999), padding_mode="border", align_corners=False)
+        edge = 1 - 1 / maps.shape[2]  # the centres of the outer pixels, since MPS cannot pad with the border
+        sampled = functional.grid_sample(maps, places.clamp(-edge, edge), align_corners=False)
         return functional.avg_pool2d(sampled, samples).permute(0, 2, 3, 1).unflatten(0, self.rolls.shape)
 
     def geometry(self, geometry: Tensor, grid: tuple[int, int]) -> Tensor:

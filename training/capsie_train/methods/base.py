@@ -1,9 +1,8 @@
 """What every method shares: one encoder pass, outputs gathered over the ranks, and a weighted sum of terms."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +12,10 @@ from capsie_hub.layers.encoders.backbones import Features
 from capsie_hub.layers.precision import at_least_float32, autocast
 from capsie_hub.layers.routing import routing_penalty
 from capsie_train.methods.batches import Batch
-from capsie_train.recipe import Objective, Recipe, objective_of
+from capsie_train.objectives import Objective
+from capsie_train.recipe import Recipe
 
 Terms = dict[str, tuple[float, Tensor]]  # name: (weight, value)
-LossSettings = Mapping[str, Any]  # name: default
 
 # An evidence bound divides the summed KL by the size of the data: in the paper's setting, 2,048 inputs by 2M images.
 ROUTING_PENALTY_WEIGHT = 1e-3
@@ -25,9 +24,7 @@ ROUTING_PENALTY_WEIGHT = 1e-3
 class Method(nn.Module, ABC):
     """Turns a batch into a loss and detached metrics. A subclass gives `terms`, and says what its models must have."""
 
-    loss_settings: LossSettings = asdict(Objective())
-    """The settings that the method reads from `self.objective`, with its defaults. One that declares none may read any
-    field of `Objective`. Any other name is a setting of the method's own, and becomes a flag as those fields do."""
+    loss_settings = Objective()  # the defaults of the settings that it reads from `self.objective`
     projectors: tuple[str, ...] = ("capsule",)
     predictors: tuple[str, ...] = ("hypernetwork", "wigner")
     transformations: tuple[str, ...] = ("rotation",)
@@ -54,12 +51,12 @@ class Method(nn.Module, ABC):
         self.recipe = recipe
         if config.map_size and not self.terms_read_embedding:
             self.reads_embedding = False
-        self.objective = recipe.objective.including(self.loss_settings)
+        self.objective = self.default_objective().with_values(vars(recipe.objective))
         self.features: Callable[..., Features] = CapsIE.features  # the loop may compile it
 
     @classmethod
     def default_objective(cls) -> Objective:
-        return objective_of(cls.loss_settings)
+        return cls.loss_settings if isinstance(cls.loss_settings, Objective) else Objective() | cls.loss_settings
 
     @property
     def grid(self) -> tuple[int, int] | None:

@@ -17,6 +17,13 @@ from capsie_train.render.cluttered.photographs import PhotographPool
 Sample = dict[str, Tensor]  # some views of one object, by the names of Batch's fields; each has a row for each view
 
 
+def to_device(values: Tensor, device: torch.device) -> Tensor:
+    """Only a copy from pinned memory is queued without a wait for the GPU. A loader may have pinned it already."""
+    if device.type == "cuda" and values.is_cpu:
+        return values.pin_memory().to(device, non_blocking=True)
+    return values.to(device)
+
+
 class Batch(NamedTuple):
     """One rank's objects of one step."""
 
@@ -38,7 +45,7 @@ class Batch(NamedTuple):
     step: int = 0
 
     def to(self, device: torch.device) -> "Batch":
-        return Batch._make(v.to(device, non_blocking=True) if isinstance(v, Tensor) else v for v in self)
+        return Batch._make(to_device(v, device) if isinstance(v, Tensor) else v for v in self)
 
     def gather(self, local: Tensor) -> Tensor:
         """A tensor with a row for each of this rank's objects, joined with those of the other ranks."""

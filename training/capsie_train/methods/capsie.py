@@ -4,24 +4,15 @@ from torch import Tensor
 
 from capsie_hub import CapsIE, Encoding
 from capsie_train.methods import losses
-from capsie_train.methods.base import LossSettings, Terms
+from capsie_train.methods.base import Terms
 from capsie_train.methods.batches import Batch
-from capsie_train.methods.pairs import VARIANCE_SETTINGS, PairMethod, predict_second
-from capsie_train.recipe import Objective
-
-# What `activation_terms` reads, with the paper's values.
-ACTIVATION_SETTINGS: LossSettings = {
-    "invariance": 0.1,
-    "entropy": 1.0,
-    "sharpening": 1.0,
-    "final_sharpening": None,
-    "target_sharpening": None,
-    "final_target_sharpening": None,
-}
+from capsie_train.methods.pairs import PairMethod, predict_second
+from capsie_train.objectives import ActivationObjective, CapsIEObjective, ramp
 
 
 class CapsIEMethod(PairMethod):
-    loss_settings = {**ACTIVATION_SETTINGS, "equivariance": 5.0, "prediction_variance": 5.0, **VARIANCE_SETTINGS}
+    objective: CapsIEObjective
+    loss_settings = CapsIEObjective()
     transformations = ("rotation", "hue")
     terms_read_embedding = False
 
@@ -40,9 +31,9 @@ class CapsIEMethod(PairMethod):
         }
 
 
-def activation_terms(activations: Tensor, weights: Objective, progress: float) -> Terms:
+def activation_terms(activations: Tensor, weights: ActivationObjective, progress: float) -> Terms:
     """Equation 6 over every ordered pair of views, from activations of shape (objects, views, C)."""
-    log_probabilities = losses.log_sharpened(activations, weights.at(progress).sharpening)
+    log_probabilities = losses.log_sharpened(activations, ramp(weights.sharpening, weights.final_sharpening, progress))
     targets = probabilities = log_probabilities.exp()
     if (start := weights.target_sharpening) is not None:
         temperature = start + ((weights.final_target_sharpening or start) - start) * progress

@@ -15,19 +15,22 @@ from capsie_hub.rotations import relative
 from capsie_train.methods import losses
 from capsie_train.methods.base import Method, Terms
 from capsie_train.methods.batches import Batch
-from capsie_train.methods.capsie import ACTIVATION_SETTINGS, activation_terms
+from capsie_train.methods.capsie import activation_terms
 from capsie_train.methods.memory import Memory
+from capsie_train.objectives import AllPairsObjective, ContrastiveObjective, ramp
 from capsie_train.recipe import Recipe
 
-RIVAL_STEPS = 7  # 1,372 rotations, 26 degrees apart
+NEGATIVE_STEPS = 7  # 1,372 rotations, 26 degrees apart
 
 
 class AllPairsMethod(Method):
     """The terms that make poses predictable, over every pair of an object's views."""
 
+    objective: AllPairsObjective
+
     def __init__(self, models: Sequence[CapsIE], recipe: Recipe, classes: int) -> None:
         super().__init__(models, recipe, classes)
-        self.rivals = nn.Buffer(WignerPredictor().matrices(even_rotations(RIVAL_STEPS)), persistent=False)
+        self.negatives = nn.Buffer(WignerPredictor().matrices(even_rotations(NEGATIVE_STEPS)), persistent=False)
 
     def scenes(self, batch: Batch) -> Tensor:
         """For each object of the global batch, a number for the scene that it is seen in."""
@@ -58,38 +61,22 @@ class AllPairsMethod(Method):
             true = model.predictor.matrices(
                 relative(rotations[:, source], rotations[:, target], "camera").flatten(0, 1)
             )
-            # Against even rivals alone, guessing that the turn is small earns most of the reward.
-            rivals = torch.cat([self.rivals, true])
-            value = losses.rotation_contrast(first, second, true, rivals, weights.rotation_temperature)
+            # Against evenly spread negatives alone, guessing that the turn is small earns most of the reward.
+            negatives = torch.cat([self.negatives, true])
+            value = losses.rotation_contrast(first, second, true, negatives, weights.rotation_temperature)
             terms["rotation"] = (weights.rotation, value)
         return terms
 
 
 class ContrastiveCapsIE(AllPairsMethod):
-    loss_settings = {
-        **ACTIVATION_SETTINGS,
-        "invariance": 0.3,
-        "sharpening": 0.1,
-        "target_sharpening": 0.025,
-        "identity": 0.5,
-        "temperature": 0.1,
-        "spread": 0.0,
-        "final_spread": None,
-        "balance": 0.0,
-        "embedding_identity": 0.0,
-        "embedding_temperature": 0.05,
-        "embedding_memory": 0,
-        "equivariance": 2.0,
-        "other_objects": 1.0,
-        "variance": 0.0,
-        "covariance": 0.05,
-        "rotation": 0.0,
-        "rotation_temperature": 0.05,
-    }
+    objective: ContrastiveObjective
+    loss_settings = ContrastiveObjective(
+        invariance=0.3, sharpening=0.1, target_sharpening=0.025, variance=0.0, covariance=0.05
+    )
 
     def __init__(self, models: Sequence[CapsIE], recipe: Recipe, classes: int) -> None:
         super().__init__(models, recipe, classes)
-        remembered = recipe.objective.embedding_memory * recipe.objects_per_step
+        remembered = self.objective.embedding_memory * recipe.objects_per_step
         self.memory = Memory(remembered, recipe.views_per_object, models[0].embedding_size) if remembered else None
 
     def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
@@ -105,13 +92,15 @@ class ContrastiveCapsIE(AllPairsMethod):
 
     def _identity_terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
         """Uniform activations are a stable point of the paper's two terms. These drive them away from it."""
-        weights = self.objective.at(batch.progress)
+        weights = self.objective
         deviations = losses.deviations(outputs.activations)
         scenes = self.scenes(batch).to(deviations.dtype)
-        sharpened = losses.log_sharpened(outputs.activations, weights.sharpening).exp()
+        sharpening = ramp(weights.sharpening, weights.final_sharpening, batch.progress)
+        sharpened = losses.log_sharpened(outputs.activations, sharpening).exp()
+        spread = ramp(weights.spread, weights.final_spread, batch.progress)
         terms = {
             "identity": (weights.identity, losses.identity_contrast(deviations, scenes, weights.temperature)),
-            "spread": (weights.spread, losses.spread_error(outputs.activations)),
+            "spread": (spread, losses.spread_error(outputs.activations)),
             "balance": (weights.balance, losses.scene_entropy_deficit(sharpened, scenes)),
         }
         if model is self.models[0]:  # all the models have the same embedding, so this term counts for each of them

@@ -17,21 +17,17 @@ from capsie_train.methods.augment_pictures import Warp, recoloured
 from capsie_train.methods.base import Terms, total_loss
 from capsie_train.methods.batches import Batch
 from capsie_train.methods.geometric import GeometricMethod
+from capsie_train.objectives import DistillationObjective
 from capsie_train.recipe import Recipe
 
 BACKGROUND_WEIGHT = 0.1  # of a descriptor off the object, which still teaches the encoder about photographs
 
 
 class Distillation(GeometricMethod):
-    loss_settings = {
-        **GeometricMethod.loss_settings,
-        "equivariance": 1.0,
-        "rotation": 1.0,
-        "identity": 0.3,
-        "teacher_geometry": 0.5,
-        "teacher_descriptors": 4.0,
-        "teacher_embedding": 2.0,
-    }
+    objective: DistillationObjective
+    loss_settings = DistillationObjective(
+        equivariance=1.0, temperature=0.07, other_objects=0.02, rotation=1.0, identity=0.3
+    )
     takes_extra_capsules = True
     takes_teacher = True
 
@@ -92,13 +88,13 @@ class Distillation(GeometricMethod):
         weights = self.objective
         parts = Parts._make(values.unflatten(0, cells.shape[:2]) for values in parts)
         errors = {
-            f"teacher_{name}": (weights.teacher_geometry * weight, error)  # type: ignore[attr-defined]
+            f"teacher_{name}": (weights.teacher_geometry * weight, error)
             for name, (weight, error) in self.geometry_errors(parts, cells).items()
         }
         shares = nn.functional.normalize((cells[..., MASK] + BACKGROUND_WEIGHT).flatten(1), p=1)
         cosines = torch.cosine_similarity(parts.descriptors, cells[..., -DESCRIPTOR_SIZE:], dim=3).flatten(1)
-        errors["teacher_descriptors"] = (weights.teacher_descriptors, 1 - (shares * cosines).sum(1))  # type: ignore[attr-defined]
+        errors["teacher_descriptors"] = (weights.teacher_descriptors, 1 - (shares * cosines).sum(1))
         mapped = self.to_teacher(embedding).view_as(batch.teacher_embedding)
         cosines = torch.cosine_similarity(mapped, batch.teacher_embedding, dim=2)
-        errors["teacher_embedding"] = (weights.teacher_embedding, 1 - cosines.mean(1))  # type: ignore[attr-defined]
+        errors["teacher_embedding"] = (weights.teacher_embedding, 1 - cosines.mean(1))
         return {name: (weight, batch.gather(error).mean()) for name, (weight, error) in errors.items()}

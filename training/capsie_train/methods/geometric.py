@@ -11,29 +11,21 @@ from capsie_hub.layers.geometric import Parts
 from capsie_hub.layers.precision import no_autocast
 from capsie_train.data.views.view_set import CLUTTERED_SCENES, GEOMETRY_CHANNELS, MASK, NORMAL, POINT, POSITION
 from capsie_train.methods import losses, part_losses
+from capsie_train.methods.augment_features import augment_features
 from capsie_train.methods.base import Terms
 from capsie_train.methods.batches import Batch
 from capsie_train.methods.capsie_contrastive import AllPairsMethod
-from capsie_train.methods.disguise import disguised
 from capsie_train.methods.pair_losses import pair_errors
+from capsie_train.objectives import GeometricObjective
 
 PAIR_WEIGHT = 2.0  # the stage's own weights learn from nothing else, so this only sets its pull on the parts
 
 
 class GeometricMethod(AllPairsMethod):
-    loss_settings = {
-        "equivariance": 2.5,
-        "temperature": 0.07,
-        "other_objects": 0.02,
-        "rotation": 2.5,
-        "rotation_temperature": 0.05,
-        "identity": 0.1,
-        "mask": 3.0,
-        "position": 8.0,
-        "normal": 2.0,
-        "correspondence": 2.0,
-        "correspondence_temperature": 0.07,
-    }
+    objective: GeometricObjective
+    loss_settings = GeometricObjective(
+        equivariance=2.5, temperature=0.07, other_objects=0.02, rotation=2.5, identity=0.1
+    )
     projectors = ("geometric",)
     predictors = ("wigner",)
     takes_extra_capsules = False
@@ -49,7 +41,7 @@ class GeometricMethod(AllPairsMethod):
         if batch.geometry is not None:
             masks = batch.geometry[..., MASK].unflatten(2, self.grid)
             with no_autocast(model.device):
-                maps = disguised(maps, masks, model.projector.input_norm.running_mean)
+                maps = augment_features(maps, masks, model.projector.input_norm.running_mean)
         parts = model.projector.parts(maps)
         activations, poses = model.projector.route(parts)
         with no_autocast(model.device):

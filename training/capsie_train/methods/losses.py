@@ -108,14 +108,14 @@ def scene_entropy_deficit(probabilities: Tensor, scenes: Tensor) -> Tensor:
     return math.log(means.shape[1]) + (means * means.clamp_min(SMALLEST_PROBABILITY).log()).sum(1).mean()
 
 
-def rotation_contrast(first: Tensor, second: Tensor, true: Tensor, rivals: Tensor, temperature: float) -> Tensor:
+def rotation_contrast(first: Tensor, second: Tensor, true: Tensor, negatives: Tensor, temperature: float) -> Tensor:
     """InfoNCE over rotations: of all the ways to turn the `first` poses, the true one must best match the `second`.
 
-    Poses are (N, C, 16), and `true` (N, 16, 16) and `rivals` (R, 16, 16) are Wigner matrices.
+    Poses are (N, C, 16), and `true` (N, 16, 16) and `negatives` (R, 16, 16) are Wigner matrices.
     """
     correlations = WignerPredictor.correlation(first, second) / temperature
     right = (correlations * true.flatten(1)).sum(1)
-    return (torch.logaddexp((correlations @ rivals.flatten(1).T).logsumexp(1), right) - right).mean()
+    return (torch.logaddexp((correlations @ negatives.flatten(1).T).logsumexp(1), right) - right).mean()
 
 
 def ordered_pairs(views: int, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -8,11 +8,9 @@ from capsie_hub.config import Frame
 from capsie_hub.rotations import relative
 from capsie_train.data.views.view_set import FLOOR_HUE, LIGHT_HUE
 from capsie_train.methods import losses
-from capsie_train.methods.base import LossSettings, Method, Terms
+from capsie_train.methods.base import Method, Terms
 from capsie_train.methods.batches import Batch
-from capsie_train.recipe import Objective
-
-VARIANCE_SETTINGS: LossSettings = {"variance": 10.0, "covariance": 1.0}  # what `variance_terms` reads
+from capsie_train.objectives import PredictionObjective, VarianceObjective
 
 
 class PairMethod(Method):
@@ -51,7 +49,7 @@ def predict_second(model: CapsIE, first: Tensor, batch: Batch) -> Tensor:
     return model.predictor(first, rotations)
 
 
-def variance_terms(weights: Objective, *parts: Tensor) -> Terms:
+def variance_terms(weights: VarianceObjective, *parts: Tensor) -> Terms:
     """Variance, as the views' mean, and covariance, as their sum, of (objects, 2, ...) outputs concatenated."""
     first, second = torch.cat([part.flatten(2) for part in parts], dim=2).unbind(1)
     return {
@@ -60,7 +58,7 @@ def variance_terms(weights: Objective, *parts: Tensor) -> Terms:
     }
 
 
-def prediction_terms(model: CapsIE, poses: Tensor, batch: Batch, weights: Objective) -> Terms:
+def prediction_terms(model: CapsIE, poses: Tensor, batch: Batch, weights: PredictionObjective) -> Terms:
     first, second = poses.unbind(1)
     predicted = predict_second(model, first, batch)
     return {

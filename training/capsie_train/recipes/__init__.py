@@ -1,9 +1,13 @@
 """The named recipes."""
 
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from typing import Any
 
+from capsie_hub import CapsIEError
 from capsie_hub.config import PAPER_MODEL, ModelConfig
 from capsie_hub.plugins import Registry
+from capsie_train.methods import METHODS
 from capsie_train.methods.capsie_contrastive import ContrastiveCapsIE
 from capsie_train.methods.distillation import Distillation
 from capsie_train.methods.geometric import GeometricMethod
@@ -11,10 +15,13 @@ from capsie_train.recipe import Recipe
 from capsie_train.recipes.baselines import BASELINES, PAPER
 from capsie_train.recipes.frozen import ON_FROZEN_DINO
 
+# A first stage must see no classes or rotations that the second leaves out.
+SHARED_BY_STAGES = ("classes", "scene", "rotation_range", "precision")
+
 FAST = Recipe(
     method="capsie-contrastive",
     model=ModelConfig(capsules=16, standardize_poses=True),
-    objective=ContrastiveCapsIE.default_objective(),
+    objective=ContrastiveCapsIE.loss_settings,
     encoder_weights="a1_in1k",
     objects_per_step=32,
     views_per_object=8,
@@ -25,7 +32,7 @@ FAST = Recipe(
 )
 
 ZOO_OBJECTIVE = replace(
-    FAST.objective,
+    ContrastiveCapsIE.loss_settings,
     invariance=0.0,
     entropy=0.0,
     identity=1.5,
@@ -47,7 +54,7 @@ ZOO = replace(
     mirror=True,
     objects_per_step=24,
     views_per_object=8,
-    steps=30_000,
+    steps=2800,
     warmup=1 / 28,
     encoder_rate=2.0,
     schedule="plateau",
@@ -68,7 +75,7 @@ ZOO_LONG = replace(
     routing_noise=0.3,
     objects_per_step=32,
     views_per_object=6,
-    steps=30_000,
+    steps=2800,
     warmup=60 / 2800,
     encoder_rate=1.5,
     seed=1,
@@ -83,9 +90,11 @@ DINO = Recipe(
         projector="geometric",
         projector_width=192,
         neck_layers=2,
+        full_positions=False,  # as capsie-dino.v1 was trained
+        routed_activations=False,
         capsules=128,
     ),
-    objective=GeometricMethod.default_objective(),
+    objective=GeometricMethod.loss_settings,
     encoder_weights="lvd142m",
     frozen=("all",),
     int8_encoder=True,
@@ -113,7 +122,7 @@ DINO_224 = replace(
         routed_activations=True,
         pair_layers=3,
     ),
-    objective=replace(DINO.objective, identity=0.3),
+    objective=replace(GeometricMethod.loss_settings, identity=0.3),
     grows_from="capsie-dino.v1",
     int8_encoder=False,
     scene="handheld",
@@ -133,12 +142,11 @@ DISTIL = Recipe(
         projector="geometric",
         projector_width=256,
         neck_layers=4,
-        routed_activations=True,
         pair_layers=3,
         ranks_rotations=True,
         capsules=16,
     ),
-    objective=Distillation.default_objective(),
+    objective=Distillation.loss_settings,
     extra_capsules=(32, 64),
     encoder_weights="a1_in1k",
     teacher="capsie-dino-224.v1",
@@ -201,7 +209,16 @@ def named_recipe(name: str) -> Recipe:
     return RECIPES[name]
 
 
+def stored_recipe(settings: Mapping[str, Any]) -> Recipe:
+    """From `Recipe.to_dict` of any release. Earlier ones stored the loss settings of all methods."""
+    if unknown := sorted(settings.keys() - {field.name for field in fields(Recipe)}):
+        raise CapsIEError(f"Unknown recipe settings {unknown}. If a newer release wrote them, upgrade capsie.")
+    values: dict[str, Any] = {name: tuple(one) if isinstance(one, list) else one for name, one in settings.items()}
+    values["model"] = ModelConfig.from_dict(settings["model"])
+    losses = {"identity": 0.0} | settings["objective"]  # the first runs predate that term
+    values["objective"] = METHODS[settings["method"]].default_objective().with_values(losses)
+    return Recipe(**values)
+
+
 def first_stage(recipe: Recipe) -> Recipe:
-    """The recipe that this one follows. It must see no classes or rotations that the second stage leaves out."""
-    shared = {name: getattr(recipe, name) for name in ("classes", "scene", "rotation_range", "precision")}
-    return replace(named_recipe(recipe.follows or ""), **shared)
+    return replace(named_recipe(recipe.follows or ""), **{name: getattr(recipe, name) for name in SHARED_BY_STAGES})

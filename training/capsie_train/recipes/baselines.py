@@ -39,8 +39,7 @@ def _tiny(recipe: Recipe, steps: int, **model: Any) -> Recipe:
 PAPER = _recipe("capsie")
 _WIDE_MLP: dict[str, Any] = {"projector": "mlp", "projector_width": 2048, "predictor": "none"}
 _VICREG = _recipe("vicreg", **_WIDE_MLP)
-_AUGSELF = _recipe("simclr-augself", **_WIDE_MLP)
-_SIMCLR = replace(_AUGSELF, method="simclr")  # saved runs hold AugSelf's equivariance weight, which SimCLR ignores
+_SIMCLR = _recipe("simclr", **_WIDE_MLP)
 _SIE = _recipe("sie", projector="split")
 
 BASELINES: dict[str, Recipe] = {
@@ -48,7 +47,7 @@ BASELINES: dict[str, Recipe] = {
     "vicreg-same-rotation": replace(_VICREG, same_rotation=True),
     "simclr": _SIMCLR,
     "simclr-same-rotation": replace(_SIMCLR, same_rotation=True),
-    "simclr-augself": _AUGSELF,
+    "simclr-augself": _recipe("simclr-augself", **_WIDE_MLP),
     "equimod": _recipe("equimod", projector="dual", predictor="mlp"),
     "equimod-hypernetwork": _recipe("equimod", projector="dual"),
     "only-equivariance": _recipe("only-equivariance", projector="mlp"),

@@ -13,7 +13,6 @@ DINO_PAPER = Recipe(
         encoder="vit_small_patch14_dinov2",
         blocks=(8, 12),
         image_size=112,
-        full_positions=True,
         map_size=2,
         capsules=16,
         primary_kernel=1,

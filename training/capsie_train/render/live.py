@@ -5,12 +5,11 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 import numpy as np
 
 from capsie_hub.errors import CapsIEError
-from capsie_train.data.views.fingerprints import identifying_fields
 from capsie_train.data.views.view_set import (
     CLUTTERED_SCENES,
     EULER_ANGLES,
@@ -45,7 +44,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """With a mesh and its name, these decide every fixed view."""
+    """With a mesh and its name, these decide every fixed view. Stored fingerprints hash their `repr`."""
 
     size: int
     scene: Scene
@@ -64,13 +63,6 @@ class Settings:
             raise CapsIEError(f"seed is {self.seed}. Choose 0 or more.")
         if self.translation and self.scene in ("random", *CLUTTERED_SCENES):
             raise CapsIEError("Only the 3diebench scene has a translation. Choose that scene, or leave it out.")
-
-    def identity(self) -> dict[str, Any]:
-        return identifying_fields(self, always=("translation",))
-
-    def __repr__(self) -> str:
-        """The fingerprint of `MeshViews` hashes this text."""
-        return f"Settings({', '.join(f'{name}={value!r}' for name, value in self.identity().items())})"
 
 
 @dataclass(frozen=True)
@@ -152,7 +144,6 @@ class MeshViews(ViewSet):
             self.clutter = Clutter(self.entries, PhotographPool(backgrounds, split), STYLES[settings.scene])
         pools = [] if self.clutter is None else [self.clutter.photographs]
         self.fingerprint = _hashed(*content, *narrowed, *(pool.fingerprint for pool in pools))
-        self.sampled_fingerprint = _hashed(*content, *narrowed, *(pool.sampled_fingerprint for pool in pools))
 
     def read(self, index: int, views: Sequence[int] | None = None) -> Views:
         available = range(self.settings.views)

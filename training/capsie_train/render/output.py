@@ -170,4 +170,4 @@ def write_splits(out: Path, objects: Objects) -> dict[str, int]:
 
 def _described(settings: Settings, up: Up) -> dict[str, Any]:
     axes = {"translation_axes": "object"} if settings.translation else {}  # without it, a record means the world's
-    return {**settings.identity(), **axes, "up": up, "look_version": LOOK_VERSION}
+    return {**asdict(settings), **axes, "up": up, "look_version": LOOK_VERSION}

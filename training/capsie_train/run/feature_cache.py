@@ -8,13 +8,17 @@ to int8 whether they are stored or not, so what the cache holds never changes wh
 import logging
 import shutil
 import zlib
+from collections import defaultdict, deque
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from safetensors.torch import load, save
+from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from capsie_hub import CapsIE, CapsIEError
@@ -25,11 +29,13 @@ from capsie_train.data.views.fingerprints import fingerprint_of
 from capsie_train.data.views.view_set import GEOMETRY_CHANNELS
 from capsie_train.evaluation.cache import weights_key
 from capsie_train.methods import Method
-from capsie_train.methods.batches import Batch, Sample, Slot, StepBatches
+from capsie_train.methods.batches import Batch, Sample, Slot, StepBatches, to_device
 from capsie_train.run.int8 import runs_int8, with_int8_encoder
 
 CACHE_VERSION = 2  # part of the key, so other versions' files are never read
-IMAGES_AT_ONCE = 64
+CPU_BATCH = 64
+GPU_BATCH = 256
+VIEWS_AHEAD = 512  # a GPU encodes at once all that is new in the steps that hold this many views
 CHECKSUM_BYTES = 4
 HELD_BYTES = 500e6  # of stored views' files, which a reader also keeps in memory, since a step takes few of their rows
 
@@ -39,7 +45,7 @@ logger = logging.getLogger(__name__)
 class Fetched(NamedTuple):
     sample: Sample  # with features if it was cached, and otherwise with images
     path: Path | None  # where it belongs, if it is new and is to be kept
-    rows: torch.Tensor | None = None  # the views that the step uses, unless it uses all
+    rows: Tensor | None = None  # the views that the step uses, unless it uses all
 
 
 class CacheReader:
@@ -67,7 +73,7 @@ class CacheReader:
             mirror = batches.is_mirrored(slot)
         path = self.path(slot, mirror=mirror)
         if cached := self._read_and_hold(path) if slot.render is None else _read(path):
-            return Fetched(cached, None, rows)
+            return Fetched(_rows(cached, rows), None)
         if slot.render is None:
             return Fetched(batches.as_sample(batches.views.read(slot.index), mirror=mirror), path, rows)
         return Fetched(batches.sample(slot), path, rows)
@@ -95,6 +101,7 @@ class CachedBatches:
         self.steps = batches.steps
         self.in_int8 = method.recipe.int8_encoder and runs_int8(self.model.device)
         self.can_write = True
+        self._storing: Future[None] | None = None
         files, self.bytes = self._within(gigabytes * 1e9)
         self.reader = CacheReader(batches, cache_folder() / "training-features" / self._key(), files)
 
@@ -112,52 +119,94 @@ class CachedBatches:
         needed = self.bytes - sum(file.stat().st_size for file in folder.glob("*/[0-9]*"))
         if needed > (free := shutil.disk_usage(folder).free):
             raise CapsIEError(
-                f"The encoder's features need {needed / 1e9:.1f} GB in {folder.parent}, which has {free / 1e9:.1f} GB "
+                f"The cached features need {needed / 1e9:.1f} GB in {folder.parent}, which has {free / 1e9:.1f} GB "
                 "free. Point CAPSIE_CACHE at a larger disk, or lower --cache-gigabytes."
             )
 
     def load(self, first_step: int, *, workers: int, device: torch.device) -> Iterator[Batch]:
+        """A thread copies new features to the host and stores them, so that no step waits for a GPU or a disk."""
         steps = range(first_step, self.steps)
-        for step, fetched in zip(steps, read_ahead(self.reader, steps, workers=workers), strict=True):
-            samples = [self.with_features(one) for one in fetched]
-            for slot in self.batches.leaving(step):
-                if slot.render is not None:
-                    self.reader.path(slot).unlink(missing_ok=True)
-            batch = self.batches.join(samples, step).to(device)
-            if batch.maps is not None:
-                scales = torch.stack([sample["scales"] for sample in samples]).to(device)
-                batch = batch._replace(maps=batch.maps.float().mul_(scales))
-            yield batch
+        reads = read_ahead(self.reader, steps, workers=workers, pin=device.type == "cuda")
+        views = len(self.batches.slots) * self.batches.recipe.views_per_object
+        depth = 1 if device.type == "cpu" else max(1, VIEWS_AHEAD // views)
+        ahead: deque[list[Fetched]] = deque()
+        with ThreadPoolExecutor(1) as writer:
+            for step in steps:
+                ahead.extend(islice(reads, depth - len(ahead)))
+                if any(self.encoded not in one.sample for one in ahead[0]):
+                    self._add_features([one for fetched in ahead for one in fetched], writer)
+                for slot in self.batches.leaving(step):
+                    if slot.render is not None:
+                        writer.submit(self.reader.path(slot).unlink, missing_ok=True)
+                samples = [
+                    _rows({name: to_device(values, device) for name, values in one.sample.items()}, one.rows)
+                    for one in ahead.popleft()
+                ]
+                batch = self.batches.join(samples, step).to(device)
+                if batch.maps is not None:
+                    scales = torch.stack([sample["scales"] for sample in samples])
+                    batch = batch._replace(maps=batch.maps.float().mul_(scales))
+                yield batch
 
-    def with_features(self, fetched: Fetched) -> Sample:
-        sample, path, rows = fetched
-        if path is not None and (cached := _read(path)):  # made while this one waited its turn
-            return self.with_features(Fetched(cached, None, rows))
-        if self.encoded not in sample:
-            sample = sample | self._encode(sample["images"])
-        if path is not None and self.can_write:
-            try:
-                _write(path, sample)
-            except OSError as error:
-                self.can_write = False
-                logger.warning("%s The run goes on more slowly, computing the features that are not stored.", error)
-        return sample if rows is None else {name: values.index_select(0, rows) for name, values in sample.items()}
+    def _add_features(self, fetched: list[Fetched], writer: ThreadPoolExecutor) -> None:
+        """Completes in place each sample that has only its images. Those of one file are encoded once."""
+        if self._storing is not None:
+            self._storing.result()  # its files may have been made while these samples waited their turn
+        missing: dict[Path | int, list[Fetched]] = defaultdict(list)
+        for number, one in enumerate(fetched):
+            if self.encoded not in one.sample:
+                one.sample.update((one.path and _read(one.path)) or {})
+            if self.encoded not in one.sample:
+                missing[one.path or number].append(one)
+        if not missing:
+            return
+        new = [first for first, *_ in missing.values()]
+        images = [self._take_images(one.sample) for one in new]
+        counts = [len(some) for some in images]
+        features = self._encode_all(images)
+        self._storing = writer.submit(self._store, [(one.path, dict(one.sample)) for one in new], features, counts)
+        for alike, own in zip(missing.values(), _split(features, counts), strict=True):
+            for one in alike:
+                one.sample.update(alike[0].sample | own)
 
-    @torch.no_grad()
-    def _encode(self, images: torch.Tensor) -> Sample:
+    def _encode_all(self, images: list[Tensor]) -> Sample:
+        device = self.model.device
+        if device.type == "cpu":  # an object at a time, so that its features never depend on what else is new
+            batches = [batch for some in images for batch in some.split(CPU_BATCH)]
+        else:
+            batches = list(torch.cat([to_device(some, device) for some in images]).split(GPU_BATCH))
+        with torch.no_grad(), autocast(device, compute_dtype(device, self.method.recipe.precision)):
+            parts = [self._encode(batch) for batch in batches]
+        place = device if device.type == "cuda" else "cpu"  # MPS is not safe to read from another thread
+        return {name: torch.cat([part[name] for part in parts]).to(place) for name in parts[0]}
+
+    def _store(self, samples: list[tuple[Path | None, Sample]], features: Sample, counts: list[int]) -> None:
+        if not (self.can_write and any(path for path, _ in samples)):
+            return
+        on_host = _split({name: values.cpu() for name, values in features.items()}, counts)
+        try:
+            for (path, sample), own in zip(samples, on_host, strict=True):
+                if path is not None:
+                    _write(path, sample | own)
+        except OSError as error:
+            self.can_write = False
+            logger.warning("%s The run goes on more slowly, computing the features that are not stored.", error)
+
+    def _take_images(self, sample: Sample) -> Tensor:
+        """The images to encode. The sample keeps only those that training needs."""
+        images = sample["images"]
+        sample["images"] = images[:, :0, :0]
+        return images
+
+    def _encode(self, images: Tensor) -> Sample:
         model = self.encoding_model
-        with autocast(model.device, compute_dtype(model.device, self.method.recipe.precision)):
-            parts = [
-                self.method.features(model, model.normalize(part), embed=self.method.reads_embedding)
-                for part in images.split(IMAGES_AT_ONCE)
-            ]
-        maps = torch.cat([part.maps for part in parts]).float().permute(0, 2, 3, 1)
+        features = self.method.features(model, model.normalize(images), embed=self.method.reads_embedding)
+        maps = features.maps.float().permute(0, 2, 3, 1)
         scales = maps.abs().amax((1, 2), keepdim=True).clamp_min(1e-12) / 127  # for each view and channel
         return {
-            "images": images[:, :0, :0],
-            "maps": (maps / scales).round().to("cpu", torch.int8),
-            "scales": scales.cpu(),
-            "embedding": torch.cat([part.embedding for part in parts]).float().cpu(),
+            "maps": (maps / scales).round().to(torch.int8),
+            "scales": scales,
+            "embedding": features.embedding.float(),
         }
 
     def _view_bytes(self) -> int:
@@ -193,6 +242,18 @@ class CachedBatches:
             [seed, recipe.views_per_object, recipe.same_rotation, recipe.mirror, recipe.pool is None],
             [str(compute_dtype(self.model.device, recipe.precision)), self.in_int8],
         )
+
+
+def _rows(sample: Sample, rows: Tensor | None) -> Sample:
+    if rows is None:
+        return sample
+    rows = to_device(rows, sample["rotations"].device)
+    return {name: values.index_select(0, rows) for name, values in sample.items()}
+
+
+def _split(features: Sample, counts: list[int]) -> list[Sample]:
+    columns = [values.split(counts) for values in features.values()]
+    return [dict(zip(features, rows, strict=True)) for rows in zip(*columns, strict=True)]
 
 
 def _write(path: Path, sample: Sample) -> None:

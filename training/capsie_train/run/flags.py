@@ -12,8 +12,8 @@ from capsie_hub import ModelConfig
 from capsie_hub.cli import setting_of
 from capsie_hub.layers.encoders.backbones import create_encoder
 from capsie_train.data.views.view_set import CLUTTERED_SCENES, ViewSet
-from capsie_train.methods import METHODS, Method
-from capsie_train.recipe import Recipe, objective_of
+from capsie_train.methods import METHODS
+from capsie_train.recipe import Recipe
 from capsie_train.run.int8 import runs_int8
 from capsie_train.run.options import RunOptions
 
@@ -54,20 +54,20 @@ def typed_settings(arguments: Sequence[str]) -> frozenset[str]:
     return frozenset(setting_of(argument) for argument in arguments if argument.startswith("--"))
 
 
-def offering_settings_of(method: str | None, recipe: Recipe) -> Recipe:
-    """The recipe, whose objective also has the own settings of this method, or else of its own, to give flags for."""
-    return replace(recipe, objective=recipe.objective.including(METHODS[method or recipe.method].loss_settings))
+def with_method(recipe: Recipe, method: str | None = None) -> Recipe:
+    """With exactly the loss settings of this method, or else of its own. Another method brings its own weights."""
+    method = method or recipe.method
+    kept = vars(recipe.objective) if method == recipe.method else {}
+    return replace(recipe, method=method, objective=METHODS[method].default_objective().with_values(kept))
 
 
-def meant_recipe(literal: Recipe, named: Recipe, typed: Collection[str]) -> Recipe:
-    """`literal` is the `named` recipe with each flag's value put in. Two flags also displace other settings."""
-    recipe = literal
-    if "epochs" in typed and "steps" not in typed:
-        recipe = replace(recipe, steps=None)
-    if recipe.method != named.method and recipe.method in METHODS:
-        given = {name: value for name, value in asdict(recipe.objective).items() if f"objective.{name}" in typed}
-        recipe = replace(recipe, objective=objective_of(asdict(METHODS[recipe.method].default_objective()) | given))
-    return recipe
+def apply_overrides(recipe: Recipe, typed: Collection[str]) -> Recipe:
+    """A number of epochs that was typed takes the place of the recipe's steps."""
+    return replace(recipe, steps=None) if "epochs" in typed and "steps" not in typed else recipe
+
+
+def replaced_by_init() -> list[str]:
+    return [*(f"model.{name}" for name in asdict(ModelConfig())), "encoder_weights", "follows", "grows_from"]
 
 
 def review_flags(recipe: Recipe, options: RunOptions, views: ViewSet, device: torch.device) -> None:
@@ -107,6 +107,8 @@ def unused_in_model(recipe: Recipe) -> Unused:
         is_read_map = name == "blocks" and config.map_size and config.projector != "none"
         if config.projector not in projectors and not is_read_map:
             yield f"model.{name}", f"the projector {config.projector!r} has no such setting"
+    if replace(config, full_positions=True).encoder_size is not None:
+        yield "model.full_positions", f"{config.encoder} is no plain vision transformer"
     if config.predictor != "hypernetwork":
         yield "hypernetwork_scale", "the model has no hypernetwork"
     if config.projector == "none":
@@ -117,7 +119,7 @@ def unused_in_model(recipe: Recipe) -> Unused:
 
 def _replaced_by_start(recipe: Recipe, options: RunOptions) -> Unused:
     if options.init:
-        names = [*(f"model.{name}" for name in asdict(ModelConfig())), "encoder_weights", "follows", "grows_from"]
+        names = replaced_by_init()
         for name in names if recipe.extra_capsules else [*names, "routing_noise", "hypernetwork_scale"]:
             yield name, "--init gives the model and its weights"
     elif recipe.follows:
@@ -169,21 +171,16 @@ def _unused_in_data(recipe: Recipe, drawn: Sequence[bool]) -> Unused:
 
 
 def _unused_in_objective(recipe: Recipe, *, has_meshes: bool) -> Unused:
-    read = METHODS[recipe.method].loss_settings
-    if read is Method.loss_settings:  # a method that declares none may read any, in its own way
-        return
     values = asdict(recipe.objective)
     for name in values:
-        weights = [weight for weight in SHAPED_TERMS.get(name, ()) if weight in read]
-        if name not in read:
-            yield f"objective.{name}", f"the method {recipe.method!r} has no such setting"
-        elif name in ("rotation", "rotation_temperature") and recipe.model.predictor != "wigner":
+        weights = [weight for weight in SHAPED_TERMS.get(name, ()) if weight in values]
+        if name in ("rotation", "rotation_temperature") and recipe.model.predictor != "wigner":
             yield f"objective.{name}", "the rotation term needs the wigner predictor"
-        elif name in GEOMETRY_SETTINGS and not (has_meshes and recipe.scene in CLUTTERED_SCENES):
+        elif name in GEOMETRY_SETTINGS and not recipe.teacher and not (has_meshes and recipe.scene in CLUTTERED_SCENES):
             yield f"objective.{name}", "the terms on geometry need fresh views of meshes in the cluttered scene"
         elif name == "variance" and recipe.method == "capsie-contrastive" and recipe.model.standardize_poses:
             yield f"objective.{name}", "the model's standardize_poses already gives the poses unit variance"
         elif weights and not any(values[weight] for weight in weights):
             yield f"objective.{name}", f"the weight of {' and of '.join(weights)} is 0"
-        elif name == "final_target_sharpening" and values["target_sharpening"] is None:
+        elif name == "final_target_sharpening" and values.get("target_sharpening") is None:
             yield f"objective.{name}", "the objective's target_sharpening is None"

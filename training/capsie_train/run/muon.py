@@ -16,26 +16,31 @@ UPDATE_SIZE = 0.2  # the root mean square of an update, about Adam's, so that on
 
 
 class MuonAndAdam(torch.optim.AdamW):
+    """Like a fused optimiser, it changes nothing where `found_inf` is 1, and does not wait to read that."""
+
     def __init__(
         self, groups: Any, matrices: Sequence[nn.Parameter], rate: float, decay: float, bf16: bool = False
     ) -> None:
-        super().__init__(groups, rate, betas=(0.9, 0.98), weight_decay=decay)
+        super().__init__(groups, rate, betas=(0.9, 0.98), weight_decay=decay, fused=True)
         self.matrices = set(matrices)
         self.bf16 = bf16
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
+        skips = getattr(self, "found_inf", self.param_groups[0]["params"][0].new_zeros(()))
+        takes = 1 - skips
         for group in self.param_groups:
             for weight in group["params"]:
                 if weight in self.matrices and weight.grad is not None:
                     if not self.state[weight]:  # Adam's loader expects a step in every weight's state
                         self.state[weight] = {"step": torch.zeros(()), "momentum": torch.zeros_like(weight)}
                     average = self.state[weight]["momentum"]
-                    average.lerp_(weight.grad, 1 - MOMENTUM)
-                    ahead = weight.grad.lerp(average, MOMENTUM)
+                    gradient = torch.where(skips > 0, average, weight.grad)  # which leaves the average as it is
+                    average.lerp_(gradient, 1 - MOMENTUM)
+                    ahead = gradient.lerp(average, MOMENTUM)
                     update = orthogonalised(ahead.bfloat16() if self.bf16 else ahead)
-                    weight.mul_(1 - group["lr"] * group["weight_decay"])
-                    weight.sub_(update, alpha=group["lr"] * UPDATE_SIZE * math.sqrt(max(weight.shape)))
+                    weight.mul_(1 - takes * group["lr"] * group["weight_decay"])
+                    weight.addcmul_(update, takes, value=-group["lr"] * UPDATE_SIZE * math.sqrt(max(weight.shape)))
                     weight.grad = None  # so that Adam passes it over
         super().step()
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from tyro.conf import Suppress
 
 from capsie_train.data.views.view_set import Up
-from capsie_train.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -14,12 +13,13 @@ class Flags:
     """The command line that started a run."""
 
     typed: frozenset[str]  # the settings that it names, such as model.pose_size
-    literal: Recipe  # the named recipe with each flag's value put in, and nothing else changed
+    recipe_name: str | None = None
+    names_recipe: bool = False  # otherwise that name is a default
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
-    """Where and how a run executes. All but the data and the starting model may change when it resumes."""
+    """Where and how a run executes. All but the data may change when it resumes."""
 
     out: Path = Path("runs/pretrain")
     """The run's folder. The trained model is written to its subfolder model."""

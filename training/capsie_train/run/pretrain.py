@@ -2,22 +2,22 @@
 
 import json
 import logging
-import os
 import time
 from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from tqdm import tqdm
 
 from capsie_hub import CapsIE, CapsIEError
+from capsie_hub.layers.encoders.sie_resnet import SIE_RESNET
 from capsie_hub.store.backbones import pretrained_encoder_weights
 from capsie_hub.store.checkpoint import stored_config
 from capsie_hub.store.files import write_text
 from capsie_hub.store.registry import find_model
-from capsie_hub.store.zoo import ZOO, resolve_name
+from capsie_hub.store.zoo import resolve_name
+from capsie_train.data.loading import default_workers
 from capsie_train.data.sources import EmptySplit, open_views, subset
 from capsie_train.data.views.fingerprints import fingerprint_of
 from capsie_train.data.views.splits import MESH_READING
@@ -28,22 +28,23 @@ from capsie_train.evaluation.monitor import Monitor
 from capsie_train.methods import create_method
 from capsie_train.methods.batches import StepBatches
 from capsie_train.recipe import Recipe
-from capsie_train.recipes import first_stage
-from capsie_train.recipes.corrections import TIMM_RESNET, as_begun, with_timm_resnet
+from capsie_train.recipes import SHARED_BY_STAGES, first_stage
 from capsie_train.render.cluttered.photographs import PhotographPool
 from capsie_train.run.feature_cache import CachedBatches
-from capsie_train.run.flags import review_flags
-from capsie_train.run.folder import RECIPE_NAME, check_resumable, claim
+from capsie_train.run.flags import review_flags, with_method
+from capsie_train.run.folder import RECIPE_NAME, claim
 from capsie_train.run.growing import grow_head
 from capsie_train.run.logs import RunLog
 from capsie_train.run.loop import run_loop
-from capsie_train.run.options import RunOptions
+from capsie_train.run.options import Flags, RunOptions
 from capsie_train.run.results import finish, validate
+from capsie_train.run.resume import model_fingerprint, resumed_inputs, resumed_recipe
 from capsie_train.run.state import STATE_NAME, read_state, write_state
 from capsie_train.run.teacher import TaughtBatches
 from capsie_train.run.trainer import Trainer
 
 STOPPED_STATUS = 75  # EX_TEMPFAIL: the state is saved, and the same command goes on
+TIMM_RESNET = "resnet18"
 
 logger = logging.getLogger(__name__)
 
@@ -63,47 +64,45 @@ def pretrain(recipe: Recipe, options: RunOptions) -> None:
 
 def _run(recipe: Recipe, options: RunOptions, world: World, second_stage: Recipe | None = None) -> RunEnding:
     """The flags are those of any `second_stage`, and a useless one should not be named only after the first."""
-    if recipe.objects_per_step < world.size:
-        raise CapsIEError(f"{world.size} ranks cannot share {recipe.objects_per_step} objects a step. Use fewer.")
     with claim(options.out) if world.is_first else nullcontext():
-        if recipe.follows and not options.init and not _run_first_stage(recipe, recipe.follows, options, world):
+        is_new = world.from_first(not (options.out / STATE_NAME).exists())
+        has_first_stage = is_new and recipe.follows and not options.init
+        if has_first_stage and not _run_first_stage(recipe, options, world):
             return RunEnding(finished=False, signalled=True)
 
         with world.first_rank_first():  # the first rank downloads and fills caches for the others
-            state = read_state(options.out) if (options.out / STATE_NAME).exists() else None
-            options = replace(options, init=options.init and _tagged_init(options.init, state))
-            initial = CapsIE.from_pretrained(options.init) if options.init else None
-            if state is not None and state["step"] < state["steps"]:
-                _allow_other_precision(state["recipe"], recipe, world)
-            recipe = _settle(recipe, options, initial, state, world)
+            state = None if is_new else read_state(options.out)
+            recipe = _resolve_recipe(recipe, options, state)
+            if recipe.objects_per_step < world.size:
+                raise CapsIEError(
+                    f"{world.size} ranks cannot share {recipe.objects_per_step} objects a step. Use fewer."
+                )
             teacher = CapsIE.from_pretrained(recipe.teacher) if recipe.teacher else None
             split: Split = "train" if options.hold_out else "all"
             opened = _open_split(recipe, options, split, teacher)
             photographs = _open_photographs(recipe, options)
             views = subset(opened, range(len(opened)), recipe.fixed_views) if recipe.fixed_views else opened
-            inputs = _identify_inputs(options, views)
-            if teacher is not None:
-                taught_from = [weights_key(teacher), *(folder.fingerprint for folder in photographs)]
-                inputs["teaching_fingerprint"] = fingerprint_of(*taught_from)
-            if state is not None:
-                if state["inputs"]["data_fingerprint"] == views.sampled_fingerprint:
-                    state["inputs"]["data_fingerprint"] = views.fingerprint
-                check_resumable(options.out, state, recipe, inputs)
+            inputs = _identify_data(options, views, teacher, photographs)
+            inputs = inputs | _identify_start(options) if state is None else resumed_inputs(inputs, options, state)
             method = create_method(recipe, len(views.classes))
-            if world.is_first:
+            options = replace(options, init=inputs["init"])
+            if world.is_first and (state is None or second_stage is None):
                 review_flags(second_stage or recipe, options, opened, world.device)
             if state is None:
-                _load_starting_weights(method.models[0], recipe, initial, teacher, options.out)
+                _load_starting_weights(method.models[0], recipe, teacher, options)
             validates = world.is_first and options.evaluate_objects > 0
             scored = _open_split(recipe, options, split) if teacher and validates else views
             monitor = _create_monitor(recipe, options, scored) if validates else None
 
         batches = StepBatches(views, recipe, world.share(recipe.objects_per_step), method.grid, photographs)
-        batches.steps = _planned_steps(recipe, state, inputs)
+        if state is not None:  # a run keeps its length, even where an upgrade reads more of its meshes
+            batches.steps = state["steps"]
         trainer = Trainer(method, world, batches.steps, compiled=options.compile)
-        earlier_seconds = 0.0 if state is None else _resume(trainer, state, inputs)
+        if state is not None:
+            trainer.restore(state)
+        earlier_seconds = 0.0 if state is None else state["seconds"]
+        del state  # it holds a second copy of the weights
         source = _with_cache(batches, trainer, options, teacher)
-        del state, initial  # each holds a second copy of the weights
 
         with closing(_open_log(trainer, inputs, options)) if world.is_first else nullcontext() as log:
             signalled = _train(trainer, source, monitor, log, inputs, earlier_seconds, options)
@@ -113,71 +112,43 @@ def _run(recipe: Recipe, options: RunOptions, world: World, second_stage: Recipe
     return RunEnding(finished=trainer.step == trainer.steps, signalled=signalled)
 
 
-def _tagged_init(name: str, state: dict[str, Any] | None) -> str:
-    """A plain zoo name means its newest tag, or the one that the run began with."""
-    began_with = ZOO.get(state["inputs"]["init"]) if state else None
-    return began_with.name if began_with and began_with.plain_name == name else resolve_name(name)
+def _resolve_recipe(recipe: Recipe, options: RunOptions, state: dict[str, Any] | None) -> Recipe:
+    """The recipe that fits the run's starting weights or, if the run has begun, its stored one."""
+    recipe = with_method(recipe)
+    if options.init and state is None:
+        config = stored_config(find_model(options.init))
+        return replace(recipe, model=config, encoder_weights=None, follows=None, grows_from=None)
+    if recipe.encoder_weights and recipe.model.encoder == SIE_RESNET and not recipe.follows:
+        logger.warning("timm's weights do not fit %s, so --model.encoder is %s.", SIE_RESNET, TIMM_RESNET)
+        recipe = replace(recipe, model=replace(recipe.model, encoder=TIMM_RESNET))
+    return recipe if state is None else resumed_recipe(recipe, options, state)
 
 
-def _allow_other_precision(stored: dict[str, Any], recipe: Recipe, world: World) -> None:
-    """The weights are in fp32 either way, and a run that overflows may go on in full precision."""
-    if stored["precision"] != recipe.precision and world.is_first:
-        logger.warning("The run had --precision %s, and now has %s.", stored["precision"], recipe.precision)
-    stored["precision"] = recipe.precision
-
-
-def _settle(
-    recipe: Recipe, options: RunOptions, initial: CapsIE | None, state: dict[str, Any] | None, world: World
-) -> Recipe:
-    """The recipe that fits the run's starting weights or, if the run has begun, what the command meant then."""
-    readings = [recipe] if options.flags is None else [recipe, options.flags.literal]
-    if initial is not None:
-        readings = [
-            replace(one, model=initial.config, encoder_weights=None, follows=None, grows_from=None) for one in readings
-        ]
-    recipe = readings[0]
-    if state is not None:
-        settled = as_begun(readings, state["recipe"]) or recipe
-        changes = "; ".join(recipe.differences(settled.to_dict()))
-        note = f"The run goes on as it began, though its command can now mean another recipe: {changes}."
-    else:
-        settled = with_timm_resnet(recipe) if _starts_from_timm_resnet(recipe, options.out) else recipe
-        note = f"The starting weights do not fit {recipe.model.encoder}, so --model.encoder is {TIMM_RESNET}."
-    if settled != recipe and world.is_first:
-        logger.warning("%s", note)
-    return settled
-
-
-def _starts_from_timm_resnet(recipe: Recipe, out: Path) -> bool:
-    if recipe.follows:
-        return stored_config(find_model(out / recipe.follows / "model")).encoder == TIMM_RESNET
-    return bool(recipe.encoder_weights)
-
-
-def _run_first_stage(recipe: Recipe, name: str, options: RunOptions, world: World) -> bool:
+def _run_first_stage(recipe: Recipe, options: RunOptions, world: World) -> bool:
     """Returns whether the second stage can go ahead. A model that lies there without a run is taken as it is."""
+    name = str(recipe.follows)
     first = first_stage(recipe)
-    if recipe.model.encoder == TIMM_RESNET:
-        first = with_timm_resnet(first)
     folder = options.out / name
-    if not world.any(world.is_first and not (options.out / STATE_NAME).exists()):
-        return True
     with torch.device("meta"):  # a mistake in the second stage should not show only after the first
         create_method(recipe, classes=2)
-    is_given = world.any(world.is_first and (folder / "model").is_dir() and not (folder / STATE_NAME).exists())
-    encoder = (CapsIE.from_pretrained(folder / "model").config if is_given else first.model).encoder
-    if encoder not in (recipe.model.encoder, with_timm_resnet(recipe).model.encoder):
+    has_begun, has_model = world.from_first(((folder / STATE_NAME).exists(), (folder / "model").is_dir()))
+    if has_begun:
+        encoder = read_state(folder)["recipe"]["model"]["encoder"]
+    else:
+        encoder = (stored_config(find_model(folder / "model")) if has_model else first.model).encoder
+    if encoder != recipe.model.encoder:
         raise CapsIEError(
             f"The run follows {name}, whose encoder is {encoder}, but its own is {recipe.model.encoder}. "
-            "Use the same encoder, or pass --follows None."
+            f"Pass --model.encoder {encoder}, or --follows None."
         )
-    if is_given:
+    if has_model and not has_begun:
         return True
     own_settings = f"The first stage, {name}, has its own model, objective and length; --follows None skips it."
     if world.is_first:
         print(own_settings, flush=True)
+    flags = options.flags and Flags(frozenset(SHARED_BY_STAGES) if has_begun else options.flags.typed, name)
     try:
-        return not _run(first, replace(options, out=folder), world, recipe).signalled
+        return not _run(first, replace(options, out=folder, flags=flags), world, recipe).signalled
     except CapsIEError as error:
         raise CapsIEError(f"{error} {own_settings}") from None
 
@@ -204,38 +175,42 @@ def _open_photographs(recipe: Recipe, options: RunOptions) -> list[PhotographPoo
     return [PhotographPool(folder, "train" if options.hold_out else "all") for folder in options.photographs]
 
 
-def _identify_inputs(options: RunOptions, views: ViewSet) -> dict[str, Any]:
-    return {
+def _identify_data(
+    options: RunOptions, views: ViewSet, teacher: CapsIE | None, photographs: list[PhotographPool]
+) -> dict[str, Any]:
+    inputs = {
         "data": list(options.data),
         "data_fingerprint": views.fingerprint,
         "up": options.up,
         "hold_out": options.hold_out,
         "mesh_reading": MESH_READING,
         "objects": len(views),
-        "init": options.init,
-        "init_fingerprint": sorted(find_model(options.init).checksums.values()) if options.init else None,
+    }
+    if teacher is not None:
+        folders = [folder.fingerprint for folder in photographs]
+        inputs["teaching_fingerprint"] = fingerprint_of(weights_key(teacher), *folders)
+    return inputs
+
+
+def _identify_start(options: RunOptions) -> dict[str, Any]:
+    return {
+        "recipe_name": options.flags and options.flags.recipe_name,
+        "init": resolve_name(options.init) if options.init else None,
+        "init_fingerprint": model_fingerprint(options.init) if options.init else None,
     }
 
 
-def _planned_steps(recipe: Recipe, state: dict[str, Any] | None, inputs: dict[str, Any]) -> int:
-    """A run keeps the length that it began with, even where an upgrade reads more of its meshes."""
-    began = inputs if state is None else state["inputs"]
-    inputs["steps"] = began.get("steps") or recipe.total_steps(began["objects"])
-    return inputs["steps"]
-
-
-def _load_starting_weights(
-    model: CapsIE, recipe: Recipe, initial: CapsIE | None, teacher: CapsIE | None, out: Path
-) -> None:
+def _load_starting_weights(model: CapsIE, recipe: Recipe, teacher: CapsIE | None, options: RunOptions) -> None:
     """A new run starts from a whole model, from its first stage's encoder, or from timm's. Otherwise it is random."""
-    if initial is not None:
-        model.load_state_dict(initial.state_dict())
+    if options.init:
+        model.load_state_dict(CapsIE.from_pretrained(options.init).state_dict())
     elif recipe.follows:
-        model.encoder.load_state_dict(CapsIE.from_pretrained(out / recipe.follows / "model").encoder.state_dict())
+        first = CapsIE.from_pretrained(options.out / recipe.follows / "model")
+        model.encoder.load_state_dict(first.encoder.state_dict())
     elif recipe.encoder_weights:
         weights = pretrained_encoder_weights(model.config.encoder, recipe.encoder_weights, model.config.encoder_size)
         model.encoder.load_state_dict(weights)
-    if teacher is not None and initial is None and teacher.config.pair_layers == model.config.pair_layers > 0:
+    if teacher is not None and not options.init and teacher.config.pair_layers == model.config.pair_layers > 0:
         model.projector.pairs.load_state_dict(teacher.projector.pairs.state_dict(), strict=False)
     if recipe.grows_from:
         grow_head(model, CapsIE.from_pretrained(recipe.grows_from))
@@ -248,16 +223,10 @@ def _create_monitor(recipe: Recipe, options: RunOptions, views: ViewSet) -> Moni
     return Monitor(views, held_out, options.evaluate_objects, frozen_encoder=recipe.freezes_encoder)
 
 
-def _resume(trainer: Trainer, state: dict[str, Any], inputs: dict[str, Any]) -> float:
-    """Returns the seconds that the run has already taken."""
-    trainer.restore(state)
-    inputs["init_fingerprint"] = state["inputs"]["init_fingerprint"]  # a bundled model may since have been replaced
-    return state["seconds"]
-
-
 def _open_log(trainer: Trainer, inputs: dict[str, Any], options: RunOptions) -> RunLog:
     print(_describe(trainer, inputs["objects"]), flush=True)
-    write_text(options.out / RECIPE_NAME, json.dumps({"recipe": trainer.recipe.to_dict(), **inputs}, indent=2) + "\n")
+    record = {"recipe": trainer.recipe.to_dict(), **inputs, "steps": trainer.steps}
+    write_text(options.out / RECIPE_NAME, json.dumps(record, indent=2) + "\n")
     return RunLog(options.out, trainer.step, trainer.steps, tensorboard=options.tensorboard)
 
 
@@ -282,9 +251,11 @@ def _train(
 
     if monitor is not None and options.init and trainer.step == 0:  # on the final score's objects, so the two compare
         validate(monitor, trainer.method.models[0], log, 0, final=True)
+    device = trainer.world.device
+    workers = default_workers(device) if options.workers is None else max(0, options.workers)
     return run_loop(
         trainer,
-        batches.load(trainer.step, workers=_workers(options, trainer.world), device=trainer.world.device),
+        batches.load(trainer.step, workers=workers, device=device),
         log,
         save=save,
         save_seconds=60 * options.save_minutes,
@@ -305,15 +276,8 @@ def _with_cache(
         return batches
     if trainer.world.is_first and cached.bytes:
         cached.check_space()
-        tqdm.write(f"The encoder's features take up to {cached.bytes / 1e9:.1f} GB in {cached.reader.folder}")
+        tqdm.write(f"The cache takes up to {cached.bytes / 1e9:.1f} GB in {cached.reader.folder}")
     return cached
-
-
-def _workers(options: RunOptions, world: World) -> int:
-    if options.workers is not None or world.device.type == "cpu":
-        return max(0, options.workers or 0)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(12, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1))
 
 
 def _describe(trainer: Trainer, objects: int) -> str:

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from capsie_hub import CapsIE
 from capsie_hub.layers.geometric import DESCRIPTOR_SIZE
-from capsie_hub.layers.precision import autocast, compute_dtype
 from capsie_train.data.views.fingerprints import fingerprint_of
 from capsie_train.data.views.view_set import NORMAL
 from capsie_train.evaluation.cache import weights_key
@@ -31,20 +30,22 @@ class TaughtBatches(CachedBatches):
     def model(self) -> CapsIE:
         return self.teacher
 
-    @torch.no_grad()
-    def _encode(self, images: Tensor) -> Sample:
-        teacher = self.teacher
-        with autocast(teacher.device, compute_dtype(teacher.device, self.method.recipe.precision)):
-            features = teacher.features(teacher.normalize(images[-self.taught :]))
-            parts = teacher.projector.parts(features.maps)
-        mask = parts.foreground.sigmoid().unsqueeze(2)
-        cells = torch.cat([mask, mask * parts.positions, mask * parts.normals, parts.descriptors], dim=2)
+    def _take_images(self, sample: Sample) -> Tensor:
+        images = sample["images"]
         pictures = images.permute(0, 3, 1, 2).float()
         pictures = torch.nn.functional.interpolate(pictures, self.side, mode="bicubic", antialias=True)
+        sample["images"] = pictures.round().clamp(0, 255).to(torch.uint8).permute(0, 2, 3, 1)
+        return images[-self.taught :]
+
+    def _encode(self, images: Tensor) -> Sample:
+        teacher = self.teacher
+        features = teacher.features(teacher.normalize(images))
+        parts = teacher.projector.parts(features.maps)
+        mask = parts.foreground.sigmoid().unsqueeze(2)
+        cells = torch.cat([mask, mask * parts.positions, mask * parts.normals, parts.descriptors], dim=2)
         return {
-            "images": pictures.round().clamp(0, 255).to(torch.uint8).permute(0, 2, 3, 1),
-            "teacher_cells": cells.unflatten(1, teacher.projector.grid).to("cpu", torch.float16),
-            "teacher_embedding": features.embedding.float().cpu(),
+            "teacher_cells": cells.unflatten(1, teacher.projector.grid).half(),
+            "teacher_embedding": features.embedding.float(),
         }
 
     def _view_bytes(self) -> int:

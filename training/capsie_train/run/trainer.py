@@ -79,7 +79,7 @@ class Trainer:
         return metrics
 
     def _update_unless(self, skips: Tensor) -> None:
-        if self.optimizer.defaults.get("fused") and self.world.device.type != "mps":
+        if self.world.device.type != "mps":
             # As GradScaler does: the fused kernel reads the flag, so that nothing waits for the device.
             self.optimizer.found_inf = skips.float()  # type: ignore[attr-defined]
             self.optimizer.step()
@@ -108,7 +108,8 @@ class Trainer:
         self.step = state["step"]
         self.bad_steps.total.fill_(state.get("skipped_steps", 0))
         self.method.load_state_dict(_renamed(state["method"], STORED_MODELS, "models."))
-        self.optimizer.load_state_dict(state["optimizer"])
+        groups = [group | {"fused": True} for group in state["optimizer"]["param_groups"]]  # 0.3.0's Muon was not
+        self.optimizer.load_state_dict(state["optimizer"] | {"param_groups": groups})
         if state["scaler"]:  # empty if saved on hardware that needed no loss scaling
             self.scaler.load_state_dict(state["scaler"])
 

@@ -40,9 +40,9 @@ class BopViews(StoredViews):
         names = [f"obj_{object_id:06}" for object_id in sorted(seen)]
         catalogue = Catalogue(names, [], [-1] * len(names), held_out(names).tolist())
         super().__init__(catalogue, [len(views) for views in self._views], image_size, resize)
-        self.sampled_fingerprint = fingerprint_of("bop", content.hexdigest(), image_size)
+        sampled = fingerprint_of("bop", content.hexdigest(), image_size)
         files = dict.fromkeys(frame.path for views in self._views for frame, _, _ in views)
-        self.fingerprint = fingerprint_of(self.sampled_fingerprint, digest_of_files(files))
+        self.fingerprint = fingerprint_of(sampled, digest_of_files(files))
 
     def read(self, index: int, views: Sequence[int] | None = None) -> Views:
         images = []

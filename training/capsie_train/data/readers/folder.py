@@ -41,16 +41,14 @@ class FolderViews(StoredViews):
             for view in range(counts[name]):
                 content.update(read_file(root / name / f"image_{view}.jpg"))
                 content.update(read_file(root / name / f"latent_{view}.npy"))
-        self.sampled_fingerprint = fingerprint_of(
-            vars(catalogue), self.view_counts.tolist(), content.hexdigest(), image_size, resize
-        )
+        sampled = fingerprint_of(vars(catalogue), self.view_counts.tolist(), content.hexdigest(), image_size, resize)
         files = (
             f"{self._root}/{name}/{file}"
             for name in catalogue.names
             for view in range(counts[name])
             for file in (f"image_{view}.jpg", f"latent_{view}.npy")
         )
-        self.fingerprint = fingerprint_of(self.sampled_fingerprint, digest_of_files(files))
+        self.fingerprint = fingerprint_of(sampled, digest_of_files(files))
 
     def read(self, index: int, views: Sequence[int] | None = None) -> Views:
         folder = self._root / self.names[index]

@@ -33,10 +33,10 @@ class Photographs(StoredViews):
         content = hashlib.sha256(np.concatenate(self._table.rotations).tobytes())
         for photograph in paths:
             content.update(ends_of(photograph))
-        self.sampled_fingerprint = fingerprint_of(
+        sampled = fingerprint_of(
             vars(self._table.catalogue), self.view_counts.tolist(), content.hexdigest(), image_size, resize
         )
-        self.fingerprint = fingerprint_of(self.sampled_fingerprint, digest_of_files(paths))
+        self.fingerprint = fingerprint_of(sampled, digest_of_files(paths))
 
     def read(self, index: int, views: Sequence[int] | None = None) -> Views:
         files = self._table.files[index]

@@ -22,7 +22,6 @@ class Subset(ViewSet):
         self._capped = max_views is not None
         chosen = self._indices.tolist(), self.view_counts.tolist()
         self.fingerprint = fingerprint_of(whole.fingerprint, *chosen)
-        self.sampled_fingerprint = fingerprint_of(whole.sampled_fingerprint, *chosen)
 
     def read(self, index: int, views: Sequence[int] | None = None) -> Views:
         kept = range(int(self.view_counts[index]))
@@ -52,7 +51,6 @@ class Joined(ViewSet):
         )
         self.view_counts = np.concatenate([part.view_counts for part in parts])
         self.fingerprint = fingerprint_of(*(part.fingerprint for part in parts))
-        self.sampled_fingerprint = fingerprint_of(*(part.sampled_fingerprint for part in parts))
 
     def read(self, index: int, views: Sequence[int] | None = None) -> Views:
         part, inner = self._locate(index)

@@ -11,12 +11,6 @@ HELD_OUT_SHARE = 0.2
 SPLIT_FILES = ("train_images.npy", "train_labels.npy", "val_images.npy", "val_labels.npy")
 RENDER_RECORD = "render.json"
 MESH_READING = 3  # goes up whenever the same file would give another mesh; runs, renders and the cache record it
-READ_ANEW = (".3mf", ".dae", ".off", ".ply", ".step", ".stp", ".sh3f")  # by reading 3; a library may hold DAE files
-
-
-def reading_of(name: str) -> int:
-    """The last reading that changed what a file of this name gives. What was stored of other files stays exact."""
-    return MESH_READING if name.lower().endswith(READ_ANEW) else 2
 
 
 def held_out(groups: Sequence[str]) -> np.ndarray:

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -53,11 +52,6 @@ class ViewSet(ABC):
     classes: Sequence[str]  # the same in every split of one source
     view_counts: np.ndarray  # (objects,) int64
     fingerprint: str  # changes when the content does, and not when the data moves; it keys caches and guards resuming
-
-    @cached_property
-    def sampled_fingerprint(self) -> str:
-        """The fingerprint in runs of 0.2.0 and earlier, which looked at only part of the pictures."""
-        return self.fingerprint
 
     def __len__(self) -> int:
         return len(self.names)

@@ -9,13 +9,15 @@ from capsie_train.data.views.latents import WORLD_TO_CAMERA
 from capsie_train.data.views.view_set import TRANSLATION
 from capsie_train.methods import losses
 from capsie_train.methods.base import Terms
-from capsie_train.methods.batches import Batch
-from capsie_train.methods.capsie import ACTIVATION_SETTINGS, activation_terms
-from capsie_train.methods.pairs import VARIANCE_SETTINGS, PairMethod, rotation_change, variance_terms
+from capsie_train.methods.batches import Batch, to_device
+from capsie_train.methods.capsie import activation_terms
+from capsie_train.methods.pairs import PairMethod, rotation_change, variance_terms
+from capsie_train.objectives import EquiCapsObjective
 
 
 class EquiCaps(PairMethod):
-    loss_settings = {**ACTIVATION_SETTINGS, "equivariance": 5.0, **VARIANCE_SETTINGS}
+    objective: EquiCapsObjective
+    loss_settings = EquiCapsObjective()
     predictors = ("matrix",)
     terms_read_embedding = False
 
@@ -40,5 +42,6 @@ def translation_change(batch: Batch) -> Tensor:
             "on what `capsie-train render --translation` writes, or use the recipe equicaps."
         )
     first, second = batch.latents[..., TRANSLATION].unbind(1)
-    in_camera = (second - first) @ torch.tensor(WORLD_TO_CAMERA.as_matrix()).to(first, non_blocking=True).T
+    to_camera = to_device(torch.tensor(WORLD_TO_CAMERA.as_matrix(), dtype=first.dtype), first.device)
+    in_camera = (second - first) @ to_camera.T
     return batch.gather((in_camera.unsqueeze(1) @ to_matrix(batch.rotations[:, 0])).squeeze(1))

@@ -6,10 +6,12 @@ from capsie_train.methods.base import Terms
 from capsie_train.methods.baselines.simclr import SimCLR
 from capsie_train.methods.batches import Batch
 from capsie_train.methods.pairs import predict_second
+from capsie_train.objectives import EquivariantSimCLRObjective
 
 
 class EquiMod(SimCLR):
-    loss_settings = {**SimCLR.loss_settings, "equivariance": 1.0}
+    objective: EquivariantSimCLRObjective
+    loss_settings = EquivariantSimCLRObjective()
     projectors = ("dual",)
     predictors = ("mlp", "hypernetwork")
     terms_read_embedding = False

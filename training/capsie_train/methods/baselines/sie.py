@@ -4,11 +4,13 @@ from capsie_hub import CapsIE, Encoding
 from capsie_train.methods import losses
 from capsie_train.methods.base import Terms
 from capsie_train.methods.batches import Batch
-from capsie_train.methods.pairs import VARIANCE_SETTINGS, PairMethod, prediction_terms, variance_terms
+from capsie_train.methods.pairs import PairMethod, prediction_terms, variance_terms
+from capsie_train.objectives import PredictionObjective, SIEObjective
 
 
 class SIE(PairMethod):
-    loss_settings = {"invariance": 10.0, "equivariance": 4.5, "prediction_variance": 5.0, **VARIANCE_SETTINGS}
+    objective: SIEObjective
+    loss_settings = SIEObjective(equivariance=4.5)
     projectors = ("split", "dual")
     predictors = ("hypernetwork", "mlp")
     transformations = ("rotation", "hue")
@@ -25,7 +27,8 @@ class SIE(PairMethod):
 
 
 class OnlyEquivariance(PairMethod):
-    loss_settings = {"equivariance": 10.0, "prediction_variance": 5.0, **VARIANCE_SETTINGS}
+    objective: PredictionObjective
+    loss_settings = PredictionObjective(equivariance=10.0)
     projectors = ("mlp",)
     predictors = ("hypernetwork", "mlp")
     transformations = ("rotation", "hue")

@@ -8,11 +8,13 @@ from capsie_train.methods.base import Terms
 from capsie_train.methods.baselines.supervised import rotation_head
 from capsie_train.methods.batches import Batch
 from capsie_train.methods.pairs import PairMethod, rotation_change
+from capsie_train.objectives import EquivariantSimCLRObjective, SimCLRObjective
 from capsie_train.recipe import Recipe
 
 
 class SimCLR(PairMethod):
-    loss_settings = {"invariance": 1.0, "temperature": 0.1}
+    objective: SimCLRObjective
+    loss_settings = SimCLRObjective()
     projectors: tuple[str, ...] = ("mlp",)
     predictors: tuple[str, ...] = ("none",)
 
@@ -26,7 +28,8 @@ class SimCLR(PairMethod):
 class AugSelf(SimCLR):
     """Also predicts the rotation from the two embeddings."""
 
-    loss_settings = {**SimCLR.loss_settings, "equivariance": 1.0}
+    objective: EquivariantSimCLRObjective
+    loss_settings = EquivariantSimCLRObjective()
 
     def __init__(self, models: Sequence[CapsIE], recipe: Recipe, classes: int) -> None:
         super().__init__(models, recipe, classes)

@@ -27,7 +27,6 @@ def rotation_head(inputs: int) -> nn.Module:
 
 
 class Supervised(Method):
-    loss_settings = {}
     projectors = ("none", "capsule")
     predictors = ("none",)
     takes_extra_capsules = False

@@ -4,11 +4,13 @@ from capsie_hub import CapsIE, Encoding
 from capsie_train.methods import losses
 from capsie_train.methods.base import Terms
 from capsie_train.methods.batches import Batch
-from capsie_train.methods.pairs import VARIANCE_SETTINGS, PairMethod, variance_terms
+from capsie_train.methods.pairs import PairMethod, variance_terms
+from capsie_train.objectives import VICRegObjective
 
 
 class VICReg(PairMethod):
-    loss_settings = {"invariance": 10.0, **VARIANCE_SETTINGS}
+    objective: VICRegObjective
+    loss_settings = VICRegObjective()
     projectors = ("mlp",)
     predictors = ("none",)
 

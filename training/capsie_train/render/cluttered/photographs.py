@@ -15,7 +15,6 @@ from capsie_train.data.views.splits import held_out
 from capsie_train.data.views.view_set import Split
 from capsie_train.render.backgrounds import random_background
 
-HASHED_BYTES = 1 << 12
 KEPT_SIDE = 384  # larger photographs are reduced to this
 
 
@@ -28,12 +27,7 @@ class PhotographPool:
         self.files = [file for file, val in zip(files, is_val, strict=True) if val == (split == "val")]
         if split == "all" or not self.files:
             self.files = files
-        digest = hashlib.sha256()
-        for file in self.files:
-            with file.open("rb") as content:
-                digest.update(content.read(HASHED_BYTES))
-        self.sampled_fingerprint = digest.hexdigest()
-        self.fingerprint = digest_of_files(self.files) if self.files else self.sampled_fingerprint
+        self.fingerprint = digest_of_files(self.files) if self.files else hashlib.sha256().hexdigest()
 
     def crop(self, side: int, rng: np.random.Generator, *, least: float = 0.22, upright: float = 0.4) -> Image.Image:
         """A random square of at least that share of a random picture's side, turned or mirrored unless upright.
