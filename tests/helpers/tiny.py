@@ -46,6 +46,7 @@ class StandInEncoder(nn.Module):
     """What is needed of a transformer. timm's smallest would take most of the time of the test over all flags."""
 
     cls_token = None
+    feature_info = (None, None)
 
     def __init__(self, name, image_size):
         super().__init__()
