@@ -9,6 +9,7 @@ import sys
 import typing
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import tyro
 
@@ -34,10 +35,40 @@ COMMANDS = {
 # The CPU's and MPS's allocators raise a plain RuntimeError.
 TORCH_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory")
 
-Runner = Callable[[Callable[..., object], str, list[str]], object]
+
+class CommandLine(NamedTuple):
+    program: str
+    words: list[str]  # those after the program's name
+    flags: dict[str, list[list[str]]]  # by setting, such as model.pose_size: each use, as the flag and its values
+
+    @classmethod
+    def read(cls, program: str, words: Sequence[str]) -> "CommandLine":
+        flags: dict[str, list[list[str]]] = {}
+        use: list[str] = []
+        for word in itertools.takewhile(lambda word: word != "--", words):
+            if word.startswith("--"):
+                use = word.split("=", 1)
+                setting = use[0][2:].replace("-", "_").removeprefix("no_").replace(".no_", ".")
+                flags.setdefault(setting, []).append(use)
+            else:
+                use.append(word)
+        return cls(program, list(words), flags)
+
+    @property
+    def subcommand(self) -> str | None:
+        """The first word, unless it is a flag."""
+        return self.words[0] if self.words and not self.words[0].startswith("-") else None
+
+    def value(self, setting: str) -> str | None:
+        """For the few flags that decide what the others are."""
+        return next((use[1] for use in self.flags.get(setting, []) if len(use) > 1), None)
 
 
-def run_function(function: Callable[..., object], program: str, arguments: list[str]) -> object:
+Commands = Mapping[str, tuple[str, str]]
+Runner = Callable[[Callable[..., object], CommandLine], object]
+
+
+def run_function(function: Callable[..., object], line: CommandLine) -> object:
     """Call a function with the flags that its signature offers."""
 
     @functools.wraps(function)
@@ -45,68 +76,55 @@ def run_function(function: Callable[..., object], program: str, arguments: list[
         return functools.partial(function, *args, **kwargs)
 
     try:
-        call = tyro.cli(bind, prog=program, args=arguments)
+        call = tyro.cli(bind, prog=line.program, args=line.words)
     except SystemExit as stop:  # tyro has printed the help or the mistake
         raise SystemExit(1 if stop.code else 0) from None
-    _refuse_repeated_flags(function, arguments)
-    return call()
-
-
-def setting_of(flag: str) -> str:
-    """The setting that a flag names: --model.no-standardize-poses gives model.standardize_poses."""
-    return flag[2:].partition("=")[0].replace("-", "_").removeprefix("no_").replace(".no_", ".")
-
-
-def _refuse_repeated_flags(function: Callable[..., object], arguments: list[str]) -> None:
-    """tyro would keep only the last, unless the parameter is marked with UseAppendAction."""
-    uses: list[list[str]] = []  # each flag with the words after it
-    for word in itertools.takewhile(lambda word: word != "--", arguments):
-        if word.startswith("--"):
-            uses.append([word])
-        elif uses:
-            uses[-1].append(word)
     hints = typing.get_type_hints(function, include_extras=True)
-    first_uses: dict[str, list[str]] = {}
-    for use in uses:
-        name = setting_of(use[0])
-        if first_uses.setdefault(name, use) != use and not _appends(hints.get(name)):
+    for setting, (first, *later) in line.flags.items():  # tyro keeps only the last use, without a word
+        if (others := [use for use in later if use != first]) and not _appends(hints.get(setting)):
             raise CapsIEError(
-                f"{' '.join(use)} would replace the earlier {' '.join(first_uses[name])}. "
+                f"{' '.join(others[0])} would replace the earlier {' '.join(first)}. "
                 "Give the flag once; if it takes a list, write all the values after it."
             )
+    return call()
 
 
 def _appends(hint: object) -> bool:
     return hint is tyro.conf.UseAppendAction or any(map(_appends, typing.get_args(hint)))
 
 
-def dispatch(
-    program: str,
-    commands: Mapping[str, tuple[str, str]],
-    argv: Sequence[str] | None,
-    runners: Mapping[str, Runner] | None = None,
-) -> None:
-    """Run the command that `argv` names, importing only that one. A user's mistake ends in one line and status 1."""
-    name, *arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+def run_subcommand(commands: Commands, line: CommandLine, runners: Mapping[str, Runner]) -> None:
+    """Run the command that the line's first word names, importing only that one."""
+    name, *words = line.words or ["--help"]
     if name in ("-h", "--help"):
-        print(f"usage: {program} COMMAND [--help]\n       {program.split()[0]} --version\n")
+        print(f"usage: {line.program} COMMAND [--help]\n       {line.program.split()[0]} --version\n")
         print("\n".join(f"  {command:<13}{summary}" for command, (_, summary) in commands.items()))
-        return
-    if name == "--version":
+    elif name == "--version":
         print(f"capsie {__version__}")
-        return
+    elif name not in commands:
+        raise CapsIEError(f"There is no command {name!r}. Choose from: {', '.join(commands)}.")
+    else:
+        command = pkgutil.resolve_name(commands[name][0])
+        rest = CommandLine(f"{line.program} {name}", words, line.flags)
+        if isinstance(command, Mapping):
+            run_subcommand(command, rest, {})
+        else:
+            runners.get(name, run_function)(command, rest)
+
+
+def dispatch(
+    program: str, commands: Commands, argv: Sequence[str] | None, runners: Mapping[str, Runner] | None = None
+) -> None:
+    """Run a program. A user's mistake ends in one line and status 1."""
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a redirected stream may lack the letters of a file's name
     try:
-        if name not in commands:
-            raise CapsIEError(f"There is no command {name!r}. Choose from: {', '.join(commands)}.")
-        command = pkgutil.resolve_name(commands[name][0])
-        if isinstance(command, Mapping):
-            dispatch(f"{program} {name}", command, arguments)
-        else:
-            (runners or {}).get(name, run_function)(command, f"{program} {name}", arguments)
+        run_subcommand(commands, CommandLine.read(program, sys.argv[1:] if argv is None else argv), runners or {})
     except (CapsIEError, OSError) as error:
-        print(f"{program}: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        message = (
+            f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and error.filename else str(error)
+        )
+        print(f"{program}: error: {' '.join(message.splitlines())}", file=sys.stderr)
         raise SystemExit(1) from None
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and not TORCH_OUT_OF_MEMORY.search(str(error)):

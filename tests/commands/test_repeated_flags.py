@@ -14,7 +14,7 @@ from capsie_train import cli as train_cli
     ("main", "line", "message"),
     [
         (cli.main, "embed a --out a.npz --out b.npz", "--out b.npz would replace the earlier --out a.npz"),
-        (cli.main, "embed a --out a.npz --batch_size=2 --batch-size 3", "the earlier --batch_size=2"),
+        (cli.main, "embed a --out a.npz --batch_size=2 --batch-size 3", "the earlier --batch_size 2"),
         (cli.main, "probe fit a --out b --overwrite --no-overwrite", "the earlier --overwrite"),
         (train_cli.main, "pretrain quick --data a b --steps 1 --data c", "the earlier --data a b. Give the flag once"),
         (train_cli.main, "pretrain --model.standardize-poses --model.no-standardize-poses", "would replace"),
@@ -37,5 +37,12 @@ def test_appended_and_identical_flags_are_used():
     ):
         return files, box, seed
 
-    line = "--box 1 -2 --seed 5 --box 3 4 --seed 5 -- --seed"
-    assert cli.run_function(command, "test", line.split()) == (("--seed",), ((1, -2), (3, 4)), 5)
+    line = cli.CommandLine.read("test", "--box 1 -2 --seed 5 --box 3 4 --seed=5 -- --seed".split())  # noqa: SIM905
+    assert cli.run_function(command, line) == (("--seed",), ((1, -2), (3, 4)), 5)
+
+
+def test_an_error_of_the_system_names_the_file_and_the_cause(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="1"):
+        cli.main(["embed", "a", "--out", str(tmp_path / f"{'x' * 300}.npz")])
+    message = capsys.readouterr().err
+    assert "xx.npz" in message and "File name too long" in message and "Errno" not in message

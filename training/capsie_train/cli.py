@@ -1,6 +1,5 @@
 """The `capsie-train` command."""
 
-import argparse
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Annotated
 
 import tyro
 
-from capsie_hub.cli import dispatch, run_function
+from capsie_hub.cli import CommandLine, dispatch, run_function, run_subcommand
 
 COMMANDS = {
     "render": ("capsie_train.render.command:render", "draw meshes into a data set with known rotations"),
@@ -38,64 +37,53 @@ BENCHMARKS = {
 }
 
 
-def run_benchmark(default: Callable[..., object], program: str, arguments: list[str]) -> None:
+def run_benchmark(default: Callable[..., object], line: CommandLine) -> None:
     """An optional first argument names the benchmark."""
-    if arguments and (arguments[0] in ("-h", "--help") or not arguments[0].startswith("-")):
-        dispatch(program, BENCHMARKS, arguments)
+    if line.subcommand or line.words in (["-h"], ["--help"]):
+        run_subcommand(BENCHMARKS, line, {})
     else:
-        run_function(default, program, arguments)
+        run_function(default, line)
 
 
-def run_with_recipe(function: Callable[..., object], program: str, arguments: list[str]) -> object:
+def run_with_recipe(function: Callable[..., object], line: CommandLine) -> object:
     """An optional first argument names the recipe, which gives the defaults of the flags after it."""
     from capsie_hub.layers.routing import ROUTERS
     from capsie_train.methods import METHODS
     from capsie_train.recipe import Recipe
     from capsie_train.recipes import RECIPES, named_recipe
-    from capsie_train.run.flags import apply_overrides, typed_settings, with_method
+    from capsie_train.run.flags import apply_overrides, with_method
     from capsie_train.run.options import Flags, RunOptions
 
-    names_recipe = bool(arguments) and not arguments[0].startswith("-")
-    if names_recipe:
-        name, *arguments = arguments
-    else:
-        name = _default_recipe_name(arguments)
+    name = line.subcommand or _default_recipe_name(line.value("init"))
     default_options = RunOptions(out=Path("runs") / name)
-    default_recipe = with_method(named_recipe(name), _value_of("method", arguments))
+    default_recipe = with_method(named_recipe(name), line.value("method"))
 
     def command(
         options: Annotated[RunOptions, tyro.conf.arg(name="")] = default_options,
         recipe: Annotated[Recipe, tyro.conf.arg(name="")] = default_recipe,
     ) -> object:
-        flags = Flags(typed_settings(arguments), name, names_recipe)
+        flags = Flags(frozenset(line.flags), name, names_recipe=bool(line.subcommand))
         return function(apply_overrides(recipe, flags.typed), replace(options, flags=flags))
 
     tables = {"Recipes": RECIPES.names(), "Methods": METHODS.names(), "Routers": ROUTERS.names()}
     choices = "\n\n".join(f"{title}: {', '.join(names)}." for title, names in tables.items())
     command.__doc__ = f"Train a model, or resume a run. Defaults are those of {name}.\n\n{choices}"
-    return run_function(command, f"{program} [RECIPE]", arguments)
+    words = line.words[1:] if line.subcommand else line.words
+    return run_function(command, CommandLine(f"{line.program} [RECIPE]", words, line.flags))
 
 
-def _default_recipe_name(arguments: list[str]) -> str:
+def _default_recipe_name(init: str | None) -> str:
     """With --init, the recipe that can train such a model."""
     from capsie_hub.store.checkpoint import stored_config
     from capsie_hub.store.registry import find_model
     from capsie_train.recipes.frozen import DINO_PAPER
 
-    init = _value_of("init", arguments)
     if init is None:
         return "quick"
     config = None if init in ("", "None") else stored_config(find_model(init))
     if config == DINO_PAPER.model:
         return "dino-paper-continued"
     return "finetune-dino" if config and config.projector == "geometric" else "finetune"
-
-
-def _value_of(flag: str, arguments: list[str]) -> str | None:
-    """For the flags that decide what the others are."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument(f"--{flag}", dest="value", nargs="?", const="None")
-    return parser.parse_known_args(arguments)[0].value
 
 
 def main(argv: Sequence[str] | None = None) -> None:

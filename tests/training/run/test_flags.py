@@ -17,7 +17,7 @@ from capsie_train.recipe import Recipe
 from capsie_train.recipes import RECIPES
 from capsie_train.run import flags, pretrain
 from capsie_train.run.options import Flags, RunOptions
-from helpers.command_lines import parsed
+from helpers.command_lines import parsed, typed_settings
 from helpers.mesh_samples import wedge
 from helpers.tiny import StandInEncoder, random_images, tiny_config
 from helpers.tiny_runs import arguments, write_views
@@ -85,7 +85,7 @@ def with_another(recipe, setting):
 
 def named_as_unused(caplog):
     subjects = [message.partition(" no effect")[0] for message in caplog.messages if " no effect" in message]
-    return flags.typed_settings(" ".join(subjects).replace(",", "").split())
+    return typed_settings(" ".join(subjects).replace(",", "").split())
 
 
 @pytest.fixture(scope="module")
@@ -181,7 +181,7 @@ def test_each_spelling_of_each_flag_gives_its_setting(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     with pytest.raises(SystemExit):
         main(["pretrain", "--help"])
-    offered = flags.typed_settings(re.findall(r"--[\w.-]*\w", capsys.readouterr().out))
+    offered = typed_settings(re.findall(r"--[\w.-]*\w", capsys.readouterr().out))
     assert offered >= set(RECIPES["quick"].setting_names()) and not any("flags" in name for name in offered)
     typed = parsed("--model.no-standardize-poses --no-mirror --objective.other_objects=2 --up=-y")[1].flags.typed
     assert typed == {"model.standardize_poses", "mirror", "objective.other_objects", "up"}
@@ -209,7 +209,7 @@ def test_the_command_names_its_unused_flags_and_no_others(stored, tmp_path, capl
     useless = "--epochs 3 --scene cluttered --backgrounds . --cache-gigabytes 1 --evaluate-every 5"
     useless += " --objective.rotation-temperature 1"
     main(arguments(stored, tmp_path, 1, *useless.split()))
-    assert named_as_unused(caplog) == flags.typed_settings(useless.split())
+    assert named_as_unused(caplog) == typed_settings(useless.split())
     assert "--scene, --backgrounds have no effect: the data is stored images" in caplog.text
 
 

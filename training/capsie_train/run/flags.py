@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from capsie_hub import ModelConfig
-from capsie_hub.cli import setting_of
 from capsie_hub.layers.encoders.backbones import create_encoder
 from capsie_train.data.views.view_set import CLUTTERED_SCENES, ViewSet
 from capsie_train.methods import METHODS
@@ -48,10 +47,6 @@ GEOMETRY_SETTINGS = ("mask", "position", "normal", "correspondence", "correspond
 METHODS_WITHOUT_ROTATIONS = ("vicreg", "simclr", "supervised-class", "supervised-colour")
 
 logger = logging.getLogger(__name__)
-
-
-def typed_settings(arguments: Sequence[str]) -> frozenset[str]:
-    return frozenset(setting_of(argument) for argument in arguments if argument.startswith("--"))
 
 
 def with_method(recipe: Recipe, method: str | None = None) -> Recipe:
