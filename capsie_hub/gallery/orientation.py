@@ -7,6 +7,7 @@ from torch.nn.functional import normalize
 from capsie_hub.gallery.columns import from_columns
 from capsie_hub.gallery.vector_blocks import SCORES_AT_ONCE, Block, all_products, take_rows
 from capsie_hub.matching.references import fuse_orientations
+from capsie_hub.matching.uncertainty import NARROWEST_WIDE_BOUND
 from capsie_hub.model import CapsIE
 from capsie_hub.rotations import angle_between, turn
 from capsie_hub.viewpoints.angles import about_axis
@@ -22,11 +23,13 @@ def orient_queries(
     """Each query's rotation, uncertainty and nearest reference. `objects` numbers the object of each entry."""
     indices, is_own = _shortlist(model, blocks, objects, queries)
     estimates, bounds = estimates_from(model, blocks, rotations, queries, indices)
-    fused, uncertainty = fuse_orientations(estimates, bounds.where(is_own, torch.inf))
+    # Without a pair stage every bound is wide, and only the part above that floor tells the estimates apart.
+    floor = 0 if "cells" in queries and "cells" in blocks[0] else NARROWEST_WIDE_BOUND
+    fused, spread = fuse_orientations(estimates, (bounds - floor).where(is_own, torch.inf))
     # Where objects have no names, a reference that disagrees may show another.
     distances = angle_between(rotations[indices], fused.unsqueeze(1)) + angle_between(estimates, fused.unsqueeze(1))
     nearest = (distances + bounds).where(is_own, torch.inf).argmin(1, keepdim=True)
-    return fused, uncertainty, indices.gather(1, nearest)[:, 0]
+    return fused, (floor + spread).clamp_max(180), indices.gather(1, nearest)[:, 0]
 
 
 def estimates_from(

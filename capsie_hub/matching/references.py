@@ -27,4 +27,4 @@ def fuse_orientations(estimates: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor
         signs = (estimates * fused.unsqueeze(1)).sum(2).sign()  # q and -q are one rotation
         fused = normalize((estimates * (signs * weights).unsqueeze(2)).sum(1))
     disagreement = (normalize(bounds**-3, p=1) * distances).sum(1)
-    return canonical(fused), bounds.amin(1).hypot(disagreement).clamp_max(180)
+    return canonical(fused), bounds.amin(1).hypot(disagreement)

@@ -25,6 +25,7 @@ HEADINGS = {
     "object": ("object", "objectid", "objectname"),
     "label": ("label", "class", "category"),
     "split": ("split",),
+    "role": ("role",),
     **{name: (name,) for name in QUATERNION},
     **{name: tuple(name + unit for unit in ("", "deg", "degrees", "rad", "radians")) for name in ANGLES},
 }

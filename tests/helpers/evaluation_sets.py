@@ -6,7 +6,7 @@ import torch
 from capsie_hub.rotations import relative
 from capsie_train.data.views.latents import rotations_from_latents
 from capsie_train.data.views.view_set import Views, ViewSet
-from capsie_train.evaluation.features import Features
+from capsie_train.evaluation.features.extraction import Features
 
 
 class NoiseViews(ViewSet):

@@ -17,7 +17,7 @@ from capsie_hub.store.zoo import WEIGHTS_FOLDER, ZOO
 from capsie_release.cards import CARDS_FOLDER, model_card, read_record, score_table
 from capsie_release.command import golden_file, release
 from capsie_train.data.sources import open_views
-from capsie_train.evaluation.cache import model_key
+from capsie_train.evaluation.features.cache import model_key
 from capsie_train.recipes import RECIPES
 from capsie_train.run.state import write_state
 from helpers.tiny import skip_offline

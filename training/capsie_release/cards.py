@@ -17,11 +17,14 @@ CARDS_FOLDER = Path(__file__).parents[2] / "model_cards"
 GALLERY_VIEW = "066-027"
 RIVALS_FILE = CARDS_FOLDER / "rivals.json"
 PROPOSALS = "proposals"
-CAPTURE_TASKS = {f"photographs/{task}": f"captures/{task}" for task in ("relative-rotation", "uncertainty")}
+CAPTURE_TASKS = {
+    f"photographs/{task}": f"captures/{task}" for task in ("relative-rotation", "uncertainty", "orientation/every-2")
+}
 BUILTIN_TASKS = {task: f"builtin/{task}" for task in ("retrieval", "relative-rotation")}
 TASK_TITLES = {
     "captures/relative-rotation": "Captures: `relative_rotation`",
     "captures/uncertainty": "Captures: `uncertainty`",
+    "captures/orientation/every-2": "Captures: `orient`, with every second picture as a reference",
     "photographs/retrieval": "ETH-80: view retrieval",
     "photographs/relative-rotation": "ETH-80: `relative_rotation`",
     "photographs/upside-down/relative-rotation": "ETH-80 upside down: `relative_rotation`",
@@ -39,7 +42,6 @@ TASK_TITLES = {
     "capsules": "Meshes: activations",
 }
 TASKS = [task for task in TASK_TITLES if task not in (PROPOSALS, *CAPTURE_TASKS.values(), *BUILTIN_TASKS.values())]
-CARD_METRICS = METRICS | {f"within_{degrees}": (f"within {degrees} degrees", 3) for degrees in (15, 30)}
 
 _TEMPLATES = Environment(
     loader=FileSystemLoader(Path(__file__).with_name("templates")), undefined=StrictUndefined, trim_blocks=True
@@ -107,7 +109,7 @@ def score_table(columns: dict[str, dict[str, dict[str, float]]]) -> str:
     rows = []
     for task, title in TASK_TITLES.items():
         for place, metric in enumerate(ours.get(task, {})):
-            label, decimals = CARD_METRICS[metric]
+            label, decimals = METRICS[metric]
             figures = (scores.get(task, {}).get(metric) for scores in columns.values())
             cells = ["" if figure is None else format_figure(figure, decimals) for figure in figures]
             rows.append(["" if place else title, label, *cells])

@@ -20,7 +20,7 @@ from capsie_release.cards import (
 )
 from capsie_train.data.views.view_set import BUILTIN
 from capsie_train.evaluation.bop.proposals import score_proposals
-from capsie_train.evaluation.cache import model_key
+from capsie_train.evaluation.features.cache import model_key
 from capsie_train.evaluation.protocol import evaluate_model
 
 
@@ -65,6 +65,7 @@ def score(
                 tasks=TASKS,
                 photographs=eth80,
                 gallery_view=GALLERY_VIEW if eth80 else None,
+                crop=False,
                 rivals=with_rivals,
                 print_photographs=photographs,
             )

@@ -15,14 +15,16 @@ from capsie_hub import CapsIEError
 from capsie_hub.layers.projector import CAPSULE_GRID
 from capsie_train.cli import main
 from capsie_train.distributed import World
-from capsie_train.evaluation import cache, monitor, presets
-from capsie_train.evaluation.features import HALVES, VECTORS, features_in_memory
+from capsie_train.evaluation import monitor, presets
+from capsie_train.evaluation.features import cache
+from capsie_train.evaluation.features.extraction import HALVES, VECTORS, features_in_memory
 from capsie_train.evaluation.monitor import Monitor
 from capsie_train.evaluation.pictures import PICTURES
 from capsie_train.evaluation.protocol import evaluate_model
 from capsie_train.evaluation.report import format_report
+from capsie_train.evaluation.sets.trained_objects import write_trained_objects
 from capsie_train.evaluation.subjects import load_subject
-from capsie_train.evaluation.tasks.table import ON_REQUEST, TASKS
+from capsie_train.evaluation.tasks.table import ON_REQUEST, PRINTED_TASK, ROLES_TASK, TASKS
 from helpers.evaluation_sets import NoiseViews
 from helpers.paths import ROOT
 from helpers.tiny import random_images, tiny_model
@@ -86,12 +88,15 @@ def test_the_command_runs_every_task(saved, benchmark, photographs, tmp_path, ca
     command = ["evaluate", saved, "--data", benchmark, "--photographs", photographs, "--out", str(tmp_path)]
     main(command)
     results = json.loads((tmp_path / "results.json").read_text())
-    usual = [name for name in TASKS if not name.endswith((*HALVES, *ON_REQUEST)) and "printed" not in name]
+    usual = [
+        name for name in TASKS if not name.endswith((*HALVES, *ON_REQUEST)) and name not in (PRINTED_TASK, ROLES_TASK)
+    ]
     assert list(results["scores"]) == usual
     assert results["skipped"] == {}
     for task, scores in results["scores"].items():
         assert scores.keys() == results["chance"][task].keys()
-        assert np.isfinite([*scores.values(), *results["chance"][task].values()]).all()
+        undefined = {"wrong_among_reliable", "large_within_30"}  # no answer is reliable, and no turn is large
+        assert np.isfinite([value for metric, value in scores.items() if metric not in undefined]).all()
     assert {name: size["objects"] for name, size in results["sets"].items()} == {
         "val": 4,
         "train": 8,
@@ -132,6 +137,33 @@ def test_a_table_without_labels_or_latents(model, photographs):
     assert "- Skipped colour: the data has no latents" in format_report(results)
     assert {"rotation/poses", "photographs/retrieval"} <= results["scores"].keys()
     assert (results["sets"]["val"]["objects"], results["sets"]["photographs"]["objects"]) == (2, 5)
+
+
+def test_the_objects_that_a_model_trained_on_are_scored_only_on_request(model, photographs, tmp_path):
+    def scored(**options):
+        results = evaluate_model(tmp_path, photographs=photographs, tasks=["photographs/identity"], **options)
+        return results["sets"]["photographs"]["objects"]
+
+    write_trained_objects(model.save_pretrained(tmp_path), ["thing2", "thing3", "thing4", "elsewhere"])
+    assert (scored(), scored(photograph_split="all")) == (2, 5)
+    write_trained_objects(tmp_path, [f"thing{index}" for index in range(5)])
+    with pytest.raises(CapsIEError, match="--photograph-split all"):
+        scored()
+
+
+def test_orientation_takes_its_references_from_the_role_column(model, tmp_path):
+    """The query repeats the second reference, so only that one gives its rotation."""
+    for name, pixels in zip("abc", random_images(2)[[0, 1, 1]], strict=True):
+        Image.fromarray(pixels).save(tmp_path / f"{name}.png")
+    rows = [
+        "file,object,role,azimuth,elevation",
+        "c.png,x,Query,90,0",
+        "b.png,x,reference,90,0",
+        "a.png,x,reference,0,0",
+    ]
+    (tmp_path / "views.csv").write_text("\n".join(rows))
+    both, first = (evaluate_model(model, photographs=tmp_path, references=count)["scores"] for count in (None, 1))
+    assert both[ROLES_TASK]["median_degrees"] < 0.1 and first[ROLES_TASK]["nearest_median_degrees"] == pytest.approx(90)
 
 
 def test_the_gallery_view_and_the_split_are_selectable(model, photographs):

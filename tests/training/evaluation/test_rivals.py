@@ -7,11 +7,12 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from capsie_hub.rotations import angle_between
-from capsie_train.evaluation.features import Features
-from capsie_train.evaluation.made_sets import PrintedContainers, UpsideDown
+from capsie_train.evaluation.features.extraction import Features
+from capsie_train.evaluation.features.rivals import RIVALS
 from capsie_train.evaluation.metrics import area_under_curve
-from capsie_train.evaluation.rivals import RIVALS
+from capsie_train.evaluation.sets.derived import PrintedContainers, UpsideDown
 from capsie_train.evaluation.tasks.rival_scores import score_rivals, score_vectors
+from capsie_train.evaluation.tasks.uncertainty import reliability
 from helpers.evaluation_sets import NoiseViews
 from helpers.tiny import skip_offline
 
@@ -55,6 +56,12 @@ def test_a_printed_can_turns_by_thirty_degrees(tmp_path):
         np.ptp(views.images.astype(int), axis=0).max() > 50
         and views.images[0, 0].tolist() == views.images[1, 0].tolist()
     )
+
+
+def test_reliability_counts_the_wrong_among_the_answers_called_reliable():
+    scores = reliability(torch.tensor([5.0, 50, 40, 90, 170]), torch.tensor([10.0, 29, 20, 30, 90]))
+    assert scores["reliable"].value == pytest.approx(3 / 5)
+    assert scores["wrong_among_reliable"] == pytest.approx((1 / 3, 3 / 5))
 
 
 def test_the_area_under_the_curve():

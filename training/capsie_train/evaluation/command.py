@@ -6,6 +6,8 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Literal
 
+from tyro.conf import DisallowNone
+
 from capsie_hub.store.files import locked, refuse_existing, refuse_other_kind, write_text
 from capsie_train.data.views.view_set import Split, Up
 from capsie_train.distributed import starts_as_first_rank
@@ -28,9 +30,10 @@ def evaluate(
     tasks: tuple[str, ...] = (),
     skip: tuple[str, ...] = (),
     photographs: Path | None = None,
-    photograph_split: Split = "all",
+    photograph_split: Split | None = None,
     gallery_view: str | None = None,
-    crop: bool = False,
+    references: int | None = None,
+    crop: DisallowNone[bool | None] = None,
     rivals: bool = False,
     print_photographs: Path | None = None,
     image_size: int | None = None,
@@ -55,14 +58,15 @@ def evaluate(
         tasks: Run only these, such as retrieval, rotation or rotation/embedding.
         skip: Leave these tasks out.
         photographs: A folder with views.csv, or ETH-80, for the tasks on photographs. By default the first in --data.
-        photograph_split: Which photographed objects to score. Choose val if the model trained on the others.
+        photograph_split: Which photographed objects to score. By default those that the model did not train on.
         gallery_view: The file name of each object's reference view in the identity task. By default its first.
-        crop: Crop each photograph to the object that the model finds in it, as crop=True does.
+        references: Where views.csv has a column role, orient its queries by only this many references of each object.
+        crop: Crop each photograph to the object that the model finds in it. By default where the model can.
         rivals: Also score frozen DINOv2, which is downloaded, and raw pixels on the photographs.
         print_photographs: A folder of pictures to print on rendered cans and boxes, for the task printed.
         image_size: The input size of a timm encoder. By default the size it was trained at.
         bop: A data set in BOP's layout, or one of its splits. Poses are scored on it, in place of the other tasks.
-        bop_task: Estimate poses from the true boxes, or search each frame, or score the capsules' proposals alone.
+        bop_task: Estimate poses from the true boxes, or search each frame, or orient by a few templates alone.
             By default boxes, or search where the true poses are withheld.
         bop_every: Use every n-th frame.
         bop_templates: Templates of each mesh. By default the estimator's number, and 42 for proposals.
@@ -77,8 +81,9 @@ def evaluate(
         from capsie_train.evaluation.bop.command import evaluate_bop  # numba is slow to import
 
         others = {"data": data, "preset": preset != "quick", "tasks": tasks, "skip": skip, "photographs": photographs}
-        others |= {"photograph-split": photograph_split != "all", "gallery-view": gallery_view, "up": up != "y"}
-        others |= {"image-size": image_size, "rivals": rivals, "print-photographs": print_photographs, "crop": crop}
+        others |= {"photograph-split": photograph_split, "gallery-view": gallery_view, "up": up != "y"}
+        others |= {"references": references, "crop": crop is not None}
+        others |= {"image-size": image_size, "rivals": rivals, "print-photographs": print_photographs}
         return evaluate_bop(
             model,
             bop,
@@ -104,6 +109,7 @@ def evaluate(
             photographs=photographs,
             photograph_split=photograph_split,
             gallery_view=gallery_view,
+            references=references,
             crop=crop,
             rivals=rivals,
             print_photographs=print_photographs,

@@ -10,7 +10,7 @@ from capsie_hub import CapsIE
 from capsie_hub.images.sheet import Cell, contact_sheet
 from capsie_hub.rotations import angle_between
 from capsie_hub.store.files import atomic_path
-from capsie_train.evaluation.features import Features
+from capsie_train.evaluation.features.extraction import Features
 from capsie_train.evaluation.tasks.retrieval import view_similarities
 from capsie_train.evaluation.tasks.table import Evaluation
 

@@ -8,27 +8,25 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
 
-from torch import Tensor
 from tqdm import tqdm
 
 from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.layers.projector import CAPSULE_GRID, CELLS, HIDDEN
 from capsie_hub.probe.features import INVARIANT
-from capsie_train.data.sources import open_views
 from capsie_train.data.views.view_set import Split, Up
 from capsie_train.distributed import World, join_world
-from capsie_train.evaluation.cache import cached_features, model_key
-from capsie_train.evaluation.features import VECTORS, Features
-from capsie_train.evaluation.frozen import from_shared_encoder, shares_encoder
-from capsie_train.evaluation.inputs import Inputs, first_table, open_inputs
+from capsie_train.evaluation.features.cache import cached_features, model_key
+from capsie_train.evaluation.features.extraction import VECTORS, Features
+from capsie_train.evaluation.features.rivals import RIVAL_SIZE
+from capsie_train.evaluation.features.shared_encoder import from_shared_encoder, shares_encoder
 from capsie_train.evaluation.pictures import draw_pictures
 from capsie_train.evaluation.presets import PRESETS, Preset
-from capsie_train.evaluation.rivals import RIVAL_SIZE
+from capsie_train.evaluation.sets.inputs import Inputs, PhotographSettings, first_table, open_inputs, open_photographs
 from capsie_train.evaluation.subjects import load_subject
 from capsie_train.evaluation.tasks.invariance import collapse_warnings
-from capsie_train.evaluation.tasks.rival_scores import TaskScores, check_rivals_fit, score_rivals
+from capsie_train.evaluation.tasks.rival_scores import check_rivals_fit, score_rivals
 from capsie_train.evaluation.tasks.scores import Unsupported
-from capsie_train.evaluation.tasks.table import PRINTED_TASK, Evaluation, Task, lacking_in, select_tasks
+from capsie_train.evaluation.tasks.table import PRINTED_TASK, ROLES_TASK, Evaluation, Task, lacking_in, select_tasks
 
 FORMAT_VERSION = 1
 GPU_WORKERS = 8
@@ -45,9 +43,10 @@ def evaluate_model(
     tasks: Sequence[str] = (),
     skip: Sequence[str] = (),
     photographs: str | Path | None = None,
-    photograph_split: Split = "all",
+    photograph_split: Split | None = None,
     gallery_view: str | None = None,
-    crop: bool = False,
+    references: int | None = None,
+    crop: bool | None = None,
     rivals: bool = False,
     print_photographs: str | Path | None = None,
     image_size: int | None = None,
@@ -72,28 +71,30 @@ def evaluate_model(
         raise CapsIEError(f"workers is {workers}. Give 0 or more.")
     settings = preset if isinstance(preset, Preset) else PRESETS[preset]
     photographs = photographs or first_table(data)
-    if rivals and photographs is None:
-        raise CapsIEError("--rivals are scored on photographs. Name a folder of them in --photographs.")
-    if crop and (photographs is None or rivals):
-        raise CapsIEError(
-            "--crop applies to --photographs, and not to --rivals, which find no object. Change the flags."
-        )
-    if photograph_split != "all" and photographs is None:
+    of_photographs = {"rivals": rivals, "crop": crop, "gallery-view": gallery_view, "references": references}
+    if photographs is None and (flags := [flag for flag, value in of_photographs.items() if value]):
+        raise CapsIEError(f"--{flags[0]} applies to photographs. Name a folder with a views.csv in --photographs.")
+    if photograph_split and photographs is None:
         logger.warning("--photograph-split has no effect: no photographs were given.")
+    if references is not None and references < 1:
+        raise CapsIEError(f"--references is {references}. Give 1 or more.")
 
     with join_world(device) as world:
         with world.first_rank_first():
             subject = load_subject(model, image_size, world.device)
             if crop and not subject.projector.finds_object:
                 raise CapsIEError("This model cannot crop. Leave --crop out, or use capsie-dino-224.")
+            crop = photographs is not None and subject.projector.finds_object if crop is None else crop
+            shown = None
+            if photographs is not None:
+                shown = PhotographSettings(photographs, photograph_split, gallery_view, references, crop)
             chosen = select_tasks(subject, tasks, skip)
-            inputs = open_inputs(
-                subject, settings, data, up, photographs, photograph_split, gallery_view, print_photographs, crop
-            )
+            inputs = open_inputs(subject, settings, data, up, shown, print_photographs)
         if rivals:
             check_rivals_fit(inputs.sets["photographs"])
-        if print_photographs is None and not tasks:
-            chosen.pop(PRINTED_TASK, None)
+        for name, need in ((PRINTED_TASK, "printed"), (ROLES_TASK, "roles")):
+            if need in inputs.lacking and name not in tasks:
+                chosen.pop(name, None)
         lacking = lacking_in(subject) | inputs.lacking
         reasons = {name: [lacking[need] for need in task.needs if need in lacking] for name, task in chosen.items()}
         possible = {name: task for name, task in chosen.items() if not reasons[name]}
@@ -102,7 +103,7 @@ def evaluate_model(
     if not world.is_first:
         return {}
 
-    evaluation = Evaluation(subject, settings, sets, inputs.gallery_views)
+    evaluation = Evaluation(subject, settings, sets, inputs.gallery_views, inputs.roles)
     scores = {}
     chance = {}
     for name, task in (bar := tqdm(possible.items(), leave=False, unit="task", disable=None)):
@@ -114,6 +115,10 @@ def evaluate_model(
             continue
         scores[name] = {metric: _finite(score.value) for metric, score in found.items()}
         chance[name] = {metric: _finite(score.chance) for metric, score in found.items()}
+    conditions = {"gallery": gallery_view, "references": references, "crop": crop, "left_out": inputs.left_out}
+    rival_scores = {}
+    if rivals and shown:
+        rival_scores = score_rivals(open_photographs(subject, shown, RIVAL_SIZE)[0], inputs.gallery_views)
     unseen = sets.get("val") or sets.get("photographs")
     return {
         "format": "capsie-evaluation",
@@ -121,13 +126,12 @@ def evaluate_model(
         "model": {"source": None if model is subject else subject.name or str(model), "key": model_key(subject)},
         "data": [str(source) for source in data],
         "up": up,
-        "photographs": photographs
-        and {"source": str(photographs), "split": photograph_split, "gallery": gallery_view, "crop": crop},
+        "photographs": photographs and {"source": str(photographs), "split": photograph_split, **conditions},
         "preset": {"name": preset if isinstance(preset, str) else "custom", **asdict(settings)},
         "sets": {name: inputs.sizes[name] | {"fingerprint": sets[name].views.fingerprint} for name in sets},
         "scores": scores,
         "chance": chance,
-        "rivals": _score_rivals(photographs, photograph_split, inputs.gallery_views) if rivals else {},
+        "rivals": rival_scores,
         "skipped": {name: found[0] for name, found in reasons.items() if found},
         "warnings": collapse_warnings(unseen) if unseen else [],
         "pictures": draw_pictures(evaluation, unseen, Path(pictures)) if pictures and unseen else [],
@@ -148,10 +152,6 @@ def _extract(
             extract = from_shared_encoder if frozen_encoder and shares_encoder(model, views) else cached_features
             sets[name] = extract(model, views, features, world, workers=workers)
     return sets
-
-
-def _score_rivals(photographs: Any, split: Split, gallery_views: Tensor) -> dict[str, TaskScores]:
-    return score_rivals(open_views([photographs], split, image_size=RIVAL_SIZE), gallery_views)
 
 
 def _finite(value: float) -> float | None:

@@ -5,6 +5,7 @@ from itertools import starmap
 from typing import Any
 
 from capsie_hub.store.card import as_text
+from capsie_train.evaluation.tasks.uncertainty import TURN_BINS
 
 METRICS = {  # title, decimals
     "top1": ("top-1", 3),
@@ -20,6 +21,16 @@ METRICS = {  # title, decimals
     "pre": ("PRE, lower is better", 3),
     "auc": ("AUC for errors over 30 degrees", 3),
     "coverage": ("errors within the bound", 3),
+    "reliable": ("called reliable: uncertainty under 30", 3),
+    "wrong_among_reliable": ("of those, over 45 degrees off", 3),
+    "others_reliable": ("other objects called reliable", 3),
+    "large_within_30": ("turns over 90 degrees: within 30", 3),
+    **{f"median_degrees_{a}_{b}": (f"turns of {a} to {b}: median error, degrees", 1) for a, b in TURN_BINS},
+    "within_15": ("within 15 degrees", 3),
+    "within_30": ("within 30 degrees", 3),
+    "nearest_median_degrees": ("copying the nearest reference: median", 1),
+    "nearest_within_15": ("copying: within 15 degrees", 3),
+    "nearest_within_30": ("copying: within 30 degrees", 3),
     "in_use": ("capsules in use", 0),
     "effective": ("effective number", 1),
 }
@@ -38,10 +49,9 @@ def format_report(results: dict[str, Any]) -> str:
     for task, scores in results["scores"].items():
         for place, (metric, value) in enumerate(scores.items()):
             title, decimals = METRICS[metric]
-            figures = (format_figure(number, decimals) for number in (value, results["chance"][task][metric]))
-            theirs = (rival.get(task, {}).get(metric) for rival in rivals.values())
-            beside = ("" if number is None else format_figure(number, decimals) for number in theirs)
-            rows.append(["" if place else task, title, *figures, *beside])
+            others = (scores.get(task, {}).get(metric) for scores in (results["chance"], *rivals.values()))
+            beside = ("" if number is None else format_figure(number, decimals) for number in others)
+            rows.append(["" if place else task, title, format_figure(value, decimals), *beside])
     sections = [
         [f"# {escaped(results['model']['source'] or 'Evaluation')}"],
         [f"- {escaped(line)}" for line in _conditions(results)],
@@ -71,8 +81,8 @@ def _conditions(results: dict[str, Any]) -> list[str]:
             lines[-1] += f"; {photographs['source']}, gallery view {photographs['gallery'] or 0}"
             if photographs.get("crop"):
                 lines[-1] += ", each cropped to the object that the model finds"
-            if results["data"] and photographs["source"] in results["data"] and photographs["split"] != "val":
-                lines[-1] += ". If the model trained on some of them, pass --photograph-split val"
+            if photographs.get("left_out"):
+                lines[-1] += f". The {photographs['left_out']} objects that the model trained on are left out"
     if results.get("rivals"):
         lines.append("The rivals take a picture's orientation from the most similar view of another object")
     if "train" in results["sets"]:

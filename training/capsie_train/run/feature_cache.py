@@ -27,7 +27,7 @@ from capsie_hub.store.files import atomic_path, cache_folder
 from capsie_train.data.loading import read_ahead
 from capsie_train.data.views.fingerprints import fingerprint_of
 from capsie_train.data.views.view_set import GEOMETRY_CHANNELS
-from capsie_train.evaluation.cache import weights_key
+from capsie_train.evaluation.features.cache import weights_key
 from capsie_train.methods import Method
 from capsie_train.methods.batches import Batch, Sample, Slot, StepBatches, to_device
 from capsie_train.run.int8 import runs_int8, with_int8_encoder

@@ -23,7 +23,7 @@ from capsie_train.data.views.fingerprints import fingerprint_of
 from capsie_train.data.views.splits import MESH_READING
 from capsie_train.data.views.view_set import Split, ViewSet
 from capsie_train.distributed import World, join_world
-from capsie_train.evaluation.cache import weights_key
+from capsie_train.evaluation.features.cache import weights_key
 from capsie_train.evaluation.monitor import Monitor
 from capsie_train.methods import create_method
 from capsie_train.methods.batches import StepBatches

@@ -9,7 +9,7 @@ from capsie_hub import CapsIE
 from capsie_hub.layers.geometric import DESCRIPTOR_SIZE
 from capsie_train.data.views.fingerprints import fingerprint_of
 from capsie_train.data.views.view_set import NORMAL
-from capsie_train.evaluation.cache import weights_key
+from capsie_train.evaluation.features.cache import weights_key
 from capsie_train.methods import Method
 from capsie_train.methods.batches import Sample, StepBatches
 from capsie_train.run.feature_cache import CachedBatches

@@ -18,6 +18,7 @@ class Table:
     catalogue: Catalogue
     files: list[list[str]]  # for each object, in natural order, relative to the table's folder
     rotations: list[np.ndarray]  # for each object, (views, 4)
+    roles: list[list[str]] | None = None  # for each object, such as reference or query
 
 
 def table_folder(path: Path) -> Path:
@@ -49,8 +50,10 @@ def parse_table(content: bytes, name: str) -> Table:
     if split_of and (unsplit := [name for name in names if name not in split_of]):
         raise sheet.error(rows_of[unsplit[0]][0], f"{unsplit[0]!r} has no split, and others do. Write train or val.")
     validation = [split_of[name] == "val" for name in names] if split_of else held_out(names).tolist()
+    roles = [role.casefold() for role in sheet.optional("role")]
     return Table(
         Catalogue(names, classes, labels, validation),
         [[files[row] for row in rows_of[name]] for name in names],
         [rotations[rows_of[name]] for name in names],
+        [[roles[row] for row in rows_of[name]] for name in names],
     )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from capsie_train.evaluation.features import Features
+from capsie_train.evaluation.features.extraction import Features
 from capsie_train.evaluation.metrics import capsule_usage, nearest_payoff
 from capsie_train.evaluation.tasks.scores import Score, Scores, Unsupported
 

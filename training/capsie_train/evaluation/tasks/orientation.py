@@ -9,10 +9,10 @@ from torch.nn.functional import normalize
 from capsie_hub import CapsIE, Gallery
 from capsie_hub.matching.uncertainty import RELIABLE_DEGREES
 from capsie_hub.rotations import angle_between
-from capsie_train.evaluation.features import Features
+from capsie_train.evaluation.features.extraction import Features
 from capsie_train.evaluation.tasks.retrieval import observed_poses, view_features
 from capsie_train.evaluation.tasks.scores import Score, Scores, Unsupported
-from capsie_train.evaluation.tasks.uncertainty import reliability
+from capsie_train.evaluation.tasks.uncertainty import reliability, share
 
 RANDOM_MEDIAN = 132.3  # degrees, between random rotations
 OTHER_OBJECTS = 4
@@ -44,7 +44,8 @@ def orientation_from_references(model: CapsIE, features: Features, is_reference:
         scores[f"{prefix}median_degrees"] = Score(degrees.quantile(0.5).item(), RANDOM_MEDIAN)
         for limit in (15, 30):
             chance = (math.radians(limit) - math.sin(math.radians(limit))) / math.pi
-            scores[f"{prefix}within_{limit}"] = Score((degrees < limit).float().mean().item(), chance)
+            scores[f"{prefix}within_{limit}"] = Score(share(degrees < limit), chance)
     scores |= reliability(fused, bounds)
-    mistaken = (bounds_of_others < RELIABLE_DEGREES).float().mean().item()
-    return scores | {"others_reliable": Score(mistaken, scores["reliable"].value)}
+    if len(bounds_of_others):
+        scores["others_reliable"] = Score(share(bounds_of_others < RELIABLE_DEGREES), scores["reliable"].value)
+    return scores

@@ -12,7 +12,7 @@ from capsie_hub.probe.targets import r2, top1
 from capsie_hub.rotations import inverse, multiply, relative
 from capsie_train.data.views.latents import rotations_from_latents
 from capsie_train.data.views.view_set import FLOOR_HUE, LIGHT_HUE
-from capsie_train.evaluation.features import Features
+from capsie_train.evaluation.features.extraction import Features
 from capsie_train.evaluation.metrics import median_degrees, r2_paper
 from capsie_train.evaluation.presets import Preset
 from capsie_train.evaluation.tasks.scores import Score, Scores, Unsupported

@@ -12,7 +12,7 @@ from capsie_hub import CapsIE
 from capsie_hub.layers.projector import CELLS
 from capsie_hub.matching.features import ViewFeatures
 from capsie_hub.rotations import angle_between, relative, to_matrix
-from capsie_train.evaluation.features import Features
+from capsie_train.evaluation.features.extraction import Features
 from capsie_train.evaluation.metrics import mean_rotation_distance, nearest_payoff, rank_scores, rotation_distances
 from capsie_train.evaluation.tasks.scores import Score, Scores, Unsupported
 

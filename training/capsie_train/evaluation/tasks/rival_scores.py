@@ -12,9 +12,9 @@ from torch.nn.functional import normalize
 from capsie_hub import CapsIEError
 from capsie_hub.rotations import angle_between, relative, turn
 from capsie_train.data.views.view_set import ViewSet
-from capsie_train.evaluation.features import Features
+from capsie_train.evaluation.features.extraction import Features
+from capsie_train.evaluation.features.rivals import CLASS_TOKEN, PATCHES, rival_features
 from capsie_train.evaluation.metrics import rank_scores
-from capsie_train.evaluation.rivals import CLASS_TOKEN, PATCHES, rival_features
 from capsie_train.evaluation.tasks.invariance import one_shot_identity
 from capsie_train.evaluation.tasks.retrieval import moderate_turns
 from capsie_train.evaluation.tasks.scores import Unsupported

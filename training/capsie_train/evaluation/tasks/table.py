@@ -10,9 +10,10 @@ from torch import Tensor
 from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.layers.projector import CAPSULE_GRID, CELLS, HIDDEN
 from capsie_hub.probe.features import INVARIANT
-from capsie_train.evaluation.features import HALVES, Features, array_shapes
+from capsie_train.evaluation.features.extraction import HALVES, Features, array_shapes
 from capsie_train.evaluation.presets import Preset
 from capsie_train.evaluation.tasks.invariance import capsules_in_use, identity, one_shot_identity
+from capsie_train.evaluation.tasks.orientation import orientation_from_references
 from capsie_train.evaluation.tasks.probes import Probes
 from capsie_train.evaluation.tasks.retrieval import (
     from_first_view,
@@ -25,6 +26,7 @@ from capsie_train.evaluation.tasks.scores import Scores
 from capsie_train.evaluation.tasks.uncertainty import error_detection
 
 PRINTED_TASK = "printed/relative-rotation"
+ROLES_TASK = "photographs/orientation/by-role"
 TRAINING_RETRIEVAL = "train/retrieval"
 ON_REQUEST = (TRAINING_RETRIEVAL, INVARIANT, *HIDDEN)  # the ends of the tasks that only the paper's tables need
 
@@ -37,6 +39,7 @@ class Evaluation:
     preset: Preset
     sets: dict[str, Features]
     gallery_views: Tensor  # for each photographed object
+    roles: tuple[Tensor, Tensor] | None = None  # for each photograph: whether it is a reference, and a query
     errors: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)  # angles and errors, for the picture
 
     def probe(self, *, method: Callable[[Probes, str], Scores], feature: str) -> Scores:
@@ -63,12 +66,20 @@ class Evaluation:
     def uncertainty(self) -> Scores:
         return error_detection(self.model, self.sets["photographs"])
 
+    def orientation(self, *, every: int | None) -> Scores:
+        features = self.sets["photographs"]
+        if every is None:
+            assert self.roles is not None
+            return orientation_from_references(self.model, features, *self.roles)
+        is_reference = features.view_numbers % every == 0
+        return orientation_from_references(self.model, features, is_reference, ~is_reference)
+
     def _pairs(self, source: str) -> Tensor:
         return (from_first_view if source in ("train", "val") else moderate_turns)(self.sets[source])
 
 
 class Task(NamedTuple):
-    needs: tuple[str, ...]  # sets, features, "predictor" and "labels". Only a model with a pair stage has cells
+    needs: tuple[str, ...]  # sets, features, "predictor", "labels", "roles". Only a model with a pair stage has cells
     run: Callable[[Evaluation], Scores]
 
 
@@ -101,8 +112,12 @@ def _table() -> dict[str, Task]:
             ("upside-down", "predictor"), partial(measure, source="upside-down")
         )
     tasks["photographs/uncertainty"] = Task(("photographs", "predictor", "activations"), Evaluation.uncertainty)
+    for every in (2, 4):
+        run = partial(Evaluation.orientation, every=every)
+        tasks[f"photographs/orientation/every-{every}"] = Task(("photographs", "predictor"), run)
+    tasks[ROLES_TASK] = Task(("photographs", "predictor", "roles"), partial(Evaluation.orientation, every=None))
     tasks[PRINTED_TASK] = Task(("printed", "predictor"), partial(Evaluation.relative_rotation, source="printed"))
-    with_stage = [name for name in tasks if name.endswith(("relative-rotation", "uncertainty"))]
+    with_stage = [name for name in tasks if {"relative-rotation", "uncertainty", "orientation"} & {*name.split("/")}]
     return tasks | {name: tasks[name]._replace(needs=(*tasks[name].needs, CELLS)) for name in with_stage}
 
 

@@ -13,8 +13,8 @@ from capsie_hub.matching.running import in_eval_mode
 from capsie_hub.probe.features import features_from
 from capsie_train.data.views.view_set import ViewSet
 from capsie_train.distributed import World
-from capsie_train.evaluation.cache import cached_features
-from capsie_train.evaluation.features import Features, stored_rows
+from capsie_train.evaluation.features.cache import cached_features
+from capsie_train.evaluation.features.extraction import Features, stored_rows
 
 MOST_SHARED_BYTES = 1e9  # of the encoder's maps of one set. The heads' features of it are held in memory
 ENCODER_FIELDS = ("encoder", "blocks", "image_size", "full_positions", "map_size", "resize", "mean", "std")

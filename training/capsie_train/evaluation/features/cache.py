@@ -17,7 +17,7 @@ from capsie_hub.store.files import atomic_path, cache_folder, explained_write, s
 from capsie_train.data.views.fingerprints import fingerprint_of
 from capsie_train.data.views.view_set import ViewSet
 from capsie_train.distributed import World
-from capsie_train.evaluation.features import Features, array_shapes, encode_objects, stored_dtype
+from capsie_train.evaluation.features.extraction import Features, array_shapes, encode_objects, stored_dtype
 
 CACHE_VERSION = 1  # part of the key, so other versions' files are never read
 ALWAYS_IN_KEY = """encoder image_size resize mean std projector projector_width capsules pose_size primary_kernel

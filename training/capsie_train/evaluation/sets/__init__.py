@@ -1,0 +1,1 @@
+"""The sets of views that an evaluation scores."""
