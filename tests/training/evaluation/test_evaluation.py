@@ -28,7 +28,7 @@ from capsie_train.evaluation.tasks.table import ON_REQUEST, PRINTED_TASK, ROLES_
 from helpers.evaluation_sets import NoiseViews
 from helpers.paths import ROOT
 from helpers.tiny import random_images, tiny_model
-from helpers.tiny_runs import start, torchrun
+from helpers.tiny_runs import arguments, start, torchrun
 
 CPU = World(torch.device("cpu"))
 TINY = presets.Preset(classification_epochs=2, rotation_epochs=2, colour_epochs=2, mlp_width=8)
@@ -139,16 +139,18 @@ def test_a_table_without_labels_or_latents(model, photographs):
     assert (results["sets"]["val"]["objects"], results["sets"]["photographs"]["objects"]) == (2, 5)
 
 
-def test_the_objects_that_a_model_trained_on_are_scored_only_on_request(model, photographs, tmp_path):
-    def scored(**options):
-        results = evaluate_model(tmp_path, photographs=photographs, tasks=["photographs/identity"], **options)
+def test_the_objects_that_a_model_trained_on_are_scored_only_on_request(photographs, tmp_path):
+    def scored(folder, **options):
+        results = evaluate_model(folder, photographs=photographs, tasks=["photographs/identity"], **options)
         return results["sets"]["photographs"]["objects"]
 
-    write_trained_objects(model.save_pretrained(tmp_path), ["thing2", "thing3", "thing4", "elsewhere"])
-    assert (scored(), scored(photograph_split="all")) == (2, 5)
-    write_trained_objects(tmp_path, [f"thing{index}" for index in range(5)])
+    main(arguments(photographs, tmp_path / "run", 1))
+    main(["export", str(tmp_path / "run"), str(tmp_path / "exported")])
+    assert scored(tmp_path / "run/model") == scored(tmp_path / "exported") == 2
+    assert scored(tmp_path / "exported", photograph_split="all") == 5
+    write_trained_objects(tmp_path / "exported", [f"thing{index}" for index in range(5)])
     with pytest.raises(CapsIEError, match="--photograph-split all"):
-        scored()
+        scored(tmp_path / "exported")
 
 
 def test_orientation_takes_its_references_from_the_role_column(model, tmp_path):

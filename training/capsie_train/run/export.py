@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from capsie_hub import CapsIE, CapsIEError, ModelConfig
+from capsie_train.evaluation.sets.trained_objects import write_trained_objects
 from capsie_train.run.state import STORED_MODELS, read_state
 
 
@@ -41,5 +42,6 @@ def export(
     if not chosen:
         counts = [model.config.capsules for model in models]
         raise CapsIEError(f"{run} has no model with {capsules} capsules. Choose from {counts}.")
-    chosen[0].save_pretrained(folder, overwrite=overwrite, dtype=dtype)
+    saved = chosen[0].save_pretrained(folder, overwrite=overwrite, dtype=dtype)
+    write_trained_objects(saved, state["inputs"].get("trained_objects", []))
     print(f"Wrote {folder} from step {state['step']:,} of {state['steps']:,}.")

@@ -25,6 +25,7 @@ from capsie_train.data.views.view_set import Split, ViewSet
 from capsie_train.distributed import World, join_world
 from capsie_train.evaluation.features.cache import weights_key
 from capsie_train.evaluation.monitor import Monitor
+from capsie_train.evaluation.sets.trained_objects import read_trained_objects
 from capsie_train.methods import create_method
 from capsie_train.methods.batches import StepBatches
 from capsie_train.recipe import Recipe
@@ -84,6 +85,8 @@ def _run(recipe: Recipe, options: RunOptions, world: World, second_stage: Recipe
             views = subset(opened, range(len(opened)), recipe.fixed_views) if recipe.fixed_views else opened
             inputs = _identify_data(options, views, teacher, photographs)
             inputs = inputs | _identify_start(options) if state is None else resumed_inputs(inputs, options, state)
+            stored = {name for index, name in enumerate(opened.names) if not opened.draws_afresh(index)}
+            inputs["trained_objects"] = sorted(stored | read_trained_objects(inputs["init"]))
             method = create_method(recipe, len(views.classes))
             options = replace(options, init=inputs["init"])
             if world.is_first and (state is None or second_stage is None):
@@ -108,7 +111,7 @@ def _run(recipe: Recipe, options: RunOptions, world: World, second_stage: Recipe
             signalled = _train(trainer, source, monitor, log, inputs, earlier_seconds, options)
             world.barrier()  # a launcher kills the other ranks when one exits, so none may leave before the save
             if log is not None:
-                finish(trainer, monitor, log, options.out)
+                finish(trainer, monitor, log, options.out, inputs["trained_objects"])
     return RunEnding(finished=trainer.step == trainer.steps, signalled=signalled)
 
 

@@ -8,13 +8,14 @@ from tqdm import tqdm
 from capsie_hub import CapsIE
 from capsie_hub.store.files import write_text
 from capsie_train.evaluation.monitor import TITLES, Monitor
+from capsie_train.evaluation.sets.trained_objects import write_trained_objects
 from capsie_train.run.export import models_in
 from capsie_train.run.folder import SCORES_NAME
 from capsie_train.run.logs import RunLog
 from capsie_train.run.trainer import Trainer
 
 
-def finish(trainer: Trainer, monitor: Monitor | None, log: RunLog, out: Path) -> None:
+def finish(trainer: Trainer, monitor: Monitor | None, log: RunLog, out: Path, trained_objects: list[str]) -> None:
     log.bar.close()
     if trainer.step < trainer.steps:
         print(f"Stopped at step {trainer.step:,} and saved. The same command resumes.")
@@ -23,6 +24,7 @@ def finish(trainer: Trainer, monitor: Monitor | None, log: RunLog, out: Path) ->
     for index, model in enumerate(models_in(trainer.state())):
         folder = out / ("model" if index == 0 else f"model-{model.config.capsules}")
         _save_once(model, folder)
+        write_trained_objects(folder, trained_objects)
         print(f"Model: {folder}")
         if monitor is not None:
             model.to(trainer.world.device)
