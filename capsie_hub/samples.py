@@ -1,4 +1,7 @@
-"""Sample views that ship with the package, of objects that the bundled models were never trained on."""
+"""Sample views that ship with the package, of objects that the bundled models were never trained on.
+
+They are the renderer's held-out views of the CC0 models that objects.json names, chosen before any was scored.
+"""
 
 import json
 from pathlib import Path

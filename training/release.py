@@ -1,6 +1,6 @@
 """`RUN` bundles a finished run, and `score MODELS` writes their cards.
 
-`cards` and `samples FURNITURE` write only those again. `confidence MODEL` fits the pose estimator's confidence.
+`cards` writes only the cards again. `confidence MODEL` fits the pose estimator's confidence.
 """
 
 import sys
@@ -15,7 +15,6 @@ if __name__ == "__main__":
         "release": ("capsie_release.command:release", ""),
         "score": ("capsie_release.scoring:score", ""),
         "cards": ("capsie_release.cards:write_cards", ""),
-        "samples": ("capsie_release.bundle:write_samples", ""),
         "confidence": ("capsie_release.confidence:fit_confidence", ""),
     }
     is_named = len(sys.argv) > 1 and sys.argv[1] in commands

@@ -1,6 +1,5 @@
 """The files that ship inside capsie_hub."""
 
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -11,25 +10,15 @@ from torch import Tensor
 
 from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.images.fit import fit_image
-from capsie_hub.samples import SAMPLES_FOLDER, load_samples
+from capsie_hub.samples import load_samples
 from capsie_hub.store.backbones import backbone_weights
 from capsie_hub.store.checkpoint import ENCODER
-from capsie_hub.store.files import atomic_path, sha256, write_text
+from capsie_hub.store.files import atomic_path, sha256
 from capsie_hub.store.storage import reduce_precision, write_manifest, write_tensors
 from capsie_hub.store.tensor_file import TensorFile
 from capsie_hub.store.zoo import Weights
-from capsie_train.render.live import open_meshes
 
-SAMPLE_SIZE = 128
 SMALLEST_REDUCED = 1 << 16  # values; smaller tensors stay float32, since a CNN's first layers suffer most from int8
-
-# Held-out CC0 models, chosen for being easy to recognise and before any was scored.
-SAMPLE_OBJECTS = {
-    "chair": "Living_room/blendswap-cc-0-antiqueChair",
-    "football-table": "Miscellaneous/blendswap-cc-0-table_football",
-    "fan": "Miscellaneous/blendswap-cc-0-tableFan",
-    "scissors": "Office/blendswap-cc-0-cissors_swap",
-}
 
 
 def write_weights(models: Mapping[Weights, CapsIE], folder: Path) -> None:
@@ -86,17 +75,3 @@ def write_golden(names: Sequence[str], path: Path) -> None:
         arrays |= {f"{name}/{key}": value.numpy() for key, value in model.encode(arrays["images"])._asdict().items()}
     with atomic_path(path) as partial, partial.open("wb") as file:
         np.savez_compressed(file, **arrays)  # type: ignore[arg-type]
-
-
-def write_samples(furniture: Path, /) -> None:
-    """Draw the package's sample views again, from Sweet Home 3D's catalogue."""
-    held_out = open_meshes(furniture, "val", image_size=SAMPLE_SIZE)
-    described = {}
-    for name, source in SAMPLE_OBJECTS.items():
-        index = list(held_out.names).index(source)
-        views, credit = held_out.read(index), held_out.entries[index].credit
-        with atomic_path(SAMPLES_FOLDER / f"{name}.jpg") as partial:
-            Image.fromarray(views.images.reshape(-1, SAMPLE_SIZE, 3)).save(partial, quality=88, optimize=True)
-        rotations = views.rotations.astype(float).round(6).tolist()
-        described[name] = {"source": source, "credit": credit and vars(credit), "rotations": rotations}
-    write_text(SAMPLES_FOLDER / "objects.json", json.dumps(described) + "\n")
