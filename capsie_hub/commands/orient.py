@@ -61,7 +61,7 @@ def orient(
     gallery = open_gallery(references, indexing, device, reindex=reindex, save=save_gallery, overwrite=overwrite)
     crop = bool(gallery.crop) if crop is None else crop
     rows: list[list[object]] = [[*HEADINGS]]
-    shown = []
+    shown: list[tuple[Cell, int]] = []
     for names, pixels in read_files(
         gallery.model, images, skip_unreadable=skip_unreadable, crop=crop, batch_size=BATCH
     ):

@@ -258,7 +258,8 @@ class Gallery:
         if self.model.predictor is None:
             raise CapsIEError("This model predicts no rotations, so it cannot orient. Use one like capsie-dino-224.")
         uses = Counter(self.keys[:size])
-        objects = self._objects[:size] or [key if uses[key] > 1 else None for key in self.keys[:size]]
+        objects: list[Key | None] = [key if uses[key] > 1 else None for key in self.keys[:size]]
+        objects[: len(self._objects)] = self._objects[:size]
         labels = numbered(objects)
         batches = self._batches(images, crop, for_matching=True)
         parts = [orient_queries(self.model, blocks, rotations, labels, columns) for columns, _ in batches]

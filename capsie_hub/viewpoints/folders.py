@@ -54,4 +54,4 @@ def _from_table(source: Path) -> KnownViews | None:
 def _from_transforms(source: Path) -> KnownViews | None:
     candidates = [source] if source.suffix.lower() == ".json" else [source / name for name in TRANSFORMS_NAMES]
     path = next((path for path in candidates if path.is_file()), None)
-    return path and KnownViews(*read_transforms(path), record=path)
+    return None if path is None else KnownViews(*read_transforms(path), record=path)
