@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 
 import pytest
 
@@ -59,22 +58,14 @@ def test_a_run_is_refused_where_its_data_shows_a_change(stored, resume):
         resume("others")
 
 
-def test_a_render_folder_keeps_its_pictures_until_overwrite_redraws_them(stored, caplog):
+def test_a_render_folder_of_0_1_0_opens_and_is_redrawn_only_when_asked(stored, capsys):
     out = stored / "rendered"
-
-    def render(*flags):
-        caplog.clear()
-        before = {file: file.stat().st_mtime_ns for file in out.glob("*/*/image_0.jpg")}
-        main(["render", "--meshes", str(stored / "data"), "--out", str(out), "--views", "2", "--size", "32", *flags])
-        open_views([out], "all", image_size=32)
-        return {file.parent.name for file in out.glob("*/*/image_0.jpg") if file.stat().st_mtime_ns != before.get(file)}
-
-    assert len(open_views([out], "all", image_size=32)) == 4
-    assert render() == {"triangle-fan"}
-    assert "drawn by version 0.1.0" in caplog.text
-    shutil.rmtree(out / "unlabelled/wedge")
-    assert render("--overwrite") >= {"concave-u", "vertex-colour-255", "wedge"}
-    assert not caplog.text
+    command = ["render", "--meshes", str(stored / "data"), "--out", str(out), "--views", "2", "--size", "32"]
+    with pytest.raises(SystemExit):
+        main(command)
+    assert "--overwrite" in capsys.readouterr().err and len(open_views([out], "all", image_size=32)) == 4
+    main([*command, "--overwrite"])
+    assert len(open_views([out], "all", image_size=32)) == 5
 
 
 @pytest.mark.parametrize("stored", ["misread-meshes-v2"], indirect=True)

@@ -25,7 +25,6 @@ BENCHMARKS = {
         "speed": "routing, a training step and poses(); the default",
         "gpu": "a GPU's outputs beside the CPU's, and the time of the paper's run on it",
         "routers": "a training step with each routing algorithm",
-        "scaling": "time and memory at ten times the usual sizes",
         "render": "views a second",
         "loading": "pairs a second from a pack",
         "gallery": "a million entries",

@@ -11,12 +11,12 @@ import pytest
 import torch
 from PIL import Image
 
-from capsie_hub import CapsIE, Gallery
+from capsie_hub import CapsIE
 from capsie_hub.images import read_image
 from capsie_hub.layers.routing import SelfRouting
 from capsie_hub.mesh import load_mesh, render
 from capsie_hub.pose.sample import load_pose_sample
-from capsie_train.benchmarks import gpu, measure, pose, scaling, speed
+from capsie_train.benchmarks import gpu, measure, pose, speed
 from capsie_train.benchmarks.measure import cost
 from capsie_train.cli import main
 from helpers.tiny import tiny_model
@@ -91,17 +91,6 @@ def test_the_bare_backbone_runs_only_the_blocks_that_poses_does(monkeypatch):
         blocks.clear()
         work()
         assert len(blocks) == 2 < len(model.encoder.blocks)
-
-
-def test_scaling_measures_each_work_at_ten_times_its_size(monkeypatch):
-    routing = SelfRouting(4, 2)
-    monkeypatch.setattr(scaling, "SelfRouting", lambda *_: routing)
-    routed = record_calls(monkeypatch, routing, "forward", lambda activations, poses: len(poses))
-    searched = record_calls(monkeypatch, Gallery, "search", lambda gallery, queries: len(gallery))
-    embedded = record_calls(monkeypatch, CapsIE, "embed", lambda _, folder: len(list(folder.iterdir())))
-    results = scaling.benchmark_scaling(batch=1, entries=10, files=2)
-    assert (routed, searched, embedded) == ([1, 1, 10], [10, 10, 100], [2, 2, 20])  # each warms up first
-    assert [len(costs) for costs in results.values()] == [2, 2, 2]
 
 
 def test_the_gallery_benchmark_needs_no_unix_module(monkeypatch):

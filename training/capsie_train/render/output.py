@@ -1,7 +1,6 @@
 """The folder that `capsie-train render` fills: 3DIEBench's layout, and a record of what made it."""
 
 import json
-import logging
 import re
 import secrets
 import shutil
@@ -17,7 +16,7 @@ from PIL import Image
 from capsie_hub.errors import CapsIEError, refuse_newer_format
 from capsie_hub.store.files import atomic_path, locked, write_text
 from capsie_train.data.views.latents import latents_from_rotations
-from capsie_train.data.views.splits import MESH_READING, RENDER_RECORD, SPLIT_FILES
+from capsie_train.data.views.splits import RENDER_RECORD, SPLIT_FILES
 from capsie_train.data.views.view_set import Up
 from capsie_train.render.live import LOOK_VERSION, Settings, fixed_views
 from capsie_train.render.meshes.entry import MeshEntry
@@ -27,9 +26,7 @@ FORMAT_VERSION = 1
 PARTIAL = ".partial-"
 VIEWS_AT_ONCE = 50
 
-Objects = dict[str, dict[str, Any]]  # by name: the mesh's digest and how it was read, its split and its credit
-
-logger = logging.getLogger(__name__)
+Objects = dict[str, dict[str, Any]]  # by name: the mesh's digest, its split and its credit
 
 
 def check_folder(out: Path, settings: Settings, up: Up, *, overwrite: bool) -> tuple[Objects, bool]:
@@ -82,7 +79,6 @@ def begin(out: Path, collection: Collection, settings: Settings, up: Up, *, over
     objects: Objects = {
         entry.name: {
             "digest": digest,
-            "reading": MESH_READING,
             "split": "val" if entry.is_val else "train",
             "credit": asdict(entry.credit) if entry.credit else None,
         }
@@ -94,17 +90,6 @@ def begin(out: Path, collection: Collection, settings: Settings, up: Up, *, over
         for name, details in earlier.items()
         if not same_settings or objects.get(name, details)["digest"] != details["digest"]
     }
-    # Version 0.1.0 recorded no reading, and its digests say nothing about the files.
-    unchecked = {name for name in stale if same_settings and "reading" not in earlier[name]}
-    if unchecked and not overwrite:
-        logger.warning(
-            "%d of the objects in %s were drawn by version 0.1.0, which misread some meshes. "
-            "Their pictures are kept; draw them again with --overwrite.",
-            len(unchecked),
-            out,
-        )
-        stale -= unchecked
-        objects |= {name: earlier[name] for name in unchecked}
     if stale and not overwrite:
         raise CapsIEError(
             f"{len(stale)} of the meshes changed since they were rendered into {out}, or are now read differently, "

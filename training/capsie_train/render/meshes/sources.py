@@ -66,16 +66,11 @@ def is_mesh_source(path: str | Path) -> bool:
     return has_other_format
 
 
-def geometry_files(path: Path) -> list[Path]:
-    """The meshes, libraries, materials and buffers of a mesh source."""
-    suffixes = (*READERS, LIBRARY_SUFFIX, ".mtl", ".bin")
-    return [file for file in _files(path) if file.suffix.lower() in suffixes] if is_mesh_source(path) else []
-
-
 def warn_if_up_is_unused(sources: Sequence[str | Path], up: Up) -> None:
     if up == "y":
         return
-    files = [file for source in sources for file in geometry_files(Path(source).expanduser())]
+    paths = [Path(source).expanduser() for source in sources]
+    files = [file for path in paths if is_mesh_source(path) for file in _files(path)]
     if not any(file.suffix.lower() in READERS for file in files):
         logger.warning("--up %s has no effect: it applies to mesh files, and the data has none.", up)
     if fixed := [file for file in files if SHAPENET.search(file.absolute().as_posix())]:
