@@ -25,8 +25,9 @@ class Objective:
         for name, value in added.items():
             if not isinstance(value, int | float | str | None):
                 raise CapsIEError(f"The loss setting {name} is {value!r}. Make it a number, a bool, a string or None.")
-        fields = tuple((name, float | None if value is None else type(value)) for name, value in added.items())
-        return (_subclass(type(self), fields) if added else type(self))(**asdict(self) | dict(settings))
+        kind: Any = type(self)
+        fields: Any = tuple((name, float | None if value is None else type(value)) for name, value in added.items())
+        return (_subclass(kind, fields) if added else kind)(**asdict(self) | dict(settings))
 
 
 @cache

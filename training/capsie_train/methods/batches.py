@@ -133,7 +133,7 @@ class StepBatches:
         views = self.views.sample(slot.index, recipe.views_per_object, slot.rng, same_rotation=recipe.same_rotation)
         sample = self.as_sample(views, mirror=self.is_mirrored(slot))
         if self.photographs:
-            folder = self.photographs[slot.rng.integers(len(self.photographs))]
+            folder = self.photographs[int(slot.rng.integers(len(self.photographs)))]
             photograph = folder.crop(views.images.shape[1], slot.rng, least=0.55, upright=0.9)
             sample["images"] = torch.cat([sample["images"], torch.from_numpy(np.array(photograph))[None]])
         return sample

@@ -80,7 +80,8 @@ class Distillation(GeometricMethod):
                 terms[name + suffix] = (weight / len(self.models), value)
         # The heads share one pair stage, which learns from each in turn.
         turn = batch.step % len(self.models)
-        return terms | self.pair_terms(self.models[turn], parts, *outputs[turn], batch)
+        activations, poses = outputs[turn]
+        return terms | self.pair_terms(self.models[turn], parts, activations, poses, batch)
 
     def _teacher_terms(self, parts: Parts, embedding: Tensor, cells: Tensor, batch: Batch) -> Terms:
         """`cells` is (objects, pictures, cells, channels): the teacher's geometry, and then its descriptors."""
