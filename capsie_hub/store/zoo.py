@@ -15,7 +15,6 @@ class Backbone:
     revision: str
     sha256: str
     size: int  # in bytes
-    terms: str
     file: str = "model.safetensors"
 
 
@@ -30,11 +29,7 @@ class Weights:
     bases: tuple[str, ...] = ()
     backbone: Backbone | None = None  # an encoder that is downloaded
     dtype: str  # of the large weight matrices in the package's files
-    terms: str
-    # The rest is for training/release.py and the tests.
     recipe: str  # records with the same recipe are the models of one run, in its order
-    data: tuple[str, ...]  # what the card calls each --data of that run; the first is Sweet Home 3D's catalogue
-    card: str  # in model_cards; the section for this tag comes from training/capsie_release/templates/RECIPE.md
 
     @property
     def plain_name(self) -> str:
@@ -55,7 +50,6 @@ DINOV2_SMALL = Backbone(
     revision="ed25f3a31f01632728cabb09d1542f84ab7b0056",
     sha256="ae1e99fcefd534ed978cdeb8326f08030c96e28b7a81ffcbc98a857c84d14be1",
     size=88_249_960,
-    terms="Apache-2.0",
 )
 # By timm's architecture and tag. These are taken from their publisher, not from timm's copy.
 BACKBONES = {("vit_small_patch14_dinov2", "lvd142m"): DINOV2_SMALL}
@@ -65,20 +59,14 @@ _CAPSIE_32_V1 = Weights(
     purpose="Views and rotations of one object that fills a plain picture. Small and fast.",
     bases=("capsie-shared.v1",),
     dtype="int8",
-    terms="The starting weights are timm's (Apache-2.0), trained with labels on ImageNet-1k, which has terms of its own.",  # noqa: E501
     recipe="zoo-long",
-    data=("furniture", "builtin", "base-meshes", "kaykit"),
-    card="capsie-16-32-64.md",
 )
 _CAPSIE_DINO_V1 = Weights(
     name="capsie-dino.v1",
     purpose="Photographs, at any roll and in clutter: views, rotations, masks and a mesh's pose.",
     backbone=DINOV2_SMALL,
     dtype="float32",
-    terms="The backbone is Meta's DINOv2-S (Apache-2.0). It is downloaded from its publisher, and is not changed.",
     recipe="dino",
-    data=("furniture", "base-meshes", "kaykit", "kenney", "quaternius", "builtin-shapes"),
-    card="capsie-dino.md",
 )
 _CAPSIE_DINO_224_V1 = replace(
     _CAPSIE_DINO_V1,
@@ -86,16 +74,12 @@ _CAPSIE_DINO_224_V1 = replace(
     purpose="The most accurate views and rotations in photographs. Slower than capsie-dino.",
     dtype="float16",
     recipe="dino-224",
-    data=("furniture", "base-meshes", "kaykit", "quaternius", "quaternius", "builtin-shapes"),
-    card="capsie-dino-224.md",
 )
 _CAPSIE_DINO_PAPER_V1 = replace(
     _CAPSIE_DINO_V1,
     name="capsie-dino-paper.v1",
     purpose="A baseline for research: the paper's layers and loss, in the object frame. Not for photographs.",
     recipe="dino-paper-continued",
-    data=("furniture", "base-meshes", "kaykit", "kenney", "quaternius", *["builtin"] * 4),
-    card="capsie-dino-paper.md",
 )
 # A newer tag goes below the older ones of its name.
 ZOO = {

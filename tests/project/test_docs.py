@@ -19,8 +19,8 @@ from capsie_hub import cli
 from capsie_hub.pose import estimator
 from capsie_hub.pose.sample import load_pose_sample
 from capsie_hub.samples import load_samples
-from capsie_hub.store.zoo import ZOO, list_models, resolve_name
-from capsie_release.cards import read_record
+from capsie_hub.store.zoo import list_models, resolve_name
+from capsie_release.cards import read_results
 from capsie_train import cli as train_cli
 from capsie_train.render import builtin
 from helpers.command_lines import overridden
@@ -36,9 +36,9 @@ PROGRAMS = {"capsie": cli.main, "capsie-train": train_cli.main}
 SHORT_RUN = ["--steps", "2", "--objects-per-step", "2", "--views-per-object", "2", "--evaluate-objects", "0"]
 FEW_TEMPLATES = 6
 HEADLINE_SCORES = [
-    ("captures/relative-rotation", "median_degrees", ".0f"),
-    ("retrieval", "mrr", ".2f"),
-    ("identity/activations", "top1", ".2f"),
+    ("captures", "photographs/relative-rotation", "median_degrees", ".0f"),
+    ("furniture", "retrieval", "mrr", ".2f"),
+    ("furniture", "identity/activations", "top1", ".2f"),
 ]
 
 
@@ -176,11 +176,11 @@ def test_the_readme_leads_to_every_page():
 
 @pytest.mark.parametrize("name", [*list_models(), "Chance"])
 def test_the_readmes_scores_are_those_of_the_cards(name):
-    weights = ZOO[resolve_name("capsie-32" if name == "Chance" else name)]
-    results = read_record(weights)["results"][weights.name]
-    scores = results["chance" if name == "Chance" else "scores"]
+    results = read_results()[resolve_name("capsie-32" if name == "Chance" else name)]
+    part = "chance" if name == "Chance" else "scores"
     (cells,) = re.findall(rf"(?m)^\| \[?{name}(?:\]\S*)? \| (.*)", read(README))
     figures = [
-        format(scores[task][metric], form) if task in scores else "n/a" for task, metric, form in HEADLINE_SCORES
+        format(results[data][part][task][metric], form) if data in results else "n/a"
+        for data, task, metric, form in HEADLINE_SCORES
     ]
     assert cells.startswith(" | ".join(figures))

@@ -15,9 +15,8 @@ from capsie_hub import CapsIE, CapsIEError, Gallery, list_models
 from capsie_hub.cli import main
 from capsie_hub.commands.embed import read_embedded
 from capsie_hub.commands.probe.encoded import stored_encoding
-from capsie_hub.store.registry import find_model
-from capsie_hub.store.zoo import ZOO, resolve_name
-from capsie_release import bundle, cards
+from capsie_hub.store.zoo import resolve_name
+from capsie_release import bundle
 from capsie_train.recipe import Recipe
 from capsie_train.run.state import read_state, write_state
 from helpers.tiny import random_images, tiny_model
@@ -103,15 +102,3 @@ def test_a_new_tag_stores_only_the_layers_that_it_changes_adds_or_drops(layers, 
     assert_close(CapsIE.from_pretrained("capsie-test").state_dict(), new.state_dict(), rtol=0, atol=0)
     images = random_images(2)
     assert torch.equal(CapsIE.from_pretrained("capsie-test.v1").poses(images), new.eval().poses(images))
-
-
-def test_a_card_has_a_section_for_each_tag_with_the_newest_first(monkeypatch):
-    old = ZOO["capsie-dino.v1"]
-    record = cards.read_record(old)
-    record["results"]["capsie-dino.v9"] = record["results"][old.name]
-    monkeypatch.setattr(cards, "ZOO", {old.name: old, "capsie-dino.v9": replace(old, name="capsie-dino.v9")})
-    monkeypatch.setattr(cards, "read_record", lambda weights: record)
-    monkeypatch.setattr(cards, "find_model", lambda name: find_model(old.name))
-    opening, newer, older = cards.model_card(old.card).split("\n## Tag ")
-    assert "which is `v9`.\nThis card describes [`v9`](#tag-v9) and [`v1`](#tag-v1).\n" in opening
-    assert 'from_pretrained("capsie-dino.v9")' in newer and 'from_pretrained("capsie-dino.v1")' in older

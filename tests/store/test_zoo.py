@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -14,8 +15,8 @@ from capsie_hub.rotations import relative
 from capsie_hub.samples import load_samples
 from capsie_hub.store.registry import find_model
 from capsie_hub.store.zoo import WEIGHTS_FOLDER, ZOO
-from capsie_release.cards import CARDS_FOLDER, model_card, read_record, score_table
-from capsie_release.command import golden_file, release
+from capsie_release import cards
+from capsie_release.bundle import GOLDEN_FOLDER, bundle
 from capsie_train.data.sources import open_views
 from capsie_train.evaluation.features.cache import model_key
 from capsie_train.recipes import RECIPES
@@ -31,6 +32,14 @@ def name(request):
 @pytest.fixture(scope="module")
 def model(name):
     return skip_offline(CapsIE.from_pretrained, name)
+
+
+@pytest.fixture
+def card_folder(tmp_path, monkeypatch):
+    folder = shutil.copytree(cards.CARDS_FOLDER, tmp_path / "cards")
+    monkeypatch.setattr(cards, "CARDS_FOLDER", folder)
+    monkeypatch.setattr(cards, "RESULTS_FILE", folder / "results.json")
+    return folder
 
 
 def is_papers(model):
@@ -54,7 +63,7 @@ def test_retrieves_turned_views_of_unseen_objects(model):
 
 
 def test_golden_outputs(name, model):
-    golden = np.load(golden_file(ZOO[name]))
+    golden = np.load(GOLDEN_FOLDER / f"{ZOO[name].recipe}-golden.npz")
     for key, values in model.encode(golden["images"])._asdict().items():
         np.testing.assert_allclose(values, golden[f"{name}/{key}"], atol=2e-3 * values.abs().mean().item(), rtol=1e-3)
 
@@ -80,10 +89,26 @@ def test_activations_tell_unseen_objects_apart(model):
 
 def test_the_card_is_about_this_recipe(name):
     weights = ZOO[name]
-    record = read_record(weights)
     assert list(find_model(name).fields["files"]) == weights.files
-    assert RECIPES[weights.recipe].differences(record["recipe"]) == []
-    assert (CARDS_FOLDER / weights.card).read_text(encoding="utf-8") == model_card(weights.card)
+    assert RECIPES[weights.recipe].differences(cards.read_results()[name]["recipe"]) == []
+
+
+def test_the_cards_hold_the_stored_scores_of_every_model(card_folder):
+    before = {card: card.read_text(encoding="utf-8") for card in card_folder.glob("*.md")}
+    cards.write_cards()
+    assert before == {card: card.read_text(encoding="utf-8") for card in before}
+    headings = "|".join(heading for text in before.values() for heading in cards.SCORE_TABLE.findall(text))
+    assert set(ZOO) <= {heading.strip() for heading in headings.split("|")}
+
+
+@pytest.mark.parametrize("card", sorted(cards.CARDS_FOLDER.glob("*.md")), ids=lambda card: card.name)
+def test_the_shares_that_a_card_quotes_among_its_failures_are_in_its_tables(card):
+    text = card.read_text(encoding="utf-8")
+    tables = "".join(table[0] for table in cards.SCORE_TABLE.finditer(text))
+    scores = np.array(re.findall(r"\b0\.\d+", tables), float)
+    failures = "".join(re.findall(r"(?s)# Where it fails\n(.*?)\n#", text))
+    quoted = re.findall(r"(?:\b0\.(\d\d)\b|\b(\d+)%)", failures)
+    assert failures and [text for text in map("".join, quoted) if np.abs(100 * scores - int(text)).min() > 0.551] == []
 
 
 def test_the_cards_scores_are_of_these_weights(name, model):
@@ -91,30 +116,37 @@ def test_the_cards_scores_are_of_these_weights(name, model):
         positions = hashlib.sha256(model.encoder.pos_embed.detach().numpy().tobytes()).hexdigest()
         if not positions.startswith("25cb0bb24422fb49"):
             pytest.skip("This torch or CPU rounds the resized position embedding otherwise than where it was scored.")
-    assert read_record(ZOO[name])["results"][name]["model"]["key"] == model_key(model)
+    scored = [results for set_name, results in cards.read_results()[name].items() if set_name != "recipe"]
+    assert {results["key"] for results in scored} == {model_key(model)}
 
 
-def test_the_score_table_has_a_column_for_each_rival_with_gaps():
-    table = score_table(
-        {"Ours": {"retrieval": {"mrr": 0.5}}, "Class token": {}, "Pixels": {"retrieval": {"mrr": 0.25}}}
-    )
-    headings, _, row = ([cell.strip() for cell in line.split("|")[3:-1]] for line in table.splitlines())
-    assert dict(zip(headings, row, strict=True)) == {"Ours": "0.500", "Class token": "", "Pixels": "0.250"}
+def test_new_scores_and_a_rivals_reach_a_table_that_is_only_its_headings(card_folder, monkeypatch):
+    def evaluate_model(model, tasks, **arguments):
+        assert arguments == {"photographs": "folder", "gallery_view": "066-027", "crop": False, "rivals": True}
+        rivals = {"Pixels": {tasks[0]: {"mrr": 0.25}}}
+        return {"sets": {}, "scores": {tasks[0]: {"mrr": 0.5, "h@1": 0.4}}, "chance": {}, "rivals": rivals}
+
+    monkeypatch.setattr(cards, "evaluate_model", evaluate_model)
+    card = card_folder / "new.md"
+    card.write_text("Above\n\n| Task | Metric | capsie-16.v1 | Chance | Pixels |\n\nBelow\n")
+    cards.score(["capsie-16.v1"], sets={"eth80": "folder"}, rivals=True)
+    text = re.sub(" +", " ", card.read_text())
+    assert "| ETH-80: view retrieval | MRR | 0.500 | | 0.250 |\n| | H@1 | 0.400 | | |\n" in text
+    assert text.startswith("Above\n\n|") and text.endswith("|\n\nBelow\n") and "Meshes: view retrieval" in text
 
 
 @pytest.mark.parametrize(
-    ("changes", "options", "message"),
+    ("changes", "continued", "message"),
     [
-        ({"steps": 10}, {}, "did not follow.*steps"),
-        ({"steps": 10}, {"continued": True}, "Pass --note"),
-        ({"steps": 10, "learning_rate": 1.0}, {"continued": True, "note": "Two runs."}, r"follow.*\(learning_rate"),
-        ({"steps": 10}, {"continued": True, "note": "Two runs."}, "capsie-dino-224.v1.json"),  # accepted, but bundled
+        ({"steps": 10}, False, "did not follow.*steps"),
+        ({"steps": 10, "learning_rate": 1.0}, True, r"follow.*\(learning_rate"),
+        ({"steps": 10}, True, "capsie-dino-224.v1.json"),  # accepted, but bundled
     ],
 )
-def test_a_continued_run_may_be_shorter_than_its_recipe_but_not_otherwise(changes, options, message, tmp_path):
+def test_a_continued_run_may_be_shorter_than_its_recipe_but_not_otherwise(changes, continued, message, tmp_path):
     write_state(tmp_path, {"step": 10, "steps": 10, "recipe": RECIPES["dino-224"].to_dict() | changes})
     with pytest.raises((CapsIEError, FileExistsError), match=message):
-        release(tmp_path, hardware="", **options)
+        bundle(tmp_path, "dino-224", continued=continued)
 
 
 def test_the_files_of_a_run_fit_their_budget(name):

@@ -1,1 +1,1 @@
-"""For maintainers: from a finished run to the bundled weights, the sample views and the model cards."""
+"""For maintainers: from a finished run to the bundled weights and their cards."""

@@ -1,6 +1,6 @@
-"""The files that ship inside capsie_hub."""
+"""From a finished run to the files that ship inside capsie_hub."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +13,44 @@ from capsie_hub.images.fit import fit_image
 from capsie_hub.samples import load_samples
 from capsie_hub.store.backbones import backbone_weights
 from capsie_hub.store.checkpoint import ENCODER
-from capsie_hub.store.files import atomic_path, sha256
+from capsie_hub.store.files import atomic_path, refuse_existing, sha256
 from capsie_hub.store.storage import reduce_precision, write_manifest, write_tensors
 from capsie_hub.store.tensor_file import TensorFile
-from capsie_hub.store.zoo import Weights
+from capsie_hub.store.zoo import WEIGHTS_FOLDER, ZOO, Weights
+from capsie_release.cards import read_results, write_results
+from capsie_train.recipes import RECIPES
+from capsie_train.run.export import models_in
+from capsie_train.run.state import read_state
 
 SMALLEST_REDUCED = 1 << 16  # values; smaller tensors stay float32, since a CNN's first layers suffer most from int8
+OF_ONE_RUN = ("steps", "warmup", "seed", "precision", "int8_encoder", "grows_from", "encoder_weights")
+GOLDEN_FOLDER = Path(__file__).parents[2] / "tests/fixtures"
+
+
+def bundle(run: Path, recipe: str, /, *, continued: bool = False, overwrite: bool = False) -> None:
+    """Bundle the models of a finished run in this checkout, with their golden outputs for the tests.
+
+    Args:
+        run: The run's folder.
+        recipe: The recipe that it followed, which the models' records in capsie_hub/store/zoo.py name.
+        continued: The run is the last of several that took the recipe's steps between them. Say so in the card.
+        overwrite: Replace the bundled weights, and drop their scores.
+    """
+    records = [weights for weights in ZOO.values() if weights.recipe == recipe]
+    state = read_state(run)
+    if not records or state["step"] < state["steps"]:
+        raise CapsIEError(f"{run} must be finished, and a record of the zoo must name the recipe {recipe!r}.")
+    settings = RECIPES[recipe].to_dict()
+    excused = {key: settings[key] for key in OF_ONE_RUN if continued}
+    if differences := RECIPES[recipe].differences(state["recipe"] | excused):
+        raise CapsIEError(f"{run} did not follow `{recipe}` ({'; '.join(differences)}). Bring the two in line.")
+    if not overwrite:
+        refuse_existing(WEIGHTS_FOLDER / f"{records[0].name}.json")
+    write_weights(dict(zip(records, models_in(state), strict=True)), WEIGHTS_FOLDER)
+    write_golden(records, GOLDEN_FOLDER / f"{recipe}-golden.npz")
+    write_results(read_results() | {weights.name: {"recipe": settings} for weights in records})
+    inputs = state["inputs"]
+    print(f"For the card: {state['seconds'] / 60:.0f} minutes on {inputs['objects']:,} objects of {inputs['data']}.")
 
 
 def write_weights(models: Mapping[Weights, CapsIE], folder: Path) -> None:
@@ -65,10 +97,10 @@ def _changed(tensors: Mapping[str, Tensor], base: Mapping[str, Tensor]) -> dict[
     }
 
 
-def write_golden(names: Sequence[str], path: Path) -> None:
+def write_golden(records: list[Weights], path: Path) -> None:
     """Zoo models' outputs on a few pictures. These are stored as pixels, since JPEG decoders differ."""
     arrays = {}
-    for name in names:
+    for name in (weights.name for weights in records):
         model = CapsIE.from_pretrained(name)
         pictures = [Image.fromarray(sample.images[0]) for sample in load_samples().values()]
         arrays["images"] = np.stack([fit_image(picture, model.config.image_size) for picture in pictures])
