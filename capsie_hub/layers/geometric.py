@@ -160,16 +160,6 @@ class GeometricProjector(Projector):
         """(N, C, h, w): `routed_weights` on the grid of cells."""
         return self.routed_weights(self.parts(maps)).mT.unflatten(2, self.grid)
 
-    def surface_maps(self, maps: Tensor) -> dict[str, Tensor]:
-        parts = self.parts(maps)
-        surfaces = {
-            "mask": parts.foreground.sigmoid().unsqueeze(2),
-            "depth": parts.positions[..., 2:],
-            "normals": parts.normals,
-            "descriptors": parts.descriptors,
-        }
-        return {name: values.unflatten(1, self.grid) for name, values in surfaces.items()}
-
     def masks(self, maps: Tensor) -> Tensor:
         return self.parts(maps).foreground.sigmoid().unflatten(1, self.grid)
 

@@ -25,7 +25,3 @@ class Projector(nn.Module):
         """Both outputs, and the `CELLS` if the votes are geometric."""
         invariant, poses = self(maps, embedding)
         return invariant, poses, None
-
-    def surface_maps(self, maps: Tensor) -> dict[str, Tensor]:
-        """What is known of the object's surface, each as (N, h, w, values)."""
-        return {}

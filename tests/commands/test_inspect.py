@@ -3,12 +3,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageColor
 
+from capsie_hub import ViewFeatures
 from capsie_hub.cli import main
-from capsie_hub.commands.inspect.charts import pose_path
-from capsie_hub.commands.inspect.tiles import SIZE, draw_tiles
-from capsie_hub.commands.inspect.views import Views, read_views
+from capsie_hub.commands.inspect.charts import ACCENT, draw_bars, pose_path
+from capsie_hub.commands.inspect.tiles import SIZE, draw_capsule, draw_surfaces
 from helpers.tiny import random_images, tiny_model
 
 
@@ -32,27 +32,29 @@ def test_one_picture_and_several_views_are_drawn(pictures, capsys):
     with Image.open("one.png") as one, Image.open("all.jpg") as several:
         assert several.format == "JPEG" and several.height > 2 * one.height
 
-    views = read_views(geometric, pictures, crop=False)
-    torch.testing.assert_close(views.surfaces["mask"][..., 0], geometric.masks(pictures))
-    assert not views.routing_gives_activations and read_views(routed, pictures, crop=False).routing_gives_activations
 
-
-def test_tiles_show_the_capsule_with_the_most_weight_where_it_gets_it():
-    maps = torch.zeros(1, 2, 2, 2)
-    maps[0, 1, 0, 1], maps[0, 0, 1, 0] = 0.7, 0.3
-    surfaces = {"mask": torch.ones(1, 2, 2, 1), "depth": torch.tensor([0.0, 1, 1, 1]).view(1, 2, 2, 1)}
-    surfaces |= {"normals": torch.tensor([0.0, 0, -1]).expand(1, 2, 2, 3), "descriptors": torch.ones(1, 2, 2, 48)}
+def test_tiles_show_where_a_capsule_gets_its_weight_and_the_surface():
     black = torch.zeros(1, 8, 8, 3, dtype=torch.uint8)
-    views = Views(["a.png"], black, maps, torch.tensor([[0.9, 0.1]]), torch.ones(1, 4), surfaces)
-    tiles = {kind.title: kind for kind in draw_tiles(views, [0], views.busiest(1))}
-    assert list(tiles) == ["Picture", "Mask", "Depth", "Normals", "Parts", "Capsule 1"]
-    assert tiles["Capsule 1"].captions == ["70.0% of the weight"]
-    brightness = tiles["Capsule 1"].pixels[0].sum(2)
+    picture, caption = draw_capsule(1, torch.tensor([[0, 0.6], [0.1, 0]]), black[0])
+    assert "70.0% of the routed weight" in caption
+    brightness = np.asarray(picture).sum(2)
     assert np.argwhere(brightness == brightness.max()).min(0).tolist() == [0, SIZE // 2]
-    assert tiles["Depth"].pixels[0, 0, 0].tolist() == [250, 230, 60]  # yellow is near
-    assert tiles["Normals"].pixels[0, 0, 0].tolist() == [128, 128, 255]  # blue is frontal
-    surfaces["mask"] *= 0.01
-    assert draw_tiles(views, [0], [1])[1].captions == ["no object found"]
+    cells = torch.ones(1, 4, 56)
+    cells[0, 0, 4], cells[..., 5:8] = 0, torch.tensor([0, 0, -1])  # a near cell, and the normals
+    views = ViewFeatures(torch.ones(1, 4), None, None, cells)
+    tiles = {caption.split()[0]: picture for picture, caption in draw_surfaces(views, black)[0]}
+    assert list(tiles) == ["Mask", "Depth", "Normals", "Parts"]
+    assert tiles["Depth"].getpixel((0, 0)) == (250, 230, 60)  # yellow is near
+    assert tiles["Normals"].getpixel((0, 0)) == (128, 128, 255)  # blue is frontal
+    cells[..., 0] *= 0.01
+    assert "no object found" in draw_surfaces(views, black)[0][0].caption
+
+
+def test_the_three_highest_activations_are_coloured_and_named():
+    picture, caption = draw_bars(torch.tensor([0.2, 0.1, 0.4, 0.3]), 0.4)
+    is_coloured = (np.asarray(picture) == ImageColor.getrgb(ACCENT)).all(2)
+    heights = is_coloured.mean(0)[picture.width // 8 :: picture.width // 4]
+    assert heights == pytest.approx([0.475, 0, 0.95, 0.713], abs=0.01) and caption.endswith("2, 3, 0")
 
 
 def test_poses_that_turn_in_a_plane_draw_a_circle_and_still_ones_a_point():

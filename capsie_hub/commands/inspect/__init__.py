@@ -33,8 +33,7 @@ def inspect(
         overwrite: Replace that picture if it exists.
     """
     from capsie_hub.commands.bulk import check_picture, named_images, printable
-    from capsie_hub.commands.inspect.page import draw_page
-    from capsie_hub.commands.inspect.views import read_views
+    from capsie_hub.commands.inspect.sheet import draw_sheet
     from capsie_hub.model import CapsIE
 
     if not 1 <= capsules <= MAX_CAPSULES:
@@ -45,8 +44,8 @@ def inspect(
         raise CapsIEError(f"{len(files)} images were named. Give one, or up to {MAX_VIEWS} views of one object.")
     loaded = CapsIE.from_pretrained(model, device=device)
     with atomic_path(out, overwrite=overwrite) as partial:  # first, so that an unwritable place fails before the work
-        views = read_views(loaded, files, crop=crop)
-        draw_page(views, str(loaded.name), capsules).save(partial, quality=92)
-    shares = (f"{number} ({views.routed[:, number].mean():.0%})" for number in views.busiest(capsules))
+        sheet, busiest = draw_sheet(loaded, files, capsules, crop=crop)
+        sheet.save(partial, quality=92)
+    shares = (f"{capsule} ({share:.0%})" for capsule, share in busiest.items())
     print(f"Capsules with the most routed weight: {', '.join(shares)}")
     print(printable(f"Wrote {out} with {loaded.name}"))

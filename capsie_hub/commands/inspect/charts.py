@@ -1,42 +1,30 @@
 """Bars of the capsules' activations, and the path of their poses."""
 
-import math
-
 import torch
+from PIL import Image, ImageDraw
 from torch import Tensor
 
-from capsie_hub.commands.inspect.canvas import ACCENT, INK, PANEL, PLAIN, RULE, Canvas, Point
-from capsie_hub.commands.inspect.tiles import principal_components
-from capsie_hub.commands.inspect.views import Views
+from capsie_hub.commands.inspect.tiles import SIZE, Tile, principal_components
+from capsie_hub.images.sheet import caption_font
 
+SIDE = 4 * SIZE  # Pillow draws no smooth edges, so the sheet reduces a larger picture
+PANEL = "#f3f5f7"
+ACCENT = "#d9541e"
+PLAIN = "#8296ad"
 HIGHLIGHTED = 3  # as in figure 6 of the paper
-LABEL_ROOM = 17
-LABEL_WIDTH = 26
-THUMBNAIL = 46
 STILL = 1e-4  # of the poses' length: a path shorter than this is rounding
 
 
-def draw_bars(canvas: Canvas, at: Point, width: float, height: float, values: Tensor, most: float) -> None:
-    """A bar for each capsule, on a scale from 0 to `most`. The highest are coloured, and have their number above."""
-    step = width / len(values)
-    floor = at[1] + height
-    highest = values.argsort(descending=True, stable=True)[:HIGHLIGHTED].tolist()
-    label_x = -math.inf
-    for number, value in enumerate(values.tolist()):
-        x, bar = at[0] + (number + 0.5) * step, (height - LABEL_ROOM) * value / most
-        canvas.box((x - 0.38 * step, floor - bar), 0.76 * step, bar, ACCENT if number in highest else PLAIN)
-        if number in highest:
-            label_x = max(x, label_x + LABEL_WIDTH)
-            label_y = floor - (height - LABEL_ROOM) * float(values.max()) / most - 5
-            canvas.text((label_x, label_y), str(number), 11, ACCENT, "md")
-            canvas.line([(label_x, label_y), (x, floor - bar)], ACCENT, 0.5)
-    canvas.line([(at[0], floor), (at[0] + width, floor)], RULE)
-
-
-def draw_numbers(canvas: Canvas, at: Point, width: float, capsules: int) -> None:
-    """The axis below `draw_bars`."""
-    for number in range(0, capsules, 2 ** max(0, math.ceil(math.log2(30 * capsules / width)))):
-        canvas.text((at[0] + (number + 0.5) * width / capsules, at[1] + 3), str(number), 10, anchor="ma")
+def draw_bars(activations: Tensor, most: float) -> Tile:
+    """A bar for each capsule, on a scale from 0 to `most`. The highest are coloured."""
+    picture = Image.new("RGB", (SIDE, SIDE), PANEL)
+    draw = ImageDraw.Draw(picture)
+    step = SIDE / len(activations)
+    highest = activations.argsort(descending=True, stable=True)[:HIGHLIGHTED].tolist()
+    for number, value in enumerate(activations.tolist()):
+        bar = (number + 0.1) * step, SIDE * (1 - 0.95 * value / most), (number + 0.9) * step, SIDE
+        draw.rectangle(bar, ACCENT if number in highest else PLAIN)
+    return Tile(picture, f"Activations, up to {activations.max():.1%}\nhighest: {', '.join(map(str, highest))}")
 
 
 def pose_path(poses: Tensor) -> tuple[Tensor, float]:
@@ -48,21 +36,17 @@ def pose_path(poses: Tensor) -> tuple[Tensor, float]:
     return path, float(path.square().sum() / centred.square().sum())
 
 
-def draw_path(canvas: Canvas, at: Point, size: Point, path: Tensor, views: Views, shown: list[int]) -> None:
-    """Both axes have one scale. The views that are `shown` are marked by their picture and number."""
-    canvas.box(at, *size, PANEL)
+def draw_path(path: Tensor, share: float, marked: int) -> Tile:
+    """Both axes have one scale. The view that is `marked` has its number."""
+    picture = Image.new("RGB", (SIDE, SIDE), PANEL)
+    draw = ImageDraw.Draw(picture)
     low, high = path.aminmax(dim=0)
-    scale = ((torch.tensor(size) - 1.7 * THUMBNAIL) / (high - low).clamp_min(1e-12)).min()
-    placed = torch.tensor(at) + torch.tensor(size) / 2 + scale * (path - (low + high) / 2)
+    placed = SIDE * (0.5 + 0.85 * (path - (low + high) / 2) / (high - low).max().clamp_min(1e-12))
     points = [(x, y) for x, y in placed.tolist()]
-    canvas.line(points, PLAIN, 2)
-    for point in points:
-        canvas.dot(point, 3.5, INK)
-    for view in shown:
-        left, top = (value - THUMBNAIL / 2 for value in points[view])
-        canvas.box((left - 1.5, top - 1.5), THUMBNAIL + 2.5, THUMBNAIL + 2.5, INK)
-        canvas.picture((left, top), THUMBNAIL, THUMBNAIL, views.pictures[view].numpy())
-    for view in shown:  # last, so that no picture hides a number
-        left, top = (value - THUMBNAIL / 2 for value in points[view])
-        canvas.dot((left, top), 10, INK)
-        canvas.text((left, top), str(view + 1), 10, "white", "mm")
+    draw.line(points, PLAIN, 5, joint="curve")
+    for x, y in points:
+        draw.ellipse((x - 10, y - 10, x + 10, y + 10), PLAIN)
+    x, y = points[marked]
+    draw.ellipse((x - 48, y - 48, x + 48, y + 48), ACCENT)
+    draw.text((x, y), str(marked + 1), "white", caption_font(46), "mm")
+    return Tile(picture, f"Path of the poses\ntwo components, {share:.0%} of the variance")
