@@ -13,12 +13,12 @@ class MissingExtraError(CapsIEError, ImportError):
 
 
 def video_library(name: str) -> Any:
-    """`av` or `cv2`, which are imported only when a video or a distorting lens is met."""
+    """`av`, `cv2` or `OpenEXR`, which are imported only when a video, a distorting lens or an EXR file is met."""
     try:
         return importlib.import_module(name)
     except ImportError as error:
         raise MissingExtraError(
-            f"Videos and lens distortion need the video extra ({error}). "
+            f"Videos, lens distortion and EXR files need the video extra ({error}). "
             "In a clone of CapsIE, run: pip install '.[video]'"
         ) from error
 

@@ -47,7 +47,7 @@ def checked_observation(
         matrix, source = assumed_intrinsics(image, picture.size)
         camera = Camera(matrix, picture.size, source)
     else:
-        camera = checked_camera(intrinsics, picture.size)
+        camera = checked_camera(intrinsics, picture.size, image)
     stencil = None
     if mask is not None:
         stencil = camera.undistorted(checked_mask(mask, picture.size)[0])
@@ -146,10 +146,11 @@ def _has_several_labels(channels: np.ndarray) -> bool:
     return bool((areas > SPECK * areas.sum()).sum() > 1)
 
 
-def checked_camera(intrinsics: Any, size: tuple[int, int]) -> Camera:
+def checked_camera(intrinsics: Any, size: tuple[int, int], image: ImageSource | None = None) -> Camera:
     """From a matrix, four numbers, or the path of a calibration file."""
     if isinstance(intrinsics, str | os.PathLike):
-        camera, is_for_this_size = calibrated_camera(intrinsics, size)
+        name = Path(image).stem if isinstance(image, str | os.PathLike) else ""
+        camera, is_for_this_size = calibrated_camera(intrinsics, size, name)
     else:
         camera, is_for_this_size = Camera(camera_matrix(intrinsics), size), False
     (fx, skew, cx), (shear, fy, cy), _ = camera.intrinsics

@@ -1,7 +1,9 @@
 """A small lopsided mesh, tiny models, and a data set in BOP's layout that is rendered from the mesh."""
 
 import json
+from fractions import Fraction
 
+import av
 import numpy as np
 import torch
 import trimesh
@@ -57,6 +59,20 @@ def photograph(pose, mesh=None):
     view = render(mesh or bracket(), pose, INTRINSICS, SIZE)
     image = Image.fromarray(np.where(view.mask[..., None], view.image, np.uint8(128)))
     return image, view.mask, Image.fromarray(view.mask).getbbox()
+
+
+def write_clip(path, picture=None, *, count=2, first=0, codec="h264", pixel_format="yuv420p", setup=None):
+    """A video of a still picture. Frames before time 0 are hidden by an edit list, and `setup` changes the stream."""
+    frame = picture or av.VideoFrame.from_image(Image.new("RGB", (64, 48), "teal"))
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, 25, width=frame.width, height=frame.height, pix_fmt=pixel_format)
+        if setup:
+            setup(stream)
+        for frame.pts in range(first, first + count):
+            frame.time_base = Fraction(1, 25)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path
 
 
 def write_bop(root, poses, *, facts=None, visibility=None):

@@ -12,8 +12,10 @@ from scipy import ndimage
 
 from capsie_hub import CapsIEError
 from capsie_hub.mesh import render
+from capsie_hub.pose.cameras.depth import checked_depth
 from capsie_hub.pose.cameras.exif import assumed_intrinsics
 from capsie_hub.pose.cameras.geometry import moved
+from capsie_hub.pose.cameras.lens import Camera, Distortion
 from capsie_hub.pose.found import Pose, draw_overlay
 from capsie_hub.pose.inputs import checked_camera, checked_mask, checked_observation
 from capsie_hub.pose.target.shape import Shape
@@ -78,6 +80,61 @@ def test_every_form_of_a_calibration_reads_alike(tmp_path):
     assert plain.intrinsics == pytest.approx(INTRINSICS) and plain.distortion is None
 
 
+K = "K: [300, 0, 158.5, 0, 305, 121, 0, 0, 1]\n"
+SENSOR = "width: 1280\nheight: 960\nbinning_x: {}\nbinning_y: {}\nK: [{}, 0, {}, 0, 610, 442.5, 0, 0, 1]\n"
+ROI = "roi: {{x_offset: 100, y_offset: 200, width: {}, height: 480, do_rectify: False}}"
+KALIBR = """cam0:
+  camera_model: pinhole
+  distortion_coeffs: [-0.25, 0.04, 0.001, -2e-05]
+  distortion_model: radtan
+  intrinsics: [600, 610, 317.5, 242.5]
+  resolution: [640, 480]
+"""
+
+
+@pytest.mark.parametrize(
+    ("text", "distortion"),
+    [
+        ("# K\n3e+02 0 158.5\n0 305 121\n0 0 1\n", None),
+        ("[[300., 0., 158.5],\r\n [0., 305., 121.],\r\n [0., 0., 1.]]", None),
+        ('{"width": 320, "height": 240, "intrinsic_matrix": [300, 0, 0, 0, 305, 0, 158.5, 121, 1]}', None),
+        ('{\n// flags: +fix_k3\n"url": "a://b", "K": [300, 0, 158.5, 0, 305, 121, 0, 0, 1.] // K\n}', None),
+        (SENSOR.format(2, 2, 600, 417.5) + ROI.format(640), None),
+        (SENSOR.format(1, 2, 300, 258.5) + ROI.format(320), None),
+        (K + "board: {width: 8, height: 6}\nper_view_errors: [0.2, 0.3, 0.2, 0.1, 0.2]\nk1: 0", None),
+        (K + f"dist_vec: {list(BARREL)}", ("opencv", BARREL)),
+        (K + f"kc: {list(BARREL)}", ("opencv", BARREL)),
+        (K + f"lens: {{distortion: {{coefficients: {list(BARREL)}}}}}", ("opencv", BARREL)),
+        (K + f"distortion: {{model: equidistant, coeffs: {list(BARREL)}}}", ("fisheye", BARREL[:4])),
+        (K + "camera_model: OPENCV_FISHEYE", ("fisheye", (0, 0, 0, 0))),
+        (KALIBR, ("opencv", BARREL[:4])),
+    ],
+)
+def test_every_field_that_changes_the_geometry_is_applied(tmp_path, text, distortion):
+    camera = checked_camera(written(tmp_path, text), SIZE)
+    assert camera.intrinsics == pytest.approx(INTRINSICS)
+    assert camera.distortion == distortion
+
+
+def test_a_scenes_entry_is_chosen_by_the_pictures_name_and_scales_integer_depth(tmp_path):
+    entries = {str(number): {"cam_K": INTRINSICS.ravel().tolist(), "depth_scale": 0.1} for number in (0, 12)}
+    camera = checked_camera(written(tmp_path, json.dumps(entries)), SIZE)
+    for depth in (np.full(SIZE[::-1], 4000, np.uint16), np.full(SIZE[::-1], 400.0)):
+        assert checked_depth(depth, camera, radius=50)[0, 0] == pytest.approx(8)
+    entries["12"]["cam_K"][0] = 310
+    file = written(tmp_path, json.dumps(entries))
+    assert [checked_camera(file, SIZE, name).intrinsics[0, 0] for name in ("000000.png", "000012.png")] == [300, 310]
+    with pytest.raises(CapsIEError, match="cam_K or depth_scale varies"):
+        checked_camera(file, SIZE, "photo.png")
+
+
+def test_skew_is_kept_beside_distortion():
+    skewed = INTRINSICS + np.diag([20, 0], k=1)
+    camera = Camera(skewed, SIZE, distortion=Distortion("opencv", (-0.2, 0, 0, 0, 0)))
+    x, y, _ = skewed @ (0, 0.3 * (1 - 0.2 * 0.3**2), 1) + 0.5
+    assert camera.box_around(np.array([[0, 0.3, 1]])) == pytest.approx((x, y, x, y))
+
+
 def test_a_calibration_is_rescaled_and_its_maps_are_kept(tmp_path):
     camera = checked_camera(written(tmp_path, ROS), (640, 480))
     assert camera.intrinsics == pytest.approx(np.array([[600, 0, 317.5], [0, 610, 242.5], [0, 0, 1]]))
@@ -94,8 +151,16 @@ def test_a_calibration_is_rescaled_and_its_maps_are_kept(tmp_path):
         (ROS.replace("-0.25, 0.04, 0.001", "-0,25, 0,04, 0,001"), SIZE, "as many numbers"),
         (ROS.replace("300.", "0."), SIZE, "impossible"),
         ("fx: 300\nfy: 300\ncx: 160\ncy: 120\nk1: -0.2", SIZE, "k1 is not understood"),
-        ("[image]\nwidth\n320", SIZE, "camera_matrix"),
-        ("", SIZE, "no camera matrix"),
+        ("[image]\nwidth\n320", SIZE, "no camera matrix"),
+        ("", SIZE, "no camera matrix.*--intrinsics"),
+        (K + "D: [-0.02, 0.01, -0.004, 0.0005]", SIZE, "Add the field distortion_model"),
+        (K + "lens: {radial: [-0.2, 0.1]}", SIZE, "lens.radial is not understood"),
+        (K + "bend: [-0.2, 0.1, 0, 0, 0]", SIZE, "bend is not understood"),
+        (K + "roi: [10, 10, 320, 240]", SIZE, "roi is not understood"),
+        (K + "camera_model: omni", SIZE, "camera_model, omni, is not supported"),
+        (K + "P: [280, 0, 150, 0, 0, 280, 121, 0, 0, 0, 1, 0]", SIZE, "P differs"),
+        (SENSOR.format(1, 1, 600, 417.5) + ROI.format(640), (1280, 960), "Delete the roi"),
+        (KALIBR + KALIBR.replace("cam0", "cam1"), SIZE, "cam0.intrinsics, cam1.intrinsics"),
     ],
 )
 def test_a_bad_calibration_is_explained(tmp_path, text, size, message):

@@ -12,14 +12,15 @@ from PIL import Image
 
 from capsie_hub import PoseEstimator, SearchSettings
 from capsie_hub.cli import main
-from capsie_hub.commands.pose.footage import frames_to_check, video_frames
+from capsie_hub.commands.pose.footage import frames_to_check, named_files, video_frames
 from capsie_hub.commands.pose.search import declared_symmetries
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images import read_image
 from capsie_hub.mesh import TriangleMesh
+from capsie_hub.pose.cameras.depth import read_depth
 from capsie_hub.pose.found import Pose
 from capsie_hub.pose.search import instances
-from helpers.pose_samples import INTRINSICS, SHORT_SEARCH, SIZE, bracket, photograph, placed, tiny_model
+from helpers.pose_samples import INTRINSICS, SHORT_SEARCH, SIZE, bracket, photograph, placed, tiny_model, write_clip
 
 TRUTH = placed(1)
 IMAGE, _, BOX = photograph(TRUTH)
@@ -59,7 +60,7 @@ class Calls(list):
         if len(self) == self.fails_at:
             self.fails_at = None
             raise KeyboardInterrupt
-        self.append(options)
+        self.append(options | {"depth": options["depth"] if options["depth"] is None else read_depth(options["depth"])})
         return Pose(TRUTH, BOX, self.confidence, INTRINSICS, "given", read_image(image).size, unit=0.001)
 
 
@@ -96,15 +97,12 @@ def write_video(name, rotation=0):
         stream = container.add_stream("h264", 25, {"preset": "ultrafast"})
         stored = IMAGE.rotate(-rotation, expand=True)
         stream.width, stream.height = stored.size
+        stream.set_display_rotation(rotation)
         for time in TIMES:
             frame = av.VideoFrame.from_image(stored)
             frame.pts, frame.time_base = round(25 * time), Fraction(1, 25)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
-    if rotation:  # the track's display matrix, as a phone that is held upright writes it
-        head, tag, rest = Path(name).read_bytes().partition(b"tkhd")
-        matrix = np.array([0, 1 << 16, 0, -1 << 16, 0, 0, 0, 0, 1 << 30], ">i4").tobytes()
-        Path(name).write_bytes(head + tag + rest[:40] + matrix + rest[76:])
 
 
 @pytest.mark.parametrize("out", ["poses.json", "poses.csv"])
@@ -145,7 +143,7 @@ def test_a_run_does_not_resume_after_a_change(saved, calls, capsys, change):
     assert len(calls) - 2 == len(records("poses.json")) == 3 - (change == "order")
 
 
-def test_depth_of_another_size_is_found_before_the_work_starts(saved, calls, capsys):
+def test_depth_of_another_shape_is_found_before_the_work_starts(saved, calls, capsys):
     Image.fromarray(np.full((10, 10), 4000, np.uint16)).save("frames/depth/10_depth.png")
     assert "10 x 10" in refused(capsys, saved[0], *DEPTH) and not calls
     run(saved[0], *DEPTH, "--skip-unreadable")
@@ -235,15 +233,59 @@ def test_a_phones_video_is_tracked_upright_and_resumes_with_a_whole_overlay(save
         assert Image.fromarray(changed).getbbox() == pytest.approx(BOX, abs=20) and changed.mean() < 0.02
 
 
-def test_a_cut_video_is_explained(saved, capsys):
-    write_video("whole.mp4")
-    Path("cut.mp4").write_bytes(Path("whole.mp4").read_bytes()[:500])
-    assert "cut.mp4 is damaged" in refused(capsys, saved[0], source="cut.mp4")
+def test_a_cut_video_is_an_error_and_its_poses_are_kept(saved, calls, capsys):
+    write_clip(Path("cut.mkv"), count=20, codec="mjpeg", pixel_format="yuvj420p")
+    Path("cut.mkv").write_bytes(Path("cut.mkv").read_bytes()[:-2000])
+    assert "cut.mkv is cut short" in refused(capsys, saved[0], "--out", "poses.json", source="cut.mkv")
+    assert 0 < len(records("poses.json")) < 20 and json.loads(Path("poses.json").read_text())["complete"] is False
+
+
+def test_a_videos_depth_is_counted_against_the_frames_that_it_shows():
+    write_clip(Path("trimmed.mp4"), count=5, first=-2)
+    assert frames_to_check([Path("trimmed.mp4")], None, Path("frames/depth"))[0].depth.name == "1_depth.png"
+    write_clip(Path("short.mkv"), count=2)
+    with pytest.raises(CapsIEError, match="shows 2 frames, and frames/depth has 3 files"):
+        frames_to_check([Path("short.mkv")], None, Path("frames/depth"))
+
+
+def touched(folder, names):
+    Path(folder).mkdir()
+    for name in names.split():
+        Path(folder, f"{name}.png").touch()
+    return Path(folder)
+
+
+@pytest.mark.parametrize("names", ["9.5 12.0 12.05 12.1", "t9s t9.05s t9.1s", "1.1 1.2 1.10", "view2 view10"])
+def test_pictures_are_in_the_order_of_their_times(names):
+    assert [file.stem for file in named_files([touched("rgb", names)])] == names.split()
+
+
+@pytest.mark.parametrize(
+    ("pictures", "depths", "paired"),
+    [
+        ("7.1 7.133 7.166 7.2", "7.07 7.104 7.137 7.204", ["7.104", "7.137", None, "7.204"]),
+        ("rgb_1700000000100 rgb_1700000000133", "d_1700000000096 d_1700000000129", None),
+    ],
+)
+def test_depth_that_is_named_by_time_is_paired_with_the_nearest_picture(pictures, depths, paired):
+    frames = frames_to_check(named_files([touched("rgb", pictures)]), None, touched("depth", depths))
+    assert [frame.depth and frame.depth.stem for frame in frames] == (paired or depths.split())
+
+
+def test_numbered_pictures_do_not_borrow_a_neighbours_depth():
+    with pytest.raises(CapsIEError, match="0 depth files named 0000010"):
+        frames_to_check(named_files([touched("rgb", "0000010 0000020")]), None, touched("depth", "0000011 0000020"))
+
+
+def test_the_longest_names_are_written(saved, calls):
+    IMAGE.save(source := f"{'é' * 124}.png")
+    run(saved[0], "--out", out := f"{'é' * 124}.csv", "--overlay", "drawn", source=source)
+    assert len(records(out)) == len(list(Path("drawn").glob("*-pose.jpg"))) == 1
 
 
 def test_the_real_calls_take_what_the_command_gives_them(saved):
     write_video("clip.mp4")
-    Path("camera.yaml").write_text("K: [300, 0, 158.5, 0, 305, 121, 0, 0, 1]\nD: [-0.1, 0, 0, 0]")
+    Path("camera.yaml").write_text("K: [300, 0, 158.5, 0, 305, 121, 0, 0, 1]\nD: [-0.1, 0, 0, 0, 0]")
     run(saved[0], "--track", *BOXED, "--camera", "camera.yaml", "--out", "a.json", "--overlay", "a", source="clip.mp4")
     assert [(one["unit"], one["distortion"]["coefficients"][0]) for one in records("a.json")] == [("mm", -0.1)] * 3
     assert len(list(Path("a").glob("clip-pose-00000?.jpg"))) == 3

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import numpy as np
+import OpenEXR
 import pytest
 import torch
 import trimesh
@@ -11,7 +12,7 @@ from scipy.spatial.transform import Rotation
 
 from capsie_hub import CapsIE, CapsIEError, PoseEstimator, SearchSettings
 from capsie_hub.mesh import TriangleMesh, render
-from capsie_hub.pose.cameras.depth import read_depth
+from capsie_hub.pose.cameras.depth import aligned_depth, read_depth
 from capsie_hub.pose.cameras.geometry import degrees_between, rigid
 from capsie_hub.pose.search.pipeline import Finding
 from capsie_hub.pose.target.shape import Shape
@@ -137,12 +138,16 @@ def test_two_instances_are_found_without_depth(estimator, monkeypatch):
 
 
 def test_depth_reads_alike_from_files_and_arrays(tmp_path):
-    depth = np.array([[0, 400, 70], [1000, 65535, 300]], np.uint16)
-    Image.fromarray(depth).save(tmp_path / "depth.png")
+    depth = np.array([[0, 400, 70], [1000, 65534, 300]], np.uint16)
+    Image.fromarray(np.where(depth, depth, 65535)).save(tmp_path / "depth.png")
+    sky = np.where(depth, depth, 1e10).astype(np.float32)
+    for name, channels in {"grey": dict.fromkeys("RGB", sky), "layers": {"R": 0 * sky, "Layer.Depth.Z": sky}}.items():
+        OpenEXR.File({}, channels).write(str(tmp_path / f"{name}.exr"))
     np.save(tmp_path / "depth.npy", np.where(depth, depth, np.nan))
     tensor = torch.from_numpy(np.where(depth, depth, np.inf))[None]
-    for source in (tmp_path / "depth.png", tmp_path / "depth.npy", depth[..., None], tensor, Image.fromarray(depth)):
+    for source in (*tmp_path.iterdir(), depth[..., None], tensor, Image.fromarray(depth)):
         assert np.array_equal(read_depth(source), depth)
+    assert np.array_equal(aligned_depth(depth, (6, 4)), depth.repeat(2, 0).repeat(2, 1))
 
 
 @pytest.mark.parametrize(
@@ -150,7 +155,7 @@ def test_depth_reads_alike_from_files_and_arrays(tmp_path):
     [
         (np.full((240, 320), 0.4), "unit does not fit"),
         (np.full((240, 320), 400_000.0), "unit does not fit"),
-        (np.full((120, 160), 400.0), "160 x 120, and the picture 320 x 240"),
+        (np.full((90, 160), 400.0), "160 x 90, and the picture 320 x 240"),
         (np.full((240, 320), -400.0), "negative"),
         (np.full((240, 320), 200, np.uint8), "8-bit"),
         (np.full((240, 320, 3), 400.0), "colour"),

@@ -51,10 +51,10 @@ def pose(
             each mesh. Without a box or a mask, the object is searched for.
         mask: An image that is white on the object, or a folder of them, named as the pictures are.
         intrinsics: The camera, in pixels. Without it the EXIF focal length or a guess gives an approximate distance.
-        camera: In place of --intrinsics, a calibration file of OpenCV or ROS, with the lens's distortion.
-        depth: A 16-bit PNG, TIFF or .npy file aligned with the picture, or a folder with one for each picture.
+        camera: In place of --intrinsics, a calibration file of OpenCV, ROS, Kalibr or BOP, or a 3x3 matrix as text.
+        depth: A 16-bit PNG, TIFF, EXR or .npy file aligned with the picture, or a folder with one for each picture.
         depth_scale: The mesh's units in one unit of the depth files, such as 0.001 for millimetres and a mesh in
-            metres. By default 1.
+            metres. By default the depth_scale of --camera, or else 1.
         track: Follow the object from frame to frame, starting from --box or a search. This is far faster.
         all: Find every instance in each picture, and not only the best.
         fast: Trade some accuracy for speed, with SearchSettings.fast().
@@ -98,8 +98,7 @@ def pose(
             stack.enter_context(locked(journal, output))  # which also shows that its folder can be written to
         frames = checks.usable_frames(frames, box, camera or intrinsics, skip_unreadable=skip_unreadable)
         estimators = load_estimators(meshes, model or POSE_MODEL, device, symmetries, fast=fast, up=up, colour=colour)
-        scale = (depth_scale or 1) if depth else None
-        search = Search(estimators, meshes, box, camera or intrinsics, scale, distance, track, all)
+        search = Search(estimators, meshes, box, camera or intrinsics, depth_scale, distance, track, all)
         results = Results(out, journal, str(mesh), search.fingerprint(flags), frames, [overlay, save])
         stack.enter_context(results)
         if not overwrite and not results.resumed:

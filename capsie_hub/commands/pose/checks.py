@@ -99,7 +99,7 @@ def usable_frames(frames: list[Frame], boxes: Sequence[Box], lens: Any, *, skip_
                 for box in boxes:
                     checked_box(box, size)
                 if lens:
-                    checked_camera(lens, size)
+                    checked_camera(lens, size, frame.image)
             except CapsIEError as error:
                 raise CapsIEError(f"{frame.file}: {error}") from None
             usable.append(frame)

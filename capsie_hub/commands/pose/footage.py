@@ -2,26 +2,31 @@
 
 import glob
 import itertools
+import os
 import re
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from PIL import Image
 
-from capsie_hub.commands.bulk import named_images
+from capsie_hub.commands.bulk import named_images, note
 from capsie_hub.errors import CapsIEError, video_library
 from capsie_hub.images.folders import image_files, list_images, natural_key
+from capsie_hub.pose.cameras.video import FRAME_RATE, decoded_frames, shown_frames
 from capsie_hub.store.files import atomic_path
 
 WRITTEN_VIDEOS = (".mp4", ".mov", ".mkv")
 VIDEOS = (*WRITTEN_VIDEOS, ".m4v", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".ts", ".wmv", ".ogv", ".3gp")
-FRAME_RATE = 30  # of an overlay video of pictures, which have no times
 TICKS = 90_000  # in a second of an overlay video
+LONGEST_NAME = 230  # bytes, which leaves room for a suffix within the 255 of most file systems
+NUMBER = re.compile(r"([0-9]+(?:\.[0-9]+)?)")
+TIME = re.compile(r"[0-9]+\.[0-9]+|[1-9][0-9]{6,}")  # seconds, or too many ticks for a frame's number
 
 
 class Frame(NamedTuple):
@@ -55,39 +60,53 @@ def named_files(images: list[Path], *others: Path | None) -> list[Path]:
     files = []
     for path in images:
         inner = [other for other in apart if path.resolve() in other.parents and other.is_dir()]
-        files += [file for file in named_images(path) if not any(other in file.resolve().parents for other in inner)]
+        pictures = _in_order(named_images(path))
+        files += [file for file in pictures if not any(other in file.resolve().parents for other in inner)]
     if not files:
         raise CapsIEError("No images were named. Give the mesh, and then at least one image, folder or video.")
     return list(dict.fromkeys(files))
 
 
+def _in_order(files: list[Path]) -> list[Path]:
+    """In natural order, but with 12.05 before 12.1. If there is a 12.10 too, they are no decimals."""
+    keys = {}
+    for file in files:
+        parts = NUMBER.split(file.stem.casefold())
+        numbered = [Decimal(part) if index % 2 else part for index, part in enumerate(parts)]
+        keys[file] = (file.parent, file.suffix, *numbered)
+    if len(set(keys.values())) < len(files):
+        return sorted(files, key=natural_key)
+    return sorted(files, key=lambda file: (natural_key(file.parent), keys[file][2:]))
+
+
 def frames_to_check(files: list[Path], mask: Path | None, depth: Path | None) -> list[Frame]:
     """All the pictures, or a video's first frame."""
-    if is_video(files[0]):
-        return [next(video_frames(files[0], mask, depth))]
+    depths = _depth_files(depth) if depth else []
+    if is_video(video := files[0]):
+        if mask and mask.is_dir():
+            raise CapsIEError("A video's frames have no names, so --mask cannot be a folder. Give one mask, or a box.")
+        if depth and (count := sum(1 for _ in decoded_frames(video))) != len(depths):  # headers count hidden frames too
+            raise CapsIEError(f"{video} shows {count} frames, and {depth} has {len(depths)} files. Give one for each.")
+        return [next(video_frames(video, mask, depth))]
     if depth and not depth.is_dir() and len(files) > 1:
         raise CapsIEError(f"{depth} is one file, for {len(files)} pictures. Give --depth a folder with one for each.")
-    masks = _paired(files, mask, image_files(mask) if mask else [], "masks")
-    depths = _paired(files, depth, _depth_files(depth) if depth else [], "depth files")
-    return list(map(Frame, files, itertools.count(), masks, depths))
+    masks = _paired_by_name(files, mask, image_files(mask) if mask else [], "masks")
+    paired = _paired_by_time(files, depths) or _paired_by_name(files, depth, depths, "depth files")
+    return list(map(Frame, files, itertools.count(), masks, paired))
 
 
-def _paired(files: list[Path], source: Path | None, available: list[Path], kind: str) -> list[Path | None]:
+def _paired_by_name(files: list[Path], source: Path | None, available: list[Path], kind: str) -> list[Path | None]:
     """For each picture, the file with its name, or else with a name such as 07_depth for 07_rgb."""
-
-    def bare(path: Path) -> str:
-        return re.sub(r"rgb|colou?r|image|depth|mask|[\W_]", "", path.stem.casefold())
-
     if source is None or not source.is_dir():
         return [source] * len(files)
     if len({file.stem for file in files}) < len(files):
         raise CapsIEError(f"Some pictures share a name, so they would share {kind}. Give one folder at a time.")
     by_name = defaultdict(list)
     for path in available:
-        by_name[bare(path)].append(path)
-    paired = []
+        by_name[_bare_name(path)].append(path)
+    paired: list[Path | None] = []
     for file in files:
-        alike = by_name[bare(file)]
+        alike = by_name[_bare_name(file)]
         others = [path for path in alike if path.resolve() != file.resolve()]
         matches = [path for path in others if path.stem == file.stem] or others or alike  # a cut-out is its own mask
         if len(matches) != 1:
@@ -95,48 +114,51 @@ def _paired(files: list[Path], source: Path | None, available: list[Path], kind:
                 f"{source} holds {len(matches)} {kind} named {file.stem}, for {file}. Give each picture one."
             )
         paired.append(matches[0])
-    return [*paired]
+    return paired
+
+
+def _bare_name(path: Path) -> str:
+    return re.sub(r"rgb|colou?r|image|depth|mask|[\W_]", "", path.stem.casefold())
+
+
+def _paired_by_time(files: list[Path], depths: list[Path]) -> list[Path | None]:
+    """For each picture, the depth that is nearest in time, if within half a frame. Empty unless names are times."""
+    pictures = {file.resolve() for file in files}
+    depths = [path for path in depths if path.resolve() not in pictures]
+    stamps = [TIME.findall(path.stem) for path in (*files, *depths)]
+    rests = {_bare_name(Path(TIME.sub("", path.name, count=1))) for path in depths}
+    is_named_alike = {_bare_name(file) for file in files} <= {_bare_name(path) for path in depths}
+    if is_named_alike or len(rests) != 1 or any(len(found) != 1 for found in stamps):
+        return []
+    times, depth_times = np.split(np.array(stamps, float)[:, 0], [len(files)])
+    intervals = [np.median(np.diff(np.sort(series))) for series in (times, depth_times) if len(series) > 1]
+    tolerance = min(intervals, default=np.inf) / 2
+    paired: list[Path | None] = []
+    for time in times:
+        gaps = np.abs(depth_times - time)
+        paired.append(depths[gaps.argmin()] if gaps.min() <= tolerance else None)
+    if not any(paired):
+        raise CapsIEError(f"No file in {depths[0].parent} is within half a frame of a picture's time. Check the names.")
+    if missing := paired.count(None):
+        note(f"{missing} of {len(files)} pictures have no depth within half a frame of their time, and go without.")
+    return paired
 
 
 def _depth_files(source: Path) -> list[Path]:
-    arrays = sorted(source.glob("*.npy"), key=natural_key)
-    return arrays + list_images(source) if arrays else image_files(source)
+    arrays = [path for path in source.glob("[!.]*") if path.suffix.lower() in (".npy", ".exr")]
+    return _in_order(arrays + list_images(source) if arrays else image_files(source))
 
 
 def video_frames(file: Path, mask: Path | None, depth: Path | None) -> Iterator[Frame]:
-    """Upright, as a player shows them. A folder's depth files go with them in natural order."""
-    av = video_library("av")
-    if mask and mask.is_dir():
-        raise CapsIEError("A video's frames have no names, so --mask cannot be a folder. Give one mask, or a box.")
+    """A folder's depth files go with them in order."""
     depths = _depth_files(depth) if depth else []
-    uneven = f"{file} does not have {len(depths)} frames, as {depth} has files. Give one depth file for each frame."
-    number = packets = 0
-    start = None
-    try:
-        with file.open("rb") as opened, av.open(opened, metadata_errors="replace") as container:
-            if not container.streams.video:
-                raise CapsIEError(f"{file} holds no pictures. Give a video, or a folder of frames.")
-            stream = container.streams.video[0]
-            if depth and stream.frames not in (0, len(depths)):
-                raise CapsIEError(uneven)
-            for packet in container.demux(stream):
-                packets += 1
-                for frame in packet.decode():
-                    if depth and number >= len(depths):
-                        raise CapsIEError(uneven)
-                    time = number / float(stream.guessed_rate or FRAME_RATE) if frame.time is None else frame.time
-                    start = time if start is None else start
-                    image = frame.to_image().rotate(frame.rotation, expand=True)
-                    yield Frame(file, number, mask, depths[number] if depth else None, image, round(time - start, 6))
-                    number += 1
-            if packets < stream.frames:
-                warnings.warn(f"{file} ends after {number} of its {stream.frames} frames.", stacklevel=1)
-    except av.FFmpegError as error:
-        raise CapsIEError(
-            f"{file} is damaged at frame {number}, or is no video ({error.strerror}). Copy it again, or convert it."
-        ) from None
-    if not number:
-        raise CapsIEError(f"{file} holds no frames. Copy it again, or convert it.")
+    for number, (image, time) in enumerate(shown_frames(file)):
+        yield Frame(file, number, mask, depths[number] if depth else None, image, time)
+
+
+def shortened(name: str) -> str:
+    """Its end, which tells frames apart."""
+    return name if len(os.fsencode(name)) <= LONGEST_NAME else os.fsencode(name)[-LONGEST_NAME:].decode(errors="ignore")
 
 
 def overlay_paths(overlay: Path, files: list[Path]) -> dict[Path, Path]:
@@ -144,9 +166,10 @@ def overlay_paths(overlay: Path, files: list[Path]) -> dict[Path, Path]:
     counts: Counter[str] = Counter()
     paths = {}
     for file in files:
-        counts[file.stem.casefold()] += 1
-        count = counts[file.stem.casefold()]
-        paths[file] = overlay / f"{file.stem}-pose{f'-{count}' if count > 1 else ''}.jpg"
+        stem = shortened(file.stem)
+        counts[stem.casefold()] += 1
+        count = counts[stem.casefold()]
+        paths[file] = overlay / f"{stem}-pose{f'-{count}' if count > 1 else ''}.jpg"
     return paths
 
 
@@ -154,7 +177,7 @@ def overlays_at_stake(overlay: Path, files: list[Path]) -> list[Path]:
     if is_video(overlay):
         return [overlay]
     if is_video(files[0]):
-        return list(overlay.glob(f"{glob.escape(files[0].stem)}-pose-{'[0-9]' * 6}.jpg"))
+        return list(overlay.glob(f"{glob.escape(shortened(files[0].stem))}-pose-{'[0-9]' * 6}.jpg"))
     return list(overlay_paths(overlay, files).values())
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from capsie_hub.commands.bulk import cell_text
-from capsie_hub.commands.pose.footage import Frame
+from capsie_hub.commands.pose.footage import Frame, shortened
 from capsie_hub.pose.cameras.exif import GUESSED_LENS
 from capsie_hub.store.files import explained_write, refuse_other_kind, sha256
 
@@ -24,7 +24,7 @@ Record = dict[str, Any]
 
 
 def journal_path(output: Path) -> Path:
-    return output.resolve().with_name(f".{output.resolve().name}.progress")
+    return output.resolve().with_name(f".{shortened(output.resolve().name)}.progress")
 
 
 def refuse_foreign(out: Path) -> None:
@@ -81,9 +81,7 @@ class Results(ExitStack):
     def add(self, frame: Frame, records: list[Record]) -> None:
         self._open()
         if self._journal:
-            self._write(
-                "journal", self._journal, json.dumps({"files": self._sources(frame), "records": records}) + "\n"
-            )
+            self._write("journal", json.dumps({"files": self._sources(frame), "records": records}) + "\n")
         self._append(records)
 
     def finish(self) -> None:
@@ -131,15 +129,16 @@ class Results(ExitStack):
     def _open(self) -> None:
         if self._files or not self._journal:
             return
+        self.enter_context(explained_write(self._out or self._journal, self._journal))  # closing a file writes too
         self._files["journal"] = self.enter_context(self._journal.open("ab"))
         self._files["journal"].truncate(self._journal_length)
         if not self.resumed:
-            self._write("journal", self._journal, json.dumps(self._header | {"outputs": self._others}) + "\n")
+            self._write("journal", json.dumps(self._header | {"outputs": self._others}) + "\n")
         if self._out:
             self._files["out"] = self.enter_context(self._out.open("wb"))
             fields = {"format": "capsie-poses", "format_version": FORMAT_VERSION, "mesh": self._mesh}
             start = f'{json.dumps(fields)[:-1]}, "poses": [' if self._is_json else f"{CSV_HEADER}\r\n"
-            self._write("out", self._out, start)
+            self._write("out", start)
             for records in self.earlier():
                 self._append(records)
 
@@ -153,18 +152,17 @@ class Results(ExitStack):
             return
         if not self._is_json:
             csv.writer(text := io.StringIO()).writerows(map(_csv_row, records))
-            self._write("out", self._out, text.getvalue())
+            self._write("out", text.getvalue())
             return
         lines = "".join(f",\n{json.dumps(record)}" for record in records)
         end = f'\n], "complete": {json.dumps(complete):5}}}\n'  # the file is whole JSON after every frame
-        self._write("out", self._out, (lines if self._has_records else lines[1:]) + end)
+        self._write("out", (lines if self._has_records else lines[1:]) + end)
         self._files["out"].seek(-len(end), io.SEEK_CUR)
         self._has_records = True
 
-    def _write(self, role: str, path: Path, text: str) -> None:
-        with explained_write(self._out or path, path):
-            self._files[role].write(text.encode())
-            self._files[role].flush()
+    def _write(self, role: str, text: str) -> None:
+        self._files[role].write(text.encode())
+        self._files[role].flush()
 
 
 def _csv_row(record: Record) -> list[object]:

@@ -86,7 +86,7 @@ class Search:
     meshes: list[Path]  # one, or else one for each box
     boxes: Sequence[Box]
     intrinsics: Any
-    depth_scale: float | None  # None without depth
+    depth_scale: float | None  # in place of the calibration file's
     distance: tuple[float, float] | None
     is_tracking: bool
     wants_all: bool
@@ -103,9 +103,6 @@ class Search:
         self, frames: Iterator[Frame], last: Frame | None, records: list[Record]
     ) -> Iterator[tuple[Frame, list[Finding]]]:
         """If a run is resumed, `last` is the frame before these, and `records` are its results."""
-        units = {estimator.mesh.unit for estimator in self.estimators.values()} - {None}
-        if len(units) > 1 and (self.depth_scale or self.distance):
-            raise CapsIEError("The meshes' units differ, so no depth or distance fits all. Give one at a time.")
         current = self._read(last) if last else {}  # a tracker reads one frame for each pose that it gives
         starts = itertools.zip_longest(self.sought, records) if self.is_tracking else ()
         trackers = [self._tracker(current, *start) for start in starts]
@@ -124,9 +121,14 @@ class Search:
             yield frame, findings
 
     def _read(self, frame: Frame) -> dict[str, Any]:
-        return {"image": frame.image, "depth": frame.depth and read_depth(frame.depth) * np.float32(self.depth_scale)}
+        units = {estimator.mesh.unit for estimator in self.estimators.values()} - {None}
+        if len(units) > 1 and (frame.depth or self.distance):
+            raise CapsIEError("The meshes' units differ, so no depth or distance fits all. Give one at a time.")
+        if frame.depth and self.depth_scale:
+            return {"image": frame.image, "depth": read_depth(frame.depth) * np.float32(self.depth_scale)}
+        return {"image": frame.image, "depth": frame.depth}
 
-    def _estimated(self, frame: Frame, depth: np.ndarray | None) -> Iterator[Finding]:
+    def _estimated(self, frame: Frame, depth: Any) -> Iterator[Finding]:
         given = {"intrinsics": self.intrinsics, "depth": depth, "distance": self.distance}
         for mesh, instance, box in self.sought:
             estimator = self.estimators[mesh]

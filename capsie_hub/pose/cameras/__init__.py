@@ -1,1 +1,1 @@
-"""Cameras and what they record: projections, lenses, calibration files and depth maps."""
+"""Cameras and what they record: projections, lenses, calibration files, depth maps and videos."""

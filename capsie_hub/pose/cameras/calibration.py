@@ -1,11 +1,17 @@
-"""Calibration files: OpenCV's YAML, XML and JSON, ROS's YAML and CameraInfo, and BOP's camera.json."""
+"""Calibration files. A field that changes the geometry is applied, or else the file is refused with its name.
+
+Programs agree on neither the syntax nor the names, so every file becomes one flat table of fields. Their names are
+compared in lower case and without underscores, and a nested field's name starts with its parent's.
+"""
 
 import json
 import os
 import re
+from collections.abc import Iterator
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
@@ -17,113 +23,232 @@ from capsie_hub.pose.cameras.lens import Camera, Distortion
 from capsie_hub.store.text import decode_text
 
 LARGEST_FILE = 4 << 20
-# Neither library fixes the names. They are compared in lower case, without underscores.
-MATRIX_NAMES = ("cameramatrix", "k", "camk", "mtx", "m", "intrinsicmatrix", "intrinsics")
-DISTORTION_NAMES = re.compile(r"d|dist(ortion)?(co.*s|coeff?|param(eter)?s|matrix)?")
-MODELS = {"plumbbob": "opencv", "rationalpolynomial": "opencv", "equidistant": "fisheye", "fisheye": "fisheye"}
+MOST_FIELDS = 10_000
+MATRIX = "cameramatrix|(cam)?k|mtx|m|intrinsic(s|s?matrix)?"
+WIDTH = "(im|img|image|frame)?(size|resolution)?(width|w|cols)"
+HEIGHT = "(im|img|image|frame)?(size|resolution)?(height|h|rows)"
+SIZE = "(im|img|image|frame)size|(camera|image)?resolution|dim"
+COEFFICIENTS = "d|kc|coeffs|.*dist(ortion)?(co.*s|coeff?|param(eter)?s|matrix|vec(tor)?)?"
+MODEL = ".*(model|modeltype|(camera|lens|distortion|projection)type|distortionname)"
+MODELS = {"opencv": "plumbbob|rationalpolynomial|radtan|brownconrady", "fisheye": ".*fisheye|equi(distant)?|kannala.*"}
 COEFFICIENT_COUNTS = {"opencv": (4, 5, 8, 12, 14), "fisheye": (4,)}
-EXPECTED = "Give one camera's calibration, as OpenCV or ROS writes it: YAML, XML or JSON with a camera_matrix."
+OTHER_PROJECTIONS = "omni.*|mei|ds|.*spher.*|e?ucm|fov|equirect.*|fisheye.+|ftheta|scaramuzza"
+UNSUPPORTED = r".*(dist(?!ance)|coef|radial|tangential|skew|crop|flip|binning).*|(lens.*)?[dkp]\d|xi|alphac|roi.*"
+HARMLESS = ".*(err|std|[rt]vec|extrinsic|rotation|translation|quat|orientation|pos|point|flag|fix|zero|rectify).*"
+EXPECTED = (
+    "Give one camera's calibration as OpenCV, ROS, Kalibr or BOP writes it, or a text file with the 3x3 matrix. "
+    "For a lens without distortion, --intrinsics FX FY CX CY is enough."
+)
 
 
-def calibrated_camera(path: str | os.PathLike[str], size: tuple[int, int]) -> tuple[Camera, bool]:
-    """The camera for pictures of `size`, and whether the file states the size that it was made for."""
+class Field(NamedTuple):
+    name: str  # as the file spells it
+    value: Any
+
+
+class Fields(dict[str, Field]):
+    """Reading a field removes it, so that what is left at the end is what was not applied."""
+
+    def take(self, *patterns: str) -> list[Field]:
+        """One field for each pattern, or none unless all are there."""
+        keys = [next((key for key in self if re.fullmatch(pattern, key)), "") for pattern in patterns]
+        return [self.pop(key) for key in keys] if all(keys) else []
+
+    def numbers(self, *patterns: str, counts: tuple[int, ...] = ()) -> np.ndarray | None:
+        if not (fields := self.take(*patterns)):
+            return None
+        parts = [_as_numbers(field.value) for field in fields]
+        values = np.concatenate([[np.nan] if part is None else part for part in parts])
+        if not np.isfinite(values).all() or (counts and len(values) not in counts):
+            names = " or ".join(field.name for field in fields)
+            raise CapsIEError(f"Its {names} does not hold as many numbers as it should. {EXPECTED}")
+        return values
+
+
+def calibrated_camera(path: str | os.PathLike[str], size: tuple[int, int], picture: str = "") -> tuple[Camera, bool]:
+    """The camera for pictures of `size`, and whether the file states the size that it was made for.
+
+    BOP's scene_camera.json has an entry for each picture, and `picture` is the name that chooses one.
+    """
     if not Path(path).is_file():
         raise CapsIEError(f"There is no calibration file at {os.fspath(path)!r}. Check the path.")
     with Path(path).open("rb") as file:
         content = file.read(LARGEST_FILE + 1)
     try:
-        return _camera(content, size)
+        entries = _entries(content)
+        entry = "" if "" in entries else picture.lstrip("0") or picture[:1]
+        if entry not in entries:
+            raise CapsIEError("Its cam_K or depth_scale varies, and the picture is not named as one of its entries.")
+        return _camera(content, entry, size)
     except CapsIEError as error:
         raise CapsIEError(f"{path}: {error}") from None
 
 
-@lru_cache(maxsize=4)  # a camera keeps its undistortion maps, which every frame of a video needs
-def _camera(content: bytes, size: tuple[int, int]) -> tuple[Camera, bool]:
-    fields = _fields(content)
-    matrix = _matrix(fields)
-    calibrated = _size(fields)
-    if calibrated is not None:
-        scale = size / calibrated
-        if np.abs(calibrated * scale.mean() - size).max() > max(1, scale.mean()):
-            fix = "Turn the pictures back" if (calibrated[0] > calibrated[1]) != (size[0] > size[1]) else "Do not crop"
-            raise CapsIEError(
-                f"It is for pictures of {calibrated[0]:g} x {calibrated[1]:g}, and one of {size[0]} x {size[1]} has "
-                f"another shape. {fix}, or calibrate the camera at that size."
-            )
-        matrix[:2] *= scale[:, None]
-        matrix[:2, 2] += (scale - 1) / 2  # pixel centres are at whole numbers
-    matrix.flags.writeable = False
-    return Camera(matrix, size, "given", _distortion(fields)), calibrated is not None
-
-
-def _fields(content: bytes) -> dict[str, Any]:
+@lru_cache(maxsize=4)
+def _entries(content: bytes) -> dict[str, Any]:
+    """The parsed file under the name "", or the entries of a scene_camera.json whose cameras differ."""
     if len(content) > LARGEST_FILE:
         raise CapsIEError(f"It is over {LARGEST_FILE >> 20} MiB, too large for a calibration. {EXPECTED}")
+    text = decode_text(content).strip()
     try:
-        text = decode_text(content).strip()
         if text.startswith("<"):
-            fields = {node.tag: node.findtext("data", node.text or "") for node in ElementTree.fromstring(text)}
-        elif text.startswith("{"):
-            fields = json.loads(re.sub(r"(?<=\d)\.(?!\d)", ".0", text))  # OpenCV writes 1.0 as "1."
+            tree = _from_xml(ElementTree.fromstring(text))
+        elif text.startswith(("{", "//")):  # OpenCV adds comments, and writes 1.0 as "1."
+            text = re.sub(r'("(?:\\.|[^"\\])*")|//.*', r"\1", text)
+            tree = json.loads(re.sub(r"(?<=\d)\.(?!\d)", ".0", text))
+        elif re.fullmatch(r"[-+.\deE\s,;[\]]+", bare := re.sub("#.*", "", text)):
+            tree = {"K": bare}
         else:  # OpenCV's first line is no valid YAML, and the base loader passes over its tags
-            fields = next(yaml.load_all(re.sub(r"\A%YAML.*", "", text), yaml.BaseLoader), {})
+            tree = next(yaml.load_all(re.sub(r"\A%YAML.*", "", text), yaml.BaseLoader), {})
     except (ValueError, RecursionError, ElementTree.ParseError, yaml.YAMLError) as error:
         raise CapsIEError(f"It cannot be read ({' '.join(str(error).split())}). {EXPECTED}") from None
-    return {_plain(name): value for name, value in fields.items()} if isinstance(fields, dict) else {}
+    if not (tree and isinstance(tree, dict) and all(isinstance(one, dict) and "cam_K" in one for one in tree.values())):
+        return {"": tree}
+    cameras = {str([one["cam_K"], one.get("depth_scale")]): one for one in tree.values()}
+    return tree if len(cameras) > 1 else {"": cameras.popitem()[1]}
+
+
+def _from_xml(node: ElementTree.Element) -> Any:
+    return {child.tag: _from_xml(child) for child in node} if len(node) else node.text or ""
+
+
+@lru_cache(maxsize=4)  # a camera keeps its undistortion maps, which every frame of a video needs
+def _camera(content: bytes, entry: str, size: tuple[int, int]) -> tuple[Camera, bool]:
+    fields = _fields(_entries(content)[entry])
+    values = fields.numbers(MATRIX, counts=(4, 9))
+    values = fields.numbers("fx", "fy", "cx|ppx", "cy|ppy", counts=(4,)) if values is None else values
+    if values is None:
+        raise CapsIEError(f"It holds no camera matrix. {EXPECTED}")
+    if len(values) == 9:
+        values = values.reshape(3, 3, order="F" if values[6] else "C")  # Open3D lists it by columns
+    matrix = camera_matrix(values)
+    distortion = _distortion(fields)
+    projection = fields.numbers("p|projectionmatrix", counts=(12,))  # of the rectified pictures, in ROS
+    rectified = matrix if projection is None or not projection.any() else projection.reshape(3, 4)[:, :3]
+    if distortion is None and not np.allclose(rectified, matrix, atol=1):
+        raise CapsIEError(
+            "It has no distortion, yet its projection matrix P differs from its camera matrix K. For rectified "
+            "pictures, give the fx, fy, cx and cy of P as --intrinsics. For raw ones, delete P."
+        )
+    has_size = _fit_to_picture(matrix, fields, size)
+    matrix.flags.writeable = False
+    (depth_scale,) = fields.numbers("depthscale", counts=(1,)) or (1,)
+    _refuse_unapplied(fields)
+    return Camera(matrix, size, "given", distortion, float(depth_scale)), has_size
+
+
+def _refuse_unapplied(fields: Fields) -> None:
+    for key, field in fields.items():
+        values = _as_numbers(field.value)
+        if values is not None and values.any() and not re.fullmatch(HARMLESS, key):
+            is_like_distortion = len(values) in COEFFICIENT_COUNTS["opencv"] and 0 < abs(values[0]) < 1
+            if is_like_distortion or re.fullmatch(UNSUPPORTED, key):
+                raise CapsIEError(
+                    f"Its {field.name} is not understood, and may change the geometry. If it is the lens's distortion, "
+                    "list k1, k2, p1, p2 and k3 as distortion_coefficients. If it does not apply, delete it."
+                )
+
+
+def _fields(tree: Any) -> Fields:
+    """Named from the section that holds the camera matrix."""
+    leaves = list(islice(_leaves(tree, ()), MOST_FIELDS))
+    if len(leaves) == MOST_FIELDS:
+        raise CapsIEError(f"It has over {MOST_FIELDS:,} fields, too many for a calibration. {EXPECTED}")
+    matrices = [path for path, _ in leaves if re.fullmatch(f"{MATRIX}|fx", _plain(path[-1]))]
+    sections = {path[:-1]: ".".join(path) for path in matrices if not re.search("dist|lens", _plain(path[-2:-1]))}
+    if len(sections) > 1:
+        raise CapsIEError(f"It holds several cameras: {', '.join(list(sections.values())[:3])}. {EXPECTED}")
+    section = next(iter(sections), ())
+    fields = Fields()
+    for path, value in leaves:
+        shared = max(depth for depth in range(len(path)) if path[:depth] == section[:depth])
+        fields[_plain(path[shared:])] = Field(".".join(path), value)
+    return fields
+
+
+def _leaves(tree: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if isinstance(tree, dict) and not (path and "data" in tree) and len(path) < 8:
+        for name, value in tree.items():
+            yield from _leaves(value, (*path, *str(name).split(".")))
+    elif path:
+        yield path, tree
 
 
 def _plain(name: object) -> str:
-    return re.sub(r"[\s_-]", "", str(name)).lower()
+    return re.sub(r"[\W_]", "", str(name)).lower()
 
 
-def _numbers(fields: dict[str, Any], *names: str) -> np.ndarray:
-    values = []
-    for name in names:
-        entry = fields[name] if isinstance(fields[name], dict) else {"data": fields[name]}
-        value = entry.get("data")
-        try:
-            array = np.array(value.split() if isinstance(value, str) else value, float)
-            values.append(array.reshape(int(entry.get("rows", 1)), int(entry.get("cols", -1))).ravel())
-        except (TypeError, ValueError):
-            raise CapsIEError(f"Its {name} does not hold as many numbers as it should. {EXPECTED}") from None
-        if not np.isfinite(values[-1]).all():
-            raise CapsIEError(f"Its {name} is empty, or holds NaN or infinity. Calibrate the camera again.")
-    return np.concatenate(values)
-
-
-def _matrix(fields: dict[str, Any]) -> np.ndarray:
-    for names in (*((name,) for name in MATRIX_NAMES), ("fx", "fy", "cx", "cy")):
-        if fields.keys() >= set(names):
-            values = _numbers(fields, *names)
-            return camera_matrix(values.reshape(3, 3) if len(values) == 9 else values)
-    raise CapsIEError(f"It holds no camera matrix. {EXPECTED}")
-
-
-def _size(fields: dict[str, Any]) -> np.ndarray | None:
-    for names in (("imagewidth", "imageheight"), ("width", "height"), ("imagesize",), ("cameraresolution",)):
-        if fields.keys() >= set(names):
-            size = _numbers(fields, *names)
-            if len(size) != 2 or size.min() < 1:
-                raise CapsIEError("Its picture size is not a width and a height in pixels. Correct it.")
-            return size
-    return None
-
-
-def _distortion(fields: dict[str, Any]) -> Distortion | None:
-    if names := [name for name in fields if DISTORTION_NAMES.fullmatch(name)]:
-        coefficients = _numbers(fields, names[0])
-    elif unread := [name for name in fields if re.fullmatch(r"[dkp]\d|coeffs|.*distor(?!tionmodel).*", name)]:
-        raise CapsIEError(f"Its {unread[0]} is not understood. List k1, k2, p1, p2 and k3 as distortion_coefficients.")
-    else:
+def _as_numbers(value: Any) -> np.ndarray | None:
+    """Of a number, a list, a text or a matrix with its rows and columns. None for anything else."""
+    matrix = value if isinstance(value, dict) else {"data": value}
+    data = matrix.get("data")
+    try:
+        array = np.array(re.findall(r"[^\s,;[\]]+", data) if isinstance(data, str) else data, float)
+        return array.reshape(int(matrix.get("rows", 1)), int(matrix.get("cols", -1))).ravel()
+    except (TypeError, ValueError):
         return None
-    is_fisheye = _plain(fields.get("fisheyemodel", fields.get("fisheye"))) in ("1", "true")
-    name = fields.get("distortionmodel") or ("fisheye" if is_fisheye else "plumb_bob")
-    model: Any = MODELS.get(_plain(name))
-    if model != "fisheye" and not coefficients.any():
-        return None
-    if len(coefficients) not in COEFFICIENT_COUNTS.get(model, ()):
+
+
+def _fit_to_picture(matrix: np.ndarray, fields: Fields, size: tuple[int, int]) -> bool:
+    """Applies ROS's region of interest and binning, and then a resize. False if the file states no size."""
+    stated = [
+        values for names in ((WIDTH, HEIGHT), (SIZE,)) if (values := fields.numbers(*names, counts=(2,))) is not None
+    ]
+    if fields.take("(new|optimal).*"):  # OpenCV's matrix for undistorted pictures comes with a crop of those
+        fields.take("roi")
+    if not stated:
+        return False
+    sensor = stated[0]
+    region = fields.numbers("roixoffset", "roiyoffset", "roiwidth", "roiheight", counts=(4,))
+    if region is not None and region[2:].all():
+        if (region[2:] != sensor).any() and (sensor == size).all():
+            raise CapsIEError("Its roi is a part of the sensor, but the picture has the whole size. Delete the roi.")
+        matrix[:2, 2] -= region[:2]
+        sensor = region[2:]
+    if sensor.min() < 1:
+        raise CapsIEError("Its picture size is not a width and a height in pixels. Correct it.")
+    binning = fields.numbers("binningx", "binningy", counts=(2,))
+    binned = sensor if binning is None else sensor / binning.clip(1)
+    zoom = np.mean(size / binned)
+    if np.abs(binned * zoom - size).max() > max(1, zoom):
+        fix = "Turn the pictures back" if (binned[0] > binned[1]) != (size[0] > size[1]) else "Do not crop"
         raise CapsIEError(
-            f"Its distortion, {name} with {len(coefficients)} coefficients, is not supported. Calibrate with "
+            f"It is for pictures of {binned[0]:g} x {binned[1]:g}, and one of {size[0]} x {size[1]} has "
+            f"another shape. {fix}, or calibrate the camera at that size."
+        )
+    scale = size / sensor
+    matrix[:2] *= scale[:, None]
+    matrix[:2, 2] += (scale - 1) / 2  # pixel centres are at whole numbers
+    return True
+
+
+def _distortion(fields: Fields) -> Distortion | None:
+    flags = fields.take("(is|use)?fisheye(model)?")
+    model: Any = next(("fisheye" if _plain(flag.value) in ("1", "true") else "opencv" for flag in flags), None)
+    coefficients = fields.numbers(COEFFICIENTS)
+    coefficients = np.zeros(0) if coefficients is None else coefficients
+    while named := fields.take(MODEL):
+        name, value = named[0].name, _plain(named[0].value)
+        known = next((known for known, pattern in MODELS.items() if re.fullmatch(pattern, value)), None)
+        is_unknown = value and not known and "dist" in name.lower() and coefficients.any()
+        if is_unknown or re.fullmatch(OTHER_PROJECTIONS, value):
+            raise CapsIEError(
+                f"Its {name}, {named[0].value}, is not supported. Calibrate with plumb_bob, rational_polynomial or "
+                "equidistant, or undistort the pictures."
+            )
+        model = known or model
+    if model == "fisheye":  # ROS pads its four coefficients to five
+        coefficients = np.pad(used := np.trim_zeros(coefficients, "b"), (0, max(4 - len(used), 0)))
+    elif not coefficients.any():
+        return None
+    if model is None and len(coefficients) == 4:
+        raise CapsIEError(
+            "Its four distortion coefficients may be a fisheye's k1 to k4, or an ordinary lens's k1, k2, p1 and p2. "
+            "Add the field distortion_model, with equidistant for a fisheye or plumb_bob for an ordinary lens."
+        )
+    if len(coefficients) not in COEFFICIENT_COUNTS[model or "opencv"]:
+        raise CapsIEError(
+            f"Its distortion, with {len(coefficients)} coefficients, is not supported. Calibrate with "
             "plumb_bob (5), rational_polynomial (8) or equidistant (4), or undistort the pictures."
         )
-    return Distortion(model, tuple(coefficients.tolist()))
+    return Distortion(model or "opencv", tuple(coefficients.tolist()))

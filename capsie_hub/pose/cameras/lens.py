@@ -28,6 +28,7 @@ class Camera:
     size: tuple[int, int]
     source: IntrinsicsSource = "given"
     distortion: Distortion | None = None
+    depth_scale: float = 1  # the mesh's units in one unit of a depth map of integers
 
     @property
     def pinhole(self) -> np.ndarray:
@@ -98,8 +99,9 @@ class Camera:
         assert self.distortion is not None
         cv2 = video_library("cv2")
         library = cv2.fisheye if self.distortion.model == "fisheye" else cv2
-        lens = self.intrinsics, np.array(self.distortion.coefficients)
-        x, y = library.initUndistortRectifyMap(*lens, np.eye(3), self.pinhole, self.pinhole_size, cv2.CV_32FC1)
+        lens = np.eye(3), np.array(self.distortion.coefficients)
+        maps = library.initUndistortRectifyMap(*lens, np.eye(3), self.pinhole, self.pinhole_size, cv2.CV_32FC1)
+        x, y = np.moveaxis(self._to_pixels(np.dstack(maps)), 2, 0).astype(np.float32)
         # Far from the middle a polynomial turns back, and would show a mirrored copy of the picture.
         x_down, x_across = np.gradient(x)
         y_down, y_across = np.gradient(y)
@@ -116,21 +118,28 @@ class Camera:
         """(..., 2) pixels of the user's picture to those of a pinhole camera with the same intrinsics."""
         assert self.distortion is not None
         cv2 = video_library("cv2")
-        arguments = pixels.reshape(-1, 1, 2).astype(float), self.intrinsics, np.array(self.distortion.coefficients)
+        arguments = self._to_rays(pixels).reshape(-1, 1, 2), np.eye(3), np.array(self.distortion.coefficients)
         if self.distortion.model == "fisheye":
-            return np.asarray(cv2.fisheye.undistortPoints(*arguments, P=self.intrinsics)).reshape(pixels.shape)
+            return self._to_pixels(cv2.fisheye.undistortPoints(*arguments)).reshape(pixels.shape)
         solve = getattr(cv2, "undistortPointsIter", cv2.undistortPoints)  # OpenCV 5 has merged the two
-        until = cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 50, 0.01
-        return np.asarray(solve(*arguments, R=None, P=self.intrinsics, criteria=until)).reshape(pixels.shape)
+        until = cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 50, 1e-5
+        return self._to_pixels(solve(*arguments, R=None, P=None, criteria=until)).reshape(pixels.shape)
 
     def _distorted_pixels(self, pixels: np.ndarray) -> np.ndarray:
         """The inverse of `_undistorted_pixels`, for (N, 2) pixels."""
         assert self.distortion is not None
         cv2 = video_library("cv2")
         library = cv2.fisheye if self.distortion.model == "fisheye" else cv2
-        rays = np.column_stack([pixels, np.ones(len(pixels))]) @ np.linalg.inv(self.intrinsics).T
-        lens = self.intrinsics, np.array(self.distortion.coefficients)
-        return np.asarray(library.projectPoints(rays[:, None], np.zeros(3), np.zeros(3), *lens)[0][:, 0])
+        rays = np.insert(self._to_rays(pixels), 2, 1, axis=1)
+        lens = np.eye(3), np.array(self.distortion.coefficients)
+        return self._to_pixels(library.projectPoints(rays[:, None], np.zeros(3), np.zeros(3), *lens)[0][:, 0])
+
+    def _to_rays(self, pixels: np.ndarray) -> np.ndarray:
+        """Normalised image coordinates. OpenCV is given these, since it would drop the skew of the intrinsics."""
+        return np.asarray((pixels - self.intrinsics[:2, 2]) @ np.linalg.inv(self.intrinsics[:2, :2]).T)
+
+    def _to_pixels(self, rays: np.ndarray) -> np.ndarray:
+        return np.asarray(rays @ self.intrinsics[:2, :2].T + self.intrinsics[:2, 2])
 
 
 def _grid(columns: np.ndarray, rows: np.ndarray) -> np.ndarray:
