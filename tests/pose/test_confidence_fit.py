@@ -15,7 +15,7 @@ from capsie_hub.pose.cameras.geometry import rigid
 from capsie_hub.pose.estimator import prepare
 from capsie_hub.pose.search.scoring import Cues
 from capsie_release import confidence, pose_trials
-from capsie_release.pose_scenes import INTRINSICS, SIDE, Instance, as_triangle_mesh, table_scene
+from capsie_train.benchmarks.scenes import INTRINSICS, SIDE, Instance, as_triangle_mesh, table_scene
 from capsie_train.render import builtin
 from capsie_train.render.cluttered.photographs import PhotographPool
 from helpers.pose_samples import SHORT_SEARCH, bracket, tiny_model

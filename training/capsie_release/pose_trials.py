@@ -5,16 +5,17 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from capsie_hub import CapsIE, CapsIEError, SearchSettings
 from capsie_hub.mesh import TriangleMesh
-from capsie_hub.pose.cameras.geometry import Box, degrees_between
+from capsie_hub.pose.cameras.geometry import Box, Photograph, degrees_between
 from capsie_hub.pose.estimator import prepare
 from capsie_hub.pose.search.locating import FrameTokens
 from capsie_hub.pose.search.pipeline import find_in_box, find_in_frame
 from capsie_hub.pose.search.scoring import Cues
 from capsie_hub.pose.target.prepared import Target
-from capsie_release.pose_scenes import Instance, as_triangle_mesh, table_scene
+from capsie_train.benchmarks.scenes import INTRINSICS, Instance, as_triangle_mesh, table_scene
 from capsie_train.evaluation.bop.poses import RIGHT_DEGREES
 from capsie_train.render.backgrounds import random_colour
 from capsie_train.render.cluttered.photographs import PhotographPool
@@ -56,7 +57,8 @@ def trials(
             for mesh, stranger, role in zip(sought, strangers[STRANGERS:], roles, strict=False)
         ]
         scene = table_scene([*shown, *strangers[:STRANGERS]], photographs, rng)
-        frame = FrameTokens(targets[0].network, scene.photograph, SETTINGS.frame_tokens)
+        photograph = Photograph(Image.fromarray(scene.image), INTRINSICS)
+        frame = FrameTokens(targets[0].network, photograph, SETTINGS.frame_tokens)
         for target, role, instance in zip(targets, roles, scene.instances, strict=False):
             is_there = role == "present" or (role == "look-alike" and target.shape.is_colourless)
             truth = instance if is_there and instance.visible > LEAST_VISIBLE else None
@@ -64,7 +66,7 @@ def trials(
                 if box is None:
                     finding = find_in_frame(target, frame)
                 else:
-                    finding = find_in_box(target, scene.photograph, scene.photograph.place(box))
+                    finding = find_in_box(target, photograph, photograph.place(box))
                 is_found = truth is not None and is_right(target, finding.camera_from_shape, truth)
                 assert finding.evidence is not None
                 yield Trial(finding.evidence.cues, is_found)

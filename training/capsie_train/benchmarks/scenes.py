@@ -1,128 +1,202 @@
-"""Rendered videos and bins with known poses, in millimetres. They are lit otherwise than the estimator draws."""
+"""Rendered tables, bins and videos with objects in known poses. Lengths are in radii of the meshes."""
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageFilter
 from scipy.spatial.transform import Rotation
 
-from capsie_hub.mesh import TriangleMesh, render
-from capsie_hub.pose.cameras.geometry import rigid
-from capsie_hub.pose.sample import INTRINSICS, SIZE
+from capsie_hub.mesh.triangle_mesh import Paint, TriangleMesh
+from capsie_hub.pose.cameras.geometry import Box, rigid
+from capsie_train.render.backgrounds import random_background
+from capsie_train.render.cluttered.camera import photographed
 from capsie_train.render.cluttered.photographs import PhotographPool
+from capsie_train.render.cluttered.printing import weathered
+from capsie_train.render.drawing.draw import Shot, draw, rows, to_bytes
+from capsie_train.render.drawing.shading import Finish, Floor, Lights, vector
+from capsie_train.render.mesh import Mesh
+from capsie_train.render.random_scene import random_lights, world_to_camera
 
-RADIUS = 75  # of every mesh
-FOCAL = INTRINSICS[0, 0]
-MOST_DEGREES = 5  # in a frame
-MOST_PIXELS = 10
+SIDE = 448
+FOCAL = 2.4  # in half widths
+INTRINSICS = np.array([[FOCAL * SIDE / 2, 0, (SIDE - 1) / 2], [0, FOCAL * SIDE / 2, (SIDE - 1) / 2], [0, 0, 1]])
+WIDTHS = (0.11, 0.75)  # the least and the most of the picture that a typical object's bounding sphere spans
+MOST_DEGREES = 5  # from one frame of a video to the next
+MOST_SHIFT = 0.12  # likewise. It is about 10 pixels
 LEG = 12  # frames, after which the motion changes at once
-DEPTH_NOISE = 2
+DEPTH_NOISE = 0.027  # 2 mm for an object that is 150 mm across
 HOLES = 0.05  # of the depth
+WALL = 13  # its distance, behind a bin or a video
 
 
-class Frame(NamedTuple):
+class Instance(NamedTuple):
+    camera_from_mesh: np.ndarray
+    box: Box | None  # of what is visible
+    visible: float  # the share of it that is in the picture and that nothing hides
+
+
+class Scene(NamedTuple):
     image: np.ndarray
-    depth: np.ndarray
-    poses: list[np.ndarray]  # of each instance
-    visible: list[float]  # the share of each that nothing hides
+    depth: np.ndarray  # 0 where it is missing
+    instances: list[Instance]
 
 
-def resized(mesh: TriangleMesh) -> TriangleMesh:
-    centred = mesh.vertices - mesh.bounds.mean(0)
-    scale = RADIUS / np.linalg.norm(centred, axis=1).max()
-    return TriangleMesh(scale * centred, mesh.faces, mesh.colours, paint=mesh.paint)
+def as_triangle_mesh(mesh: Mesh) -> TriangleMesh:
+    count = len(mesh.faces)
+    paint = Paint(
+        np.zeros((len(mesh.vertices), 2), np.float32) if mesh.uv is None else np.array(mesh.uv),
+        None if mesh.textures is None else np.array(mesh.textures),
+        np.full(count, -1, np.int32) if mesh.face_textures is None else np.array(mesh.face_textures),
+        np.ones(count, np.float32) if mesh.opacity is None else np.array(mesh.opacity),
+    )
+    return TriangleMesh(mesh.vertices, mesh.faces, mesh.colours.clip(0, 1), paint=paint)
+
+
+def table_scene(meshes: Sequence[Mesh], photographs: PhotographPool, rng: np.random.Generator) -> Scene:
+    """No object looks quite like its mesh, since no real one does: its shape, colours and gloss differ a little."""
+    to_camera = world_to_camera(np.array([[0, rng.uniform(15, 70), rng.normal(0, 10)]])).as_matrix()[0]
+    distance = FOCAL / math.exp(rng.uniform(*np.log(WIDTHS)))
+    lights = random_lights(rng, to_camera, np.zeros(3))
+    image = _table(photographs, rng)
+    places = np.column_stack([_scattered(len(meshes), distance / FOCAL, rng), np.zeros(len(meshes))])
+    positions = places @ to_camera.T + (0, 0, distance)
+    shots = {}
+    for index in np.argsort(-positions[:, 2]):
+        position = positions[index] * rng.uniform(0.85, 1.2)  # as if objects differed in size
+        if position[2] < 2:
+            continue
+        mesh = weathered(meshes[index], photographs, rng) if rng.random() < 0.6 else meshes[index]
+        turn = Rotation.from_quat(rng.standard_normal(4) * ((0, 0, 1, 1) if rng.random() < 0.7 else 1)).as_matrix()
+        up = to_camera[:, 2]
+        shot = Shot(
+            rotation=to_camera @ turn,
+            scale=np.exp(rng.normal(0, 0.015, 3)),
+            position=position,
+            focal=FOCAL,
+            background=image,
+            floor=Floor(vector(up), float(position @ up + (mesh.vertices @ turn[2]).min()), False, rng.uniform(0, 0.6)),
+            lights=lights._replace(spot_position=vector(lights.spot_position + position)),
+            finish=_finish(rng),
+        )
+        shots[index] = _dented(mesh, rng), shot
+    scene = _drawn(image, shots, len(meshes))
+    return scene._replace(image=photographed(scene.image, np.zeros((1, 1), bool), rng, detail=SIDE / 2))
+
+
+def bin_scene(mesh: Mesh, others: Sequence[Mesh], photographs: PhotographPool, rng: np.random.Generator) -> Scene:
+    """Six instances and then four other objects, which hide each other."""
+    poses: list[np.ndarray] = []
+    while len(poses) < 10:
+        pose = _random_pose(rng, (-2.2, -2.2, 7), (2.2, 2.2, 9.4))
+        if all(np.linalg.norm((pose - other)[:3, 3]) > 1.3 for other in poses):
+            poses.append(pose)
+    meshes = [mesh] * 6 + [others[index % len(others)] for index in range(4)]
+    lights = random_lights(rng, np.diag([1, -1, -1]), np.zeros(3))
+    return _sensed(_floating(_table(photographs, rng), meshes, poses, lights), rng)
 
 
 def video(
-    mesh: TriangleMesh,
-    others: Sequence[TriangleMesh],
-    photographs: PhotographPool,
-    count: int,
-    rng: np.random.Generator,
-) -> Iterator[Frame]:
+    mesh: Mesh, others: Sequence[Mesh], photographs: PhotographPool, count: int, rng: np.random.Generator
+) -> Iterator[Scene]:
     """The mesh tumbles before sliding clutter, while another one circles in front of it."""
-    clutter = [
-        (others[index % len(others)], _placed(rng, rng.uniform((0, 0, 750), (*SIZE, 950)))) for index in range(30)
-    ]
-    background = _drawn(_wall(photographs, 1100, rng), clutter)[:2]
-    pose = _placed(rng, place := np.array([320.0, 240, 550]))
-    occluder_turn = _placed(rng, place)[:3, :3]
+    lights = random_lights(rng, np.diag([1, -1, -1]), np.zeros(3))
+    clutter = [_random_pose(rng, (-4, -4, 9), (4, 4, 11.5)) for _ in range(20)]
+    wall = _floating(_table(photographs, rng), [others[index % len(others)] for index in range(20)], clutter, lights)
+    pose, occluder = (_random_pose(rng, (0, 0, 6.6), (0, 0, 6.6)) for _ in range(2))
     for number in range(count):
         if number % LEG == 0:
-            spin = _direction(rng.normal(size=3)) * rng.uniform(0.5, 1) * MOST_DEGREES
-            towards = rng.uniform((200, 160, 450), (440, 320, 650)) - place
-            step = np.append(_direction(towards[:2]) * rng.uniform(0.5, 1) * MOST_PIXELS, towards[2] / (2 * LEG))
-        if number:
-            place = place + step
-            pose = rigid(Rotation.from_rotvec(spin, degrees=True).as_matrix() @ pose[:3, :3], _point(place))
-        bearing = number / 10
-        distance = 80 + 35 * np.cos(number / 7)
-        beside = (place[0] + distance * np.cos(bearing), place[1] + distance * np.sin(bearing), place[2] - 150)
-        occluder = rigid(0.55 * occluder_turn, _point(np.array(beside)))
-        slid = [np.roll(layer, 2 * number, axis=1) for layer in background]
-        yield _frame(slid, [(mesh, pose)], [(others[0], occluder)], rng)
+            spin = Rotation.from_rotvec(_of_length(rng.normal(size=3), MOST_DEGREES, rng), degrees=True).as_matrix()
+            step = _of_length(rng.uniform((-1, -1, 5.6), (1, 1, 7.8)) - pose[:3, 3], MOST_SHIFT, rng)
+        pose = rigid(spin @ pose[:3, :3], pose[:3, 3] + step)
+        bearing = np.array([np.cos(number / 10), np.sin(number / 10), 0])
+        occluder = rigid(occluder[:3, :3], 0.73 * pose[:3, 3] + (0.72 + 0.31 * np.cos(number / 7)) * bearing)
+        image, depth = (np.roll(layer, 2 * number, axis=1) for layer in wall[:2])
+        scene = _floating(
+            image, [mesh, replace(others[0], vertices=0.55 * others[0].vertices)], [pose, occluder], lights
+        )
+        yield _sensed(scene._replace(depth=np.where(scene.depth > 0, scene.depth, depth)), rng)
 
 
-def bin_of(
-    mesh: TriangleMesh, others: Sequence[TriangleMesh], photographs: PhotographPool, rng: np.random.Generator
-) -> Frame:
-    """Six instances among four other objects. They hide each other, and their bounding spheres overlap a little."""
-    poses: list[np.ndarray] = []
-    while len(poses) < 10:
-        pose = _placed(rng, rng.uniform((170, 120, 580), (470, 360, 780)))
-        if all(np.linalg.norm((pose - other)[:3, 3]) > 1.3 * RADIUS for other in poses):
-            poses.append(pose)
-    strangers = [(others[index % len(others)], pose) for index, pose in enumerate(poses[6:])]
-    return _frame(_wall(photographs, 860, rng), [(mesh, pose) for pose in poses[:6]], strangers, rng)
+def _floating(background: np.ndarray, meshes: Sequence[Mesh], poses: Sequence[np.ndarray], lights: Lights) -> Scene:
+    no_floor = Floor((0.0, 0.0, -1.0), 0.0, False, 0.0)
+    shots = {}
+    for index, pose in sorted(enumerate(poses), key=lambda pair: -pair[1][2, 3]):
+        own = lights._replace(spot_position=vector(lights.spot_position + pose[:3, 3]))
+        shots[index] = (
+            meshes[index],
+            Shot(pose[:3, :3], np.ones(3), pose[:3, 3].copy(), FOCAL, background, no_floor, own),
+        )
+    return _drawn(background, shots, len(meshes))
 
 
-Placed = Sequence[tuple[TriangleMesh, np.ndarray]]
+def _drawn(image: np.ndarray, shots: dict[int, tuple[Mesh, Shot]], count: int) -> Scene:
+    """The shots are in order from far to near, under the numbers of their instances. The image stays in 0..1."""
+    owners = np.full((SIDE, SIDE), -1)
+    depth = np.zeros((SIDE, SIDE), np.float32)
+    poses = np.tile(np.eye(4), (count, 1, 1))
+    areas = np.ones(count)
+    for index, (mesh, shot) in shots.items():
+        image, nearness, faces = draw(mesh, replace(shot, background=image))
+        covered = faces[::2, ::2] >= 0
+        owners[covered] = index
+        depth[covered] = 1 / nearness[::2, ::2][covered]
+        corners = (mesh.vertices @ shot.rotation.T + shot.position) @ INTRINSICS.T
+        inside = (np.abs(corners[:, :2] / corners[:, 2:] - SIDE / 2) < SIDE / 2).all(1).mean()
+        poses[index] = rigid(shot.rotation, shot.position)
+        areas[index] = max(covered.sum() / max(inside, 0.01), 1)
+    masks = (owners == index for index in range(count))
+    instances = [
+        Instance(pose, Image.fromarray(mask).getbbox(), mask.sum() / area)
+        for pose, mask, area in zip(poses, masks, areas, strict=True)
+    ]
+    return Scene(image, depth, instances)
 
 
-def _frame(background: Sequence[np.ndarray], instances: Placed, others: Placed, rng: np.random.Generator) -> Frame:
-    image, depth, own_depths = _drawn(background, [*instances, *others])
-    visible = [float((own == depth).sum() / max((own > 0).sum(), 1)) for own in own_depths[: len(instances)]]
-    blurred = np.asarray(Image.fromarray(image).filter(ImageFilter.GaussianBlur(0.7)))
+def _sensed(scene: Scene, rng: np.random.Generator) -> Scene:
+    """As a depth camera records it, with blur, noise and holes."""
+    blurred = np.asarray(Image.fromarray(to_bytes(scene.image)).filter(ImageFilter.GaussianBlur(0.7)))
     noisy = (blurred + rng.integers(-4, 5, blurred.shape, np.int16)).clip(0, 255).astype(np.uint8)
-    holes = np.kron(rng.random((SIZE[1] // 8, SIZE[0] // 8)) < HOLES, np.ones((8, 8), bool))
-    measured = np.where(holes, 0, depth + DEPTH_NOISE * rng.standard_normal(depth.shape, np.float32))
-    return Frame(noisy, measured, [pose for _, pose in instances], visible)
+    is_hole = np.kron(rng.random((SIDE // 8, SIDE // 8)) < HOLES, np.ones((8, 8), bool))
+    depth = np.where(scene.depth > 0, scene.depth, WALL) + DEPTH_NOISE * rng.standard_normal((SIDE, SIDE), np.float32)
+    return Scene(noisy, np.where(is_hole, 0, depth), scene.instances)
 
 
-def _drawn(background: Sequence[np.ndarray], objects: Placed) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
-    image, depth = (layer.copy() for layer in background)
-    own_depths = []
-    for mesh, pose in objects:
-        view = render(mesh, pose, INTRINSICS, SIZE, shaded=False)
-        rows, columns = shown = np.nonzero(view.mask & (view.depth < depth))
-        own = view.depth[shown]
-        rises = [_rise(view.depth, rows, columns, *step) * FOCAL / own for step in ((0, 1), (1, 0))]
-        lit = _direction(np.stack([*rises, -np.ones_like(own)], axis=1)) @ (-0.5, -0.6, -0.62)
-        image[shown] = view.image[shown] * (0.45 + 0.55 * lit.clip(0, 1))[:, None]
-        depth[shown] = own
-        own_depths.append(view.depth)
-    return image, depth, own_depths
+def _random_pose(rng: np.random.Generator, low: Sequence[float], high: Sequence[float]) -> np.ndarray:
+    return rigid(Rotation.from_quat(rng.normal(size=4)).as_matrix(), rng.uniform(low, high))
 
 
-def _rise(depth: np.ndarray, rows: np.ndarray, columns: np.ndarray, down: int, across: int) -> np.ndarray:
-    """The smaller of the steps in depth to and from each pixel, since the other may cross an edge."""
-    before, own, after = (depth[(rows + k * down) % SIZE[1], (columns + k * across) % SIZE[0]] for k in (-1, 0, 1))
-    return np.where(np.abs(own - before) < np.abs(after - own), own - before, after - own)
+def _of_length(direction: np.ndarray, most: float, rng: np.random.Generator) -> np.ndarray:
+    return np.asarray(direction / np.linalg.norm(direction) * rng.uniform(0.5, 1) * most)
 
 
-def _wall(photographs: PhotographPool, distance: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    return np.asarray(photographs.crop(SIZE[0], rng))[: SIZE[1]], np.full(SIZE[::-1], distance, np.float32)
+def _table(photographs: PhotographPool, rng: np.random.Generator) -> np.ndarray:
+    if rng.random() < 0.25:
+        return random_background(rng, SIDE)
+    return np.asarray(photographs.crop(SIDE, rng).filter(ImageFilter.GaussianBlur(rng.uniform(0, 1)))) / 255
 
 
-def _placed(rng: np.random.Generator, place: np.ndarray) -> np.ndarray:
-    return rigid(Rotation.from_quat(rng.normal(size=4)).as_matrix(), _point(place))
+def _scattered(count: int, reach: float, rng: np.random.Generator) -> np.ndarray:
+    """(count, 2) places on the table that hardly overlap. The first are the nearest to its middle."""
+    places: list[np.ndarray] = []
+    reach *= 0.5
+    while len(places) < count:
+        place = rng.uniform(-reach, reach, 2)
+        if all(np.linalg.norm(place - other) > 1.3 for other in places):
+            places.append(place)
+        reach *= 1.04
+    return np.array(places)
 
 
-def _point(place: np.ndarray) -> np.ndarray:
-    """From a column, a row and a depth."""
-    return np.asarray(np.linalg.solve(INTRINSICS, (place[0], place[1], 1)) * place[2])
+def _finish(rng: np.random.Generator) -> Finish:
+    """The colours are paler or deeper than the file's, and slightly tinted."""
+    grey = np.full((3, 3), 1 / 3)
+    mixing = np.exp(rng.normal(0, 0.08, (3, 1))) * (grey + rng.uniform(0.6, 1.25) * (np.eye(3) - grey))
+    return Finish(mixing=rows(mixing), gloss=0.8 * rng.random() ** 2)
 
 
-def _direction(vectors: np.ndarray) -> np.ndarray:
-    return np.asarray(vectors / np.linalg.norm(vectors, axis=-1, keepdims=True))
+def _dented(mesh: Mesh, rng: np.random.Generator) -> Mesh:
+    waves = np.sin(mesh.vertices @ rng.normal(0, 4, (3, 3)) + rng.uniform(0, 7, 3))
+    return replace(mesh, vertices=(mesh.vertices + rng.uniform(0, 0.02) * waves).astype(np.float32))
