@@ -2,7 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -134,6 +135,7 @@ class PoseEstimator:
         box: Any = None,
         intrinsics: Any = None,
         depth: Iterable[Any] | None = None,
+        avoid: Collection[Pose] = (),
     ) -> Iterator[Pose]:
         """One pose for each frame, given before the next frame is read. The confidence is low while the object is lost.
 
@@ -143,15 +145,18 @@ class PoseEstimator:
             box: The object's box in the first frame.
             intrinsics: As for `estimate`.
             depth: An iterable with a depth map, or None, for each frame.
+            avoid: The latest poses of other tracks of this mesh, whose objects this one leaves alone. It is read again
+                for each frame, so keep it up to date.
         """
         if pose is not None and box is not None:
             raise CapsIEError("Both a pose and a box were given. Give one of them.")
         depths = itertools.repeat(None) if depth is None else checked_sequence(depth, "depth", "depth maps")
-        return self._tracked(checked_sequence(frames, "frames", "pictures"), depths, pose, box, intrinsics)
+        return self._tracked(checked_sequence(frames, "frames", "pictures"), depths, pose, box, intrinsics, avoid)
 
     def _tracked(
-        self, frames: Iterator[ImageSource], depths: Iterator[Any], pose: Any, box: Any, intrinsics: Any
+        self, frames: Iterator[ImageSource], depths: Iterator[Any], pose: Any, box: Any, intrinsics: Any, avoid: Collection[Pose]
     ) -> Iterator[Pose]:
+        shape = self._target.shape
         tracker = None
         is_unit_known = False  # once it is, a frame that shows only a far wall is no mistake
         for number, frame in enumerate(frames):
@@ -165,6 +170,8 @@ class PoseEstimator:
                 frame, intrinsics, depth, is_unit_known=is_unit_known, box=None if tracker else box
             )
             is_unit_known |= photograph.depth is not None
+            held = [shape.camera_from_shape(other.matrix) for other in avoid if other.is_confident]
+            photograph.taken = [partial(shape.overlaps, other) for other in held]
             if tracker is None:
                 size = camera.size
                 previous = None if pose is None else self._start(pose, photograph)
@@ -174,7 +181,7 @@ class PoseEstimator:
             else:
                 tracker.update(photograph)
             found = self._as_pose(Finding(tracker.camera_from_shape, tracker.confidence, [], {}), camera, previous)
-            previous = self._target.shape.camera_from_shape(found.matrix)
+            previous = shape.camera_from_shape(found.matrix)
             yield found
 
     def _observation(

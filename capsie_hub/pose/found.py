@@ -16,6 +16,7 @@ from capsie_hub.pose.cameras.lens import Camera, Distortion, IntrinsicsSource
 from capsie_hub.pose.target.shape import Shape
 
 CONFIDENT = 0.5
+SURE = 0.9  # a confidence that ends a search
 UNIT_NAMES = {1e-6: "um", 0.001: "mm", 0.01: "cm", 0.0254: "in", 0.3048: "ft", 1: "m"}
 OUTLINE_COLOURS = {True: (0, 255, 200), False: (255, 150, 0)}  # by whether the pose is confident
 AXIS_COLOURS = ((255, 40, 40), (40, 220, 40), (50, 110, 255))

@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -104,17 +105,22 @@ class Search:
     ) -> Iterator[tuple[Frame, list[Finding]]]:
         """If a run is resumed, `last` is the frame before these, and `records` are its results."""
         current = self._read(last) if last else {}  # a tracker reads one frame for each pose that it gives
-        starts = itertools.zip_longest(self.sought, records) if self.is_tracking else ()
+        latest = {index: Pose.from_dict(one, (0, 0)) for index, one in enumerate(records) if one["found"]}
+        avoided: list[list[Pose]] = [[] for _ in self.sought]
+        starts = itertools.zip_longest(self.sought, avoided, records) if self.is_tracking else ()
         trackers = [self._tracker(current, *start) for start in starts]
+
+        def tracked() -> Iterator[Finding]:
+            for index, (mesh, instance, _) in enumerate(self.sought):
+                avoided[index][:] = [one for at, one in latest.items() if at != index and self.sought[at][0] == mesh]
+                latest[index] = next(trackers[index])
+                yield Finding(mesh, instance, latest[index])
+
         for frame in frames:
             try:
                 current |= self._read(frame)
-                if self.is_tracking:
-                    poses = zip(self.sought, map(next, trackers), strict=True)
-                    findings = [Finding(mesh, instance, found) for (mesh, instance, _), found in poses]
-                else:
-                    with sharing_one_frame():
-                        findings = list(self._estimated(frame, current["depth"]))
+                with nullcontext() if self.is_tracking else sharing_one_frame():
+                    findings = list(tracked() if self.is_tracking else self._estimated(frame, current["depth"]))
             except CapsIEError as error:
                 advice = " In this command, that is --depth-scale." * ("depth's unit" in str(error))
                 raise CapsIEError(f"{frame.label}: {error}{advice}") from None
@@ -138,12 +144,12 @@ class Search:
             else:
                 yield Finding(mesh, instance, estimator.estimate(frame.image, box=box, mask=frame.mask, **given))
 
-    def _tracker(self, current: dict[str, Any], sought: tuple[Path, int, Box | None], last: Any) -> Iterator[Pose]:
+    def _tracker(self, current: dict[str, Any], sought: tuple[Path, int, Box | None], avoid: list[Pose], last: Any) -> Iterator[Pose]:
         mesh, _, box = sought
         start = {"box": box} if last is None else {"pose": last["matrix"] if last["found"] else None}
         images = (current["image"] for _ in itertools.count())
         depths = (current["depth"] for _ in itertools.count())
-        poses = self.estimators[mesh].track(images, depth=depths, intrinsics=self.intrinsics, **start)
+        poses = self.estimators[mesh].track(images, depth=depths, intrinsics=self.intrinsics, avoid=avoid, **start)
         if start.get("pose"):
             next(poses)  # that pose belongs to the last finished frame, so the tracker begins there
         return poses

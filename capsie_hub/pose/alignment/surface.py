@@ -17,6 +17,7 @@ MARGIN = 1.3
 TOLERANCES = ((0.3, 0.2, 0.15), (0.15, 0.1, 0.07), (0.07, 0.05))  # of the steps after each drawing
 CLOSE = 0.07  # in radii: surfaces that are nearer than this agree, if the noise is small
 DISTANCE_SIGMA = 0.15  # of the logarithm of a distance that was judged from the picture
+LEAST_KNOWN = 0.15  # of a drawing. Less depth than this may all be the background's, seen past its edges
 
 
 class Planes(NamedTuple):
@@ -41,15 +42,19 @@ class DepthEvidence(NamedTuple):
     apart: float  # 1 if a third of the outline stands before what is around it, and 0 for a shape sunk into a table
     flat: float  # lies in one plane with its surroundings, as a poster does, although the shape is thick
     known: float  # of all the drawing's pixels
+    overhang: float  # of them all, those in a void: missing depth that no measured depth encloses
 
     @property
     def support(self) -> float:
-        return self.agreeing * min(0.3 + 0.7 * self.apart, 1 - self.flat) - 2 * self.seen_through
+        return self.agreeing * min(0.3 + 0.7 * self.apart, 1 - self.flat) - 2 * (self.seen_through + self.overhang)
 
     def confidence(self, by_picture: float) -> float:
-        """Depth that fits well outweighs a doubtful picture, and depth that cannot be outweighs any picture."""
-        gain = 14 * max(self.support - 0.35, 0) - 30 * max(self.seen_through - 0.04, 0)
-        gain -= 16 * max(0.5 - self.agreeing, 0) + 25 * max(self.flat - 0.6, 0)
+        """Depth that fits well outweighs a doubtful picture, and depth that cannot be outweighs any picture.
+
+        A void may be the background or a part that the sensor missed, so an overhang only takes away the gain.
+        """
+        gain = max(14 * (self.support - 0.35) - 30 * max(self.overhang - 0.04, 0), 0)
+        gain -= 30 * max(self.seen_through - 0.04, 0) + 16 * max(0.5 - self.agreeing, 0) + 25 * max(self.flat - 0.6, 0)
         weight = min(2 * self.known, 1)
         odds = logit(np.clip(by_picture, 1e-6, 1 - 1e-6))
         return float(expit((1 - weight) * odds + weight * (np.clip(odds, -4, 4) + gain)))
@@ -89,7 +94,7 @@ def measured_ratio(
     points = _in_camera(drawing, drawing.depth)[drawing.mask]
     logs = np.log1p(depth_gaps(photograph, points) / points[:, 2])
     logs = np.sort(logs[np.isfinite(logs)])
-    if not len(logs):
+    if len(logs) <= LEAST_KNOWN * len(points):
         return 1.0
     width = 0.15 / np.linalg.norm(camera_from_shape[:3, 3])
     counts = np.searchsorted(logs, logs + width) - np.searchsorted(logs, logs - width)
@@ -119,8 +124,11 @@ def depth_evidence(shape: Shape, photograph: Photograph, camera_from_shape: np.n
     is_known = np.isfinite(gaps)
     own, ring = gaps[drawing.mask & is_known], gaps[~drawing.mask & is_known]
     if len(own) < 10:
-        return DepthEvidence(0, 0, 0, 0, 0)
-    inner = gaps[ndimage.minimum_filter(drawing.mask, 3) & is_known]  # depth is seldom aligned to the last pixel
+        return DepthEvidence(0, 0, 0, 0, 0, 0)
+    is_inner = ndimage.minimum_filter(drawing.mask, 3)  # depth is seldom aligned to the last pixel
+    inner = gaps[is_inner & is_known]
+    is_void = (spread > 0) & ~ndimage.binary_fill_holes(is_known)
+    void_around = (is_void & ~drawing.mask).sum()  # a background that is masked, or beyond the sensor's range
     measured = points * (1 + gaps / points[..., 2])[..., None]
     roughness = np.abs(np.diff(measured[drawing.mask & is_known, 2], 2))
     close = max(CLOSE, 1.5 * float(np.median(roughness)))  # 2.5 standard deviations of white noise
@@ -128,15 +136,15 @@ def depth_evidence(shape: Shape, photograph: Photograph, camera_from_shape: np.n
     length = np.linalg.norm(plane)
     is_in_plane = np.abs(measured @ plane - 1) < close * length
     is_thick = np.ptp(moved(camera_from_shape, shape.extremes) @ plane) > 4 * close * length
+    area = drawing.mask.sum()
+    around = len(ring) + void_around + 1
     return DepthEvidence(
-        float((np.abs(own) < close).mean()),
-        float((inner > 1.5 * close).sum() / max(len(inner), len(own) / 2)),
-        float(min(3 * (ring > 1.5 * close).sum() / (len(ring) + 1), 1)),
-        float(
-            is_thick
-            * min(is_in_plane[drawing.mask].sum() / len(own), is_in_plane[~drawing.mask].sum() / (len(ring) + 1))
-        ),
-        len(own) / int(drawing.mask.sum()),
+        agreeing=(np.abs(own) < close).mean(),
+        seen_through=(inner > 1.5 * close).sum() / max(len(inner), len(own) / 2),
+        apart=min(3 * ((ring > 1.5 * close).sum() + void_around) / around, 1),
+        flat=is_thick * min(is_in_plane[drawing.mask].sum() / len(own), is_in_plane[~drawing.mask].sum() / around),
+        known=len(own) / area,
+        overhang=(is_void & is_inner).sum() / max(is_inner.sum(), area / 2),
     )
 
 

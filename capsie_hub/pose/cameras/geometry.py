@@ -6,6 +6,7 @@ edges, as PIL's do: (0, 0, width, height) is the whole picture.
 
 import copy
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -125,6 +126,7 @@ class Photograph:
         self._to_edges = np.array([[1, 0, 0.5], [0, 1, 0.5], [0, 0, 1]]) @ intrinsics
         self._reduced = {1: image}
         self.distances = (0.0, math.inf)  # between which the shape's centre lies, in its radii
+        self.taken: list[Callable[[np.ndarray], bool]] = []  # for each other instance: whether a pose overlaps it
 
     @cached_property
     def is_monochrome(self) -> bool:
@@ -150,7 +152,8 @@ class Photograph:
 
     def allows(self, camera_from_shape: np.ndarray) -> bool:
         nearest, furthest = self.distances
-        return bool(nearest <= np.linalg.norm(camera_from_shape[:3, 3]) <= furthest)
+        is_free = not any(overlaps(camera_from_shape) for overlaps in self.taken)
+        return is_free and bool(nearest <= np.linalg.norm(camera_from_shape[:3, 3]) <= furthest)
 
     def side_rays(self, box: Box) -> np.ndarray:
         """(4, 3): through the middles of the left, top, right and bottom sides."""

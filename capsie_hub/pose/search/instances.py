@@ -11,7 +11,7 @@ import numpy as np
 from capsie_hub.pose.alignment.surface import depth_evidence, fit_depth, measured_ratio, onto_depth
 from capsie_hub.pose.cameras.depth import UNIT_ADVICE
 from capsie_hub.pose.cameras.geometry import Box, Photograph, Place, degrees_between, moved
-from capsie_hub.pose.found import CONFIDENT
+from capsie_hub.pose.found import CONFIDENT, SURE
 from capsie_hub.pose.search.locating import FrameTokens, locate
 from capsie_hub.pose.search.pipeline import Finding, best_finding, find_among, find_in_box, find_in_frame, find_near
 from capsie_hub.pose.search.proposing import propose
@@ -61,9 +61,9 @@ def find_one(target: Target, photograph: Photograph, box: Box | None) -> Finding
             findings.append(_find_at(target, photograph, photograph.place(box), seeds, target.settings.candidates))
         for seed in seeds[: target.settings.places] if box is None else []:
             findings.append(_find_around(target, photograph, seed))
-            if findings[-1].confidence > 0.95:
+            if findings[-1].confidence >= SURE:
                 break
-    if all(finding.confidence < CONFIDENT for finding in findings):
+    if all(finding.confidence < SURE for finding in findings):
         plain = photograph.without_depth()
         if box is None:
             finding = find_in_frame(target, _encoded(target, plain))
@@ -74,12 +74,12 @@ def find_one(target: Target, photograph: Photograph, box: Box | None) -> Finding
 
 
 def find_all(target: Target, photograph: Photograph) -> list[Finding]:
-    """The confident instances, best first."""
+    """The confident instances, best first. The picture is searched after the depth, which may not show them all."""
     shape = target.shape
     kept: list[Finding] = []
 
     def keep(finding: Finding) -> bool:
-        rivals = [other for other in kept if _is_same(shape, finding.camera_from_shape, other.camera_from_shape)]
+        rivals = [other for other in kept if shape.overlaps(finding.camera_from_shape, other.camera_from_shape)]
         if finding.confidence >= CONFIDENT and all(other.confidence < finding.confidence for other in rivals):
             kept[:] = [*(other for other in kept if not any(other is rival for rival in rivals)), finding]
         return finding.confidence >= CONFIDENT
@@ -89,17 +89,14 @@ def find_all(target: Target, photograph: Photograph) -> list[Finding]:
         misses = 0 if keep(_find_around(target, photograph, seed)) else misses + 1
         if misses == MOST_MISSES:
             break
-    if not kept:
-        frame = _encoded(target, photograph.without_depth())
-        located = locate(target, frame)
-        while located:
-            finding = _checked_by_depth(target, photograph, find_among(target, frame, located))
-            if keep(finding):
-                found = Place.around(moved(finding.camera_from_shape, shape.extremes))
-                rest = [entry for entry in located if not _is_explained(entry[0], found)]
-                located = rest if len(rest) < len(located) else located[1:]
-            else:
-                located = located[target.settings.places :] if kept else []
+    frame = _encoded(target, photograph.without_depth())
+    located = _unexplained(shape, locate(target, frame), kept)
+    while located:
+        if keep(_checked_by_depth(target, photograph, find_among(target, frame, located))):
+            rest = _unexplained(shape, located, kept)
+            located = rest if len(rest) < len(located) else located[1:]
+        else:
+            located = located[target.settings.places :] if kept else []
     return sorted(kept, key=lambda finding: -finding.confidence)
 
 
@@ -118,9 +115,10 @@ def confidence_of(target: Target, photograph: Photograph, camera_from_shape: np.
 
 
 def _checked_by_depth(target: Target, photograph: Photograph, finding: Finding) -> Finding:
-    """What the picture alone gave, fitted to the depth."""
+    """What the picture alone gave, fitted to the depth unless the fit loses it."""
     if photograph.depth is None:
         return finding
+    unfitted = _rescored_by_depth(target.shape, photograph, finding)
     ratio = measured_ratio(target.shape, photograph, finding.camera_from_shape, sigma=np.inf)
     if finding.confidence >= CONFIDENT and not 1 / OTHER_UNIT < ratio < OTHER_UNIT:
         warnings.warn(
@@ -128,14 +126,20 @@ def _checked_by_depth(target: Target, photograph: Photograph, finding: Finding) 
             f"may not be the mesh's. {UNIT_ADVICE}",
             stacklevel=4,
         )
-        return _rescored_by_depth(target.shape, photograph, finding)
-    return find_from(target, photograph, finding.camera_from_shape)
+        return unfitted
+    fitted = find_from(target, photograph, finding.camera_from_shape)
+    return unfitted if fitted.confidence < CONFIDENT <= unfitted.confidence else fitted
 
 
-def _is_explained(place: Place, instance: Place) -> bool:
-    """Whether a place shows an instance that is known, or a part of it."""
-    offset = np.abs(instance.window.project(place.window.turn[2]))
-    return bool((offset < 0.35 * instance.sides).all() and place.window.reach < 1.3 * instance.window.reach)
+def _unexplained(shape: Shape, located: list[tuple[Place, float]], found: list[Finding]) -> list[tuple[Place, float]]:
+    """The places that show none of the found instances, nor a part of one."""
+
+    def shows(place: Place, instance: Place) -> bool:
+        offset = np.abs(instance.window.project(place.window.turn[2]))
+        return bool((offset < 0.35 * instance.sides).all() and place.window.reach < 1.3 * instance.window.reach)
+
+    instances = [Place.around(moved(finding.camera_from_shape, shape.extremes)) for finding in found]
+    return [entry for entry in located if not any(shows(entry[0], instance) for instance in instances)]
 
 
 def _seeds(target: Target, photograph: Photograph, box: Box | None) -> list[np.ndarray]:
@@ -157,7 +161,7 @@ def _seeds(target: Target, photograph: Photograph, box: Box | None) -> list[np.n
             is_open &= ~is_on_shape(shape, pose, voters)
     seeds: list[np.ndarray] = []
     for support, pose in sorted(fitted, key=lambda pair: -pair[0]):
-        if support > LEAST_SUPPORT and not any(_is_same(shape, pose, seed) for seed in seeds):
+        if support > LEAST_SUPPORT and not any(shape.overlaps(pose, seed) for seed in seeds):
             seeds.append(pose)
     return seeds
 
@@ -190,15 +194,3 @@ def _rescored_by_depth(shape: Shape, photograph: Photograph, finding: Finding) -
     poses = [(finding.camera_from_shape, finding.confidence), *finding.alternatives]
     (_, best), *others = [(pose, depth_evidence(shape, photograph, pose).confidence(own)) for pose, own in poses]
     return finding._replace(confidence=best, alternatives=[(pose, min(own, best)) for pose, own in others])
-
-
-def _is_same(shape: Shape, first: np.ndarray, second: np.ndarray) -> bool:
-    """Whether two poses claim much the same surface. Without depth, the distance along the ray is vague."""
-    if np.linalg.norm((first - second)[:3, 3]) > 2:
-        return False
-    window = shape.window(first)
-    one, other = (shape.draw(pose, window, 32).depth for pose in (first, second))
-    both = (one > 0) & (other > 0)
-    least = min(np.count_nonzero(one), np.count_nonzero(other))
-    is_alike = both.sum() > 0.7 * np.count_nonzero(one + other)
-    return bool(is_alike or (both & (np.abs(one - other) < 0.08)).sum() > 0.3 * max(least, np.count_nonzero(one) / 2))

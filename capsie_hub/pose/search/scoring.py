@@ -44,7 +44,7 @@ class Cues(NamedTuple):
 class Evidence(NamedTuple):
     cues: Cues
     width: float  # of the drawing at its narrowest, in pixels of the photograph or of the drawing, whichever are fewer
-    is_allowed: bool  # by the range of distances
+    is_allowed: bool  # by the range of distances, and by the other instances
 
     @property
     def log_odds(self) -> float:

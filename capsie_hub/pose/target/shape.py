@@ -45,9 +45,8 @@ class Drawing(NamedTuple):
 
     def points(self, places: np.ndarray, depth: np.ndarray) -> np.ndarray:
         """Places in the window, with their depths, to the shape's frame."""
-        return (self.window.rays(places) * depth[:, None] - self.camera_from_shape[:3, 3]) @ self.camera_from_shape[
-            :3, :3
-        ]
+        pose = self.camera_from_shape
+        return (self.window.rays(places) * depth[:, None] - pose[:3, 3]) @ pose[:3, :3]
 
 
 class Shape:
@@ -90,6 +89,17 @@ class Shape:
         window_from_mesh = rigid(window.turn) @ camera_from_shape @ self.shape_from_mesh
         view = render(self.mesh, window_from_mesh, window.intrinsics(size), (size, size))
         return Drawing(window, camera_from_shape, view.image, view.depth)
+
+    def overlaps(self, first: np.ndarray, second: np.ndarray) -> bool:
+        """Whether two poses claim much the same surface. Without depth, the distance along the ray is vague."""
+        if np.linalg.norm((first - second)[:3, 3]) > 2:
+            return False
+        window = self.window(first)
+        one, other = (self.draw(pose, window, 32).depth for pose in (first, second))
+        both = (one > 0) & (other > 0)
+        area = max(min(np.count_nonzero(one), np.count_nonzero(other)), np.count_nonzero(one) / 2)
+        is_same_outline = both.sum() > 0.7 * np.count_nonzero(one + other)
+        return bool(is_same_outline or (both & (np.abs(one - other) < 0.08)).sum() > 0.3 * area)
 
 
 def sphere_directions(count: int) -> np.ndarray:

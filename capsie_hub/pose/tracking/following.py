@@ -32,6 +32,7 @@ MOMENTUM = 0.6  # the share of the last step that is expected again
 LEARNING_RATE = 0.2  # of the colours
 KEYFRAME_CHANGE = (12, 0.15)  # the degrees, or the share of the distance, after which another keyframe is taken
 NEARBY = 0.12  # in half widths of the window
+SHARP = 0.5  # the least precision of an edge that counts as found, since every line has some best place
 HELD = 0.15  # the least evidence that the object is still there
 
 
@@ -55,7 +56,8 @@ class Follower:
         self.camera_from_shape = self._earlier = camera_from_shape
         window = self._window(camera_from_shape)
         self.keyframe = Keyframe(shape.draw(camera_from_shape, window), photograph.crop(window, DRAWN_SIZE))
-        self.matches_keyframe = True
+        self.matches_keyframe = self.is_still = True
+        self.inliers = 1.0  # their shares of the outline and of both kinds of patches, added up. A good fit has 1 to 2
         self._histograms = colour_histograms(self.keyframe.picture, self.keyframe.drawing.mask)
 
     def follow(self, photograph: Photograph) -> bool:
@@ -76,7 +78,8 @@ class Follower:
             remembered = patch_matches(drawing, self.keyframe.expected(drawing), seen, reduction)
             # The mesh's own colours and creases do not drift, as one keyframe after another would.
             drawn = patch_matches(drawing, np.where(drawing.mask[..., None], drawing.colours, UNKNOWN), seen, reduction)
-            absolute = _joined(edges.matches(drawing, stride), drawn.scaled(DRAWN_SHARE))
+            outline = edges.matches(drawing, stride)
+            absolute = _joined(outline, drawn.scaled(DRAWN_SHARE))
             # Only on a still object do lost patches mean that something is in front: a turn changes the light too.
             absolute = absolute.scaled(_visibility(absolute, remembered) ** (3 * stillness))
             joined = _joined(absolute, remembered.scaled(np.interp(stillness, (0, 1), (TURNING_SHARE, 1))), prior)
@@ -88,7 +91,11 @@ class Follower:
         self._earlier = last
         histograms = colour_histograms(edges.picture[::2, ::2], drawing.mask)
         contrast = (histograms[0] - histograms[1]) @ (self._histograms[0] / self._histograms.sum(0))
-        self.matches_keyframe = _share_met(remembered, pose, window) >= HELD
+        sharp = outline.scaled(outline.weights > SHARP)
+        shares = [_inlier_share(matches, pose, window) for matches in (remembered, drawn, sharp)]
+        self.inliers = sum(shares)
+        self.is_still = np.abs(after - stopped).max() < SLOW[1]
+        self.matches_keyframe = shares[0] >= HELD
         if not self.matches_keyframe and contrast < 2 * HELD:
             return False
         self.camera_from_shape = pose
@@ -116,7 +123,7 @@ def _visibility(matches: Matches, remembered: Matches) -> np.ndarray:
     return np.asarray(np.minimum(share / usual, 1))
 
 
-def _share_met(matches: Matches, camera_from_shape: np.ndarray, window: Window) -> float:
+def _inlier_share(matches: Matches, camera_from_shape: np.ndarray, window: Window) -> float:
     """Of the matches, those that the pose meets within a pixel. A handful count for little."""
     misses = np.linalg.norm(matches.places - window.project(moved(camera_from_shape, matches.points)), axis=1)
     return float(((misses < 2 / SIZE) & (matches.weights > 0)).sum() / (len(misses) + 5))

@@ -1,17 +1,21 @@
 """When the network checks a followed pose, and how a lost object is found again."""
 
+from functools import partial
+
 import numpy as np
 from scipy.special import logit
 
 from capsie_hub.pose.cameras.geometry import Box, Photograph, degrees_between, rigid
-from capsie_hub.pose.found import CONFIDENT
+from capsie_hub.pose.found import CONFIDENT, SURE
 from capsie_hub.pose.search.instances import confidence_of, find_from, find_one
+from capsie_hub.pose.search.pipeline import Finding
 from capsie_hub.pose.target.prepared import Target
 from capsie_hub.pose.tracking.following import Follower, Keyframe
 
 CHECK_EVERY = 20  # frames, while the view changes
 LONGEST_WAITS = {False: 8, True: 60}  # frames between searches, by whether the follower still holds on to something
-SURE = 0.9  # a confidence that spares the search. A lower one may belong to a part of the object that has moved on
+DROP = 0.5  # of the recent inliers. With fewer, the network checks the pose at once
+MOST_SEARCHES = 3  # of one frame, if they keep finding other instances
 SAME_DEGREES = 45
 ALIKE = 1.5  # between the logits of two poses that fit about equally
 
@@ -26,6 +30,7 @@ class Tracker:
 
     def __init__(self, target: Target, photograph: Photograph, start: np.ndarray | None, box: Box | None) -> None:
         self._target = target
+        self._last_seen: tuple[Photograph, np.ndarray] | None = None  # with a confident pose
         finding = find_one(target, photograph, box) if start is None else find_from(target, photograph, start)
         pose, confidence = finding.camera_from_shape, finding.confidence
         if start is not None and (given := confidence_of(target, photograph, start)) > confidence:
@@ -41,14 +46,22 @@ class Tracker:
 
     def update(self, photograph: Photograph) -> None:
         was_held = self._is_held
-        self._is_held = not self._is_guess and self._follower.follow(photograph)
+        is_followed = not self._is_guess and self._follower.follow(photograph)
+        self._is_held = is_followed and photograph.allows(self.camera_from_shape)
         self._age += 1
-        # A keyframe that was checked vouches for the pose for as long as it matches, even if most of it is hidden.
-        is_checked = self._follower.keyframe is self._checked and self.confidence >= CONFIDENT
-        is_vouched = is_checked and self._follower.matches_keyframe
-        if self._is_held == was_held and (is_vouched or self._age < self._wait):
+        inliers = self._follower.inliers
+        self._recent_inliers = max(self._recent_inliers, inliers)
+        is_confident = self.confidence >= CONFIDENT
+        # A keyframe that was checked confirms the pose while it matches, even if most of a still object is hidden.
+        is_confirmed = is_confident and self._follower.keyframe is self._checked and self._follower.matches_keyframe
+        is_only_hidden = is_confirmed and self._follower.is_still
+        has_dropped = is_confident and not is_only_hidden and inliers < DROP * self._recent_inliers
+        if self._is_held and is_confident and not has_dropped:
+            self._last_seen = photograph, self.camera_from_shape
+        if self._is_held == was_held and not has_dropped and (is_confirmed or self._age < self._wait):
             return
         self._age = 0
+        self._recent_inliers = (self._recent_inliers + inliers) / 2  # so that a deep drop is checked more than once
         self._checked = self._follower.keyframe
         self.confidence = confidence_of(self._target, photograph, self.camera_from_shape)
         if self.confidence >= CONFIDENT and self._is_held:
@@ -68,6 +81,9 @@ class Tracker:
         self._follower = Follower(self._target.shape, photograph, camera_from_shape)
         self._checked = self._follower.keyframe
         self._trusted = camera_from_shape
+        if confidence >= CONFIDENT:
+            self._last_seen = photograph, camera_from_shape
+        self._recent_inliers = self._follower.inliers
         self.confidence = confidence
         self._is_held = True
         self._is_guess = False
@@ -79,7 +95,7 @@ class Tracker:
         near = find_from(self._target, photograph, self.camera_from_shape)
         if near.confidence < SURE and self._is_held and not self._failures:
             return self.camera_from_shape, self.confidence  # most first doubts pass, with whatever was in front
-        found = near if near.confidence >= SURE else find_one(self._target, photograph, None)
+        found = near if near.confidence >= SURE else self._search(photograph)
         if near.confidence >= found.confidence:
             return near.camera_from_shape, near.confidence
         options = [(found.camera_from_shape, found.confidence), *found.alternatives]
@@ -92,3 +108,16 @@ class Tracker:
         least = max(logit(found.confidence) - ALIKE, 0)
         alike = [option for option in options if logit(option[1]) >= least]
         return min(alike, key=lambda option: float(degrees_between(option[0], trusted)))
+
+    def _search(self, photograph: Photograph) -> Finding:
+        """Passes over the instances that were already there while the object was last seen."""
+        for _ in range(MOST_SEARCHES):
+            found = find_one(self._target, photograph, None)
+            if found.confidence < CONFIDENT or self._last_seen is None:
+                return found
+            earlier, own = self._last_seen
+            twin = find_from(self._target, earlier, found.camera_from_shape)
+            if twin.confidence < CONFIDENT or self._target.shape.overlaps(twin.camera_from_shape, own):
+                return found
+            photograph.taken.append(partial(self._target.shape.overlaps, found.camera_from_shape))
+        return found._replace(confidence=0)
