@@ -154,7 +154,13 @@ class PoseEstimator:
         return self._tracked(checked_sequence(frames, "frames", "pictures"), depths, pose, box, intrinsics, avoid)
 
     def _tracked(
-        self, frames: Iterator[ImageSource], depths: Iterator[Any], pose: Any, box: Any, intrinsics: Any, avoid: Collection[Pose]
+        self,
+        frames: Iterator[ImageSource],
+        depths: Iterator[Any],
+        pose: Any,
+        box: Any,
+        intrinsics: Any,
+        avoid: Collection[Pose],
     ) -> Iterator[Pose]:
         shape = self._target.shape
         tracker = None

@@ -233,6 +233,12 @@ def test_a_phones_video_is_tracked_upright_and_resumes_with_a_whole_overlay(save
         assert Image.fromarray(changed).getbbox() == pytest.approx(BOX, abs=20) and changed.mean() < 0.02
 
 
+def test_each_tracked_instance_avoids_the_latest_pose_of_the_others(saved, calls):
+    run(saved[0], "--track", *BOXED, *BOXED)
+    assert [len(call["avoid"]) for call in calls[-2:]] == [1, 1]
+    assert calls[-2]["avoid"][0] is not calls[-1]["avoid"][0]
+
+
 def test_a_cut_video_is_an_error_and_its_poses_are_kept(saved, calls, capsys):
     write_clip(Path("cut.mkv"), count=20, codec="mjpeg", pixel_format="yuvj420p")
     Path("cut.mkv").write_bytes(Path("cut.mkv").read_bytes()[:-2000])

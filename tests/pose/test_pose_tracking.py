@@ -12,8 +12,10 @@ from scipy.spatial.transform import Rotation
 
 from capsie_hub import CapsIE, CapsIEError, PoseEstimator, SearchSettings
 from capsie_hub.mesh import TriangleMesh, render
+from capsie_hub.pose.alignment.surface import depth_evidence
 from capsie_hub.pose.cameras.depth import aligned_depth, read_depth
-from capsie_hub.pose.cameras.geometry import degrees_between, rigid
+from capsie_hub.pose.cameras.geometry import Photograph, degrees_between, rigid
+from capsie_hub.pose.found import Pose
 from capsie_hub.pose.search.pipeline import Finding
 from capsie_hub.pose.target.shape import Shape
 from capsie_hub.pose.tracking import tracker
@@ -83,6 +85,26 @@ def test_a_track_holds_says_when_the_object_is_gone_and_finds_it_again(estimator
     assert is_near(poses[-1], elsewhere, 5, 15) and poses[-1].confidence > 0.5
 
 
+def test_the_confidence_drops_at_once_after_a_jump_that_the_fit_did_not_follow(estimator):
+    jumped = nudged(POSE, 35, (25, 0, 0))
+    *_, found = estimator.track([scene(POSE)[0], scene(jumped)[0]], pose=POSE, intrinsics=INTRINSICS)
+    assert is_near(found, jumped, 5, 15) or not found.is_confident
+
+
+@pytest.mark.parametrize("is_held_by_another", [True, False])
+def test_a_covered_instance_does_not_take_over_its_twin(estimator, monkeypatch, is_held_by_another):
+    """Either another track holds the twin, or the twin was in view together with the instance."""
+    twin = nudged(POSE, 0, (130, 10, 0))
+    start = estimator._target.shape.camera_from_shape(twin)
+    monkeypatch.setattr(tracker, "find_one", lambda target, frame, _: tracker.find_from(target, frame, start))
+    first = scene(POSE) if is_held_by_another else scene(POSE, twin)
+    avoid = [Pose(twin, None, 1.0, INTRINSICS, "given", SIZE)] * is_held_by_another
+    frames = [first[0], scene(twin)[0], scene(POSE, twin)[0]]
+    _, covered, again = estimator.track(frames, pose=POSE, intrinsics=INTRINSICS, avoid=avoid)
+    assert not covered.is_confident
+    assert is_near(again, POSE, 3, 10) and again.is_confident
+
+
 @pytest.mark.parametrize(("doubt_passes", "searches"), [(True, 0), (False, 1)])
 def test_only_a_doubt_that_lasts_starts_a_search(monkeypatch, doubt_passes, searches):
     elsewhere = nudged(POSE, 0, (70, 30, 0))
@@ -90,7 +112,8 @@ def test_only_a_doubt_that_lasts_starts_a_search(monkeypatch, doubt_passes, sear
     searched = []
 
     class Holding:
-        matches_keyframe = False
+        matches_keyframe = is_still = False
+        inliers = 1
 
         def __init__(self, shape, photograph, pose):
             self.camera_from_shape, self.keyframe = pose, object()
@@ -102,9 +125,10 @@ def test_only_a_doubt_that_lasts_starts_a_search(monkeypatch, doubt_passes, sear
     monkeypatch.setattr(tracker, "confidence_of", lambda *_: next(scores))
     monkeypatch.setattr(tracker, "find_from", lambda *_: Finding(POSE, 0.6, [], {}))
     monkeypatch.setattr(tracker, "find_one", lambda *_: searched.append(1) or Finding(elsewhere, 0.97, [], {}))
-    state = tracker.Tracker(SimpleNamespace(shape=None), None, POSE, None)
+    frame = SimpleNamespace(allows=lambda pose: True)
+    state = tracker.Tracker(SimpleNamespace(shape=SimpleNamespace(overlaps=np.array_equal)), frame, POSE, None)
     for _ in range(30):
-        state.update(None)
+        state.update(frame)
     assert len(searched) == searches and state.confidence > 0.9
     assert state.camera_from_shape is (POSE if doubt_passes else elsewhere)
 
@@ -122,19 +146,24 @@ def test_a_poster_of_the_object_is_not_confident_with_depth(estimator):
     assert estimator.refine(image, POSE, intrinsics=INTRINSICS, depth=np.full(SIZE[::-1], 330.0)).confidence < 0.5
 
 
-def test_every_instance_is_found_once(estimator):
-    truths = [POSE, placed(5, (70, 30, 380))]
-    image, depth = scene(*truths)
-    found = estimator.estimate_all(image, intrinsics=INTRINSICS, depth=depth)
+def test_every_instance_is_found_once_though_depth_is_missing_around_one_and_on_the_other(estimator, monkeypatch):
+    monkeypatch.setattr(estimator._target, "settings", SearchSettings(candidates=4, finalists=1, rounds=1, windows=6))
+    far = placed(5, (70, 30, 380))
+    depth = scene(POSE)[1]
+    found = estimator.estimate_all(scene(POSE, far)[0], intrinsics=INTRINSICS, depth=np.where(depth < 500, depth, 0))
     assert len(found) == 2 and found[0].confidence >= found[1].confidence
-    assert all(any(is_near(one, truth, 2, 1.5) for one in found) for truth in truths)
+    assert any(is_near(one, POSE, 2, 1.5) for one in found) and any(is_near(one, far, 5, 20) for one in found)
 
 
-def test_two_instances_are_found_without_depth(estimator, monkeypatch):
-    monkeypatch.setattr(estimator._target, "settings", SearchSettings(candidates=4, finalists=1, rounds=1))
-    truths = [POSE, placed(5, (70, 30, 380))]
-    found = estimator.estimate_all(scene(*truths)[0], intrinsics=INTRINSICS)
-    assert len(found) == 2 and all(any(is_near(one, truth, 5, 20) for one in found) for truth in truths)
+def test_a_void_around_the_object_tells_poses_apart_as_a_wall_does():
+    shape = Shape(bracket())
+    image, depth = scene(POSE)
+    photograph = Photograph(Image.fromarray(image), INTRINSICS)
+    photograph.depth = np.where(depth < 500, depth, 0) / shape.radius
+    poses = POSE, nudged(POSE, 0, (15, 0, 0))
+    true, shifted = (depth_evidence(shape, photograph, shape.camera_from_shape(pose)) for pose in poses)
+    assert true.support > 0.8 and true.confidence(0.3) > 0.9
+    assert shifted.support < 0.35 and shifted.confidence(0.3) < 0.5
 
 
 def test_depth_reads_alike_from_files_and_arrays(tmp_path):
@@ -233,11 +262,12 @@ def test_the_benchmark_scores_poses_against_the_rendered_truth(monkeypatch, caps
             self.estimate = self.estimate_all = lambda image, **options: []
 
         def track(self, frames, pose, **options):
-            return (SimpleNamespace(matrix=pose, box=None) for _ in frames)
+            return (SimpleNamespace(matrix=pose, is_confident=True) for _ in frames)
 
     monkeypatch.setattr(tracking, "PoseEstimator", Still)
     monkeypatch.setattr(tracking, "CLASSES", ("house", "piano"))
     tracking.benchmark_tracking(model="capsie-16.v1", frames=5)
-    rows = [[cell.strip() for cell in line.split("|")[1:3]] for line in capsys.readouterr().out.splitlines()[4:]]
-    assert float(dict(rows)["Frames within 5 degrees and a tenth of the diameter"]) <= 0.25
-    assert dict(rows)["Bins: well visible instances found"] == "0"
+    lines = capsys.readouterr().out.splitlines()
+    rows = dict([cell.strip() for cell in line.split("|")[1:3]] for line in lines if line.startswith("|"))
+    assert float(rows["Frames: within 5 degrees"]) <= 0.25
+    assert rows["Bins without depth around the objects: well visible instances found"] == "0"

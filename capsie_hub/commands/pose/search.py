@@ -144,7 +144,9 @@ class Search:
             else:
                 yield Finding(mesh, instance, estimator.estimate(frame.image, box=box, mask=frame.mask, **given))
 
-    def _tracker(self, current: dict[str, Any], sought: tuple[Path, int, Box | None], avoid: list[Pose], last: Any) -> Iterator[Pose]:
+    def _tracker(
+        self, current: dict[str, Any], sought: tuple[Path, int, Box | None], avoid: list[Pose], last: Any
+    ) -> Iterator[Pose]:
         mesh, _, box = sought
         start = {"box": box} if last is None else {"pose": last["matrix"] if last["found"] else None}
         images = (current["image"] for _ in itertools.count())

@@ -1,6 +1,5 @@
 """From a rough pose to a precise one: matched tokens move it first, and the outline then settles it."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -64,16 +63,11 @@ def refine(target: Target, seen: EncodedCrop, start: Rendering) -> Refined:
 
 
 def fit_outline(
-    shape: Shape,
-    photograph: Photograph,
-    camera_from_shape: np.ndarray,
-    window: Window,
-    tokens: Matches | None = None,
-    strides: Sequence[float] = STRIDES,
+    shape: Shape, photograph: Photograph, camera_from_shape: np.ndarray, window: Window, tokens: Matches | None = None
 ) -> np.ndarray:
     """The tokens' matches hold what the outline leaves free, such as the turn of a printed can."""
     edges = None
-    for stride in strides:
+    for stride in STRIDES:
         drawing = shape.draw(camera_from_shape, window)
         edges = edges or Edges(photograph, window, drawing.mask)
         outline = edges.matches(drawing, stride)

@@ -14,7 +14,7 @@ from PIL import Image
 from capsie_hub import CapsIE
 from capsie_hub.images import read_image
 from capsie_hub.layers.routing import SelfRouting
-from capsie_hub.mesh import load_mesh, render
+from capsie_hub.mesh import render
 from capsie_hub.pose.sample import load_pose_sample
 from capsie_train.benchmarks import gpu, measure, pose, speed
 from capsie_train.benchmarks.measure import cost
@@ -106,7 +106,7 @@ def test_the_pose_benchmark_times_a_large_mesh_and_a_large_picture(monkeypatch, 
 
     class Recorder:
         def __init__(self, model, mesh, templates=None):
-            self.mesh = mesh if templates else load_mesh(mesh)
+            self.mesh = mesh
 
         def estimate(self, image, box, intrinsics=None):
             calls.append((self.mesh, read_image(image).size, box, intrinsics))

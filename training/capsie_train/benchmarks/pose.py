@@ -28,7 +28,7 @@ Result = TypeVar("Result")
 def benchmark_pose(
     *, model: str = "capsie-dino", faces: int = 1_000_000, megapixels: float = 12, repeats: int = 3, device: str = "cpu"
 ) -> None:
-    """Seconds to prepare a mesh and to estimate its pose. Reading the mesh's file and the picture's is included.
+    """Seconds to prepare a mesh and to estimate its pose. Reading the picture's file is included.
 
     Args:
         model: A zoo name, a folder or a Hub id.
@@ -46,8 +46,7 @@ def benchmark_pose(
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         for count, scales in ((USUAL_FACES, (1, enlargement)), (faces, (1,))):
-            path = _write_ply(_subdivided(sample.mesh, count), Path(folder) / "mesh.ply")
-            estimator, seconds = _timed(1, PoseEstimator, loaded, path)
+            estimator, seconds = _timed(1, PoseEstimator, loaded, _subdivided(sample.mesh, count))
             for scale in scales:
                 size, *cells = _estimates(estimator, sample, scale, Path(folder), repeats)
                 rows.append([f"{len(estimator.mesh.faces):,}", size, f"{seconds:.1f}", *cells])
@@ -95,24 +94,3 @@ def _subdivided(mesh: TriangleMesh, faces: int) -> TriangleMesh:
     vertices, colours = ((weights @ values[mesh.faces]).reshape(-1, 3) for values in (mesh.vertices, mesh.colours))
     starts = len(nodes) * np.arange(len(mesh.faces))
     return TriangleMesh(vertices, (starts[:, None, None] + np.array(grid)).reshape(-1, 3), colours.clip(0, 1))
-
-
-def _write_ply(mesh: TriangleMesh, path: Path) -> Path:
-    vertices = np.empty(len(mesh.vertices), [("place", "<f4", 3), ("colour", "u1", 3)])
-    vertices["place"] = mesh.vertices
-    vertices["colour"] = np.rint(255 * mesh.colours)
-    faces = np.empty(len(mesh.faces), [("count", "u1"), ("corners", "<i4", 3)])
-    faces["count"] = 3
-    faces["corners"] = mesh.faces
-    header = [
-        "ply",
-        "format binary_little_endian 1.0",
-        f"element vertex {len(vertices)}",
-        *(f"property float {axis}" for axis in "xyz"),
-        *(f"property uchar {channel}" for channel in ("red", "green", "blue")),
-        f"element face {len(faces)}",
-        "property list uchar int vertex_indices",
-        "end_header\n",
-    ]
-    path.write_bytes("\n".join(header).encode() + vertices.tobytes() + faces.tobytes())
-    return path
