@@ -18,7 +18,7 @@ from capsie_hub.mesh import TriangleMesh, load_mesh
 from capsie_hub.model import CapsIE, checked_model
 from capsie_hub.pose.alignment.fitting import NEAREST
 from capsie_hub.pose.cameras.depth import checked_depth
-from capsie_hub.pose.cameras.geometry import Photograph, degrees_between, moved
+from capsie_hub.pose.cameras.geometry import Photograph, degrees_between, transform
 from capsie_hub.pose.cameras.lens import Camera
 from capsie_hub.pose.found import Pose, draw_overlay
 from capsie_hub.pose.inputs import (
@@ -33,7 +33,7 @@ from capsie_hub.pose.inputs import (
     one_picture,
 )
 from capsie_hub.pose.search.instances import find_all, find_from, find_one
-from capsie_hub.pose.search.pipeline import Finding
+from capsie_hub.pose.search.pipeline import Hypothesis
 from capsie_hub.pose.search.proposing import SEPARATION
 from capsie_hub.pose.settings import SearchSettings
 from capsie_hub.pose.target.network import Network
@@ -119,7 +119,7 @@ class PoseEstimator:
     ) -> list[Pose]:
         """Every confident instance in one picture, best first. The list may be empty."""
         photograph, _, camera = self._observation(image, intrinsics, depth, distance)
-        return [self._as_pose(finding, camera) for finding in find_all(self._target, photograph)]
+        return [self._as_pose(hypothesis, camera) for hypothesis in find_all(self._target, photograph)]
 
     def refine(self, image: ImageSource, pose: Any, *, intrinsics: Any = None, depth: Any = None) -> Pose:
         """Improves and scores a `Pose` or a 4x4 matrix that is within some 20 degrees of the truth."""
@@ -186,7 +186,7 @@ class PoseEstimator:
                 raise CapsIEError(f"Frame {number} has the size {camera.size}, and the first {size}. Give one video.")
             else:
                 tracker.update(photograph)
-            found = self._as_pose(Finding(tracker.camera_from_shape, tracker.confidence, [], {}), camera, previous)
+            found = self._as_pose(Hypothesis(tracker.camera_from_shape, tracker.confidence, [], {}), camera, previous)
             previous = shape.camera_from_shape(found.matrix)
             yield found
 
@@ -211,7 +211,7 @@ class PoseEstimator:
     def _start(self, pose: Any, photograph: Photograph) -> np.ndarray:
         shape = self._target.shape
         start = shape.camera_from_shape(checked_rigid(pose.matrix if isinstance(pose, Pose) else pose, "pose"))
-        corners = photograph.project(moved(start, shape.extremes))
+        corners = photograph.project(transform(start, shape.hull))
         shown = np.minimum(corners.max(0), photograph.image.size) - np.maximum(corners.min(0), 0)
         if start[2, 3] < NEAREST or shown.min() <= 0 or shown.max() < SMALLEST_BOX:
             raise CapsIEError(
@@ -220,16 +220,17 @@ class PoseEstimator:
             )
         return start
 
-    def _as_pose(self, finding: Finding, camera: Camera, previous: np.ndarray | None = None) -> Pose:
+    def _as_pose(self, hypothesis: Hypothesis, camera: Camera, previous: np.ndarray | None = None) -> Pose:
         shape, symmetries = self._target.shape, self._target.symmetries
-        pose = nearest_equivalent(finding.camera_from_shape, symmetries, shape.axes.T if previous is None else previous)
+        reference = shape.axes.T if previous is None else previous
+        pose = nearest_equivalent(hypothesis.camera_from_shape, symmetries, reference)
         known = [pose]
         alternatives = []
-        for other, confidence in finding.alternatives:
+        for other, confidence in hypothesis.alternatives:
             if all(degrees_between(other @ symmetries, earlier).min() > SEPARATION / 2 for earlier in known):
                 known.append(other)
                 alternatives.append(Pose.of_shape(shape, camera, other, confidence))
-        return Pose.of_shape(shape, camera, pose, finding.confidence, tuple(alternatives))
+        return Pose.of_shape(shape, camera, pose, hypothesis.confidence, tuple(alternatives))
 
     def overlay(self, image: ImageSource, found: Pose) -> Image.Image:
         """The picture with the outline, orange if the confidence is low, and x, y and z in red, green and blue."""

@@ -11,7 +11,7 @@ from scipy.spatial.transform import Rotation
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh import render
-from capsie_hub.pose.cameras.geometry import Box, Photograph, moved
+from capsie_hub.pose.cameras.geometry import Box, Photograph, transform
 from capsie_hub.pose.cameras.lens import Camera, Distortion, IntrinsicsSource
 from capsie_hub.pose.target.shape import Shape
 
@@ -42,7 +42,7 @@ class Pose:
         cls, shape: Shape, camera: Camera, pose: np.ndarray, confidence: float, alternatives: tuple["Pose", ...] = ()
     ) -> "Pose":
         """A pose of the shape, in the terms of the user's mesh file and picture."""
-        box = camera.box_around(moved(pose, shape.extremes))
+        box = camera.box_around(transform(pose, shape.hull))
         seen_by = camera.intrinsics.copy(), camera.source, camera.size
         return cls(
             shape.camera_from_mesh(pose), box, confidence, *seen_by, alternatives, camera.distortion, shape.mesh.unit
@@ -128,9 +128,9 @@ def _distorting_camera(intrinsics: tuple[float, ...], size: tuple[int, int], dis
 def _draw(image: Image.Image, shape: Shape, found: Pose, pinhole: np.ndarray, width: int) -> None:
     project = Photograph(image, pinhole).project
     to_file = np.linalg.inv(shape.shape_from_mesh)
-    extremes = project(moved(found.matrix @ to_file, shape.extremes) / shape.radius)
-    _draw_outline(image, shape, found, pinhole, np.array([extremes.min(0), extremes.max(0)]), width)
-    ends = moved(found.matrix, to_file[:3, 3] + 0.7 * shape.radius * np.eye(4, 3, k=-1))
+    hull = project(transform(found.matrix @ to_file, shape.hull) / shape.radius)
+    _draw_outline(image, shape, found, pinhole, np.array([hull.min(0), hull.max(0)]), width)
+    ends = transform(found.matrix, to_file[:3, 3] + 0.7 * shape.radius * np.eye(4, 3, k=-1))
     start, *tips = project(ends / shape.radius).clip(-1e5, 1e5).tolist()
     for axis in np.argsort(-ends[1:, 2]):  # the nearest on top
         ImageDraw.Draw(image).line([*start, *tips[axis]], fill=AXIS_COLOURS[axis], width=width + 1)

@@ -17,8 +17,8 @@ class SearchSettings:
         candidates: The rotations that are verified in a given box.
         finalists: At most this many candidates are refined, if they score almost alike.
         rounds: Of refining the best finalist.
-        verify_size: The pixels across a drawing that is verified.
-        refine_size: The pixels across a drawing that is refined and scored.
+        verify_size: The pixels across a rendering that is verified.
+        refine_size: The pixels across a rendering that is refined and scored.
         frame_tokens: Without a box: the tokens to which the frame is resized. An object should span two or more.
         windows: Without a box: the regions of the frame at which the model looks, besides two large ones.
         places: Of those, the most that are verified.

@@ -20,7 +20,7 @@ from capsie_hub.mesh import TriangleMesh, render
 from capsie_hub.pose.alignment.fitting import Matches, robust_fit
 from capsie_hub.pose.alignment.outline import Edges
 from capsie_hub.pose.cameras.exif import assumed_intrinsics
-from capsie_hub.pose.cameras.geometry import Photograph, degrees_between, moved, rigid
+from capsie_hub.pose.cameras.geometry import Photograph, degrees_between, rigid, transform
 from capsie_hub.pose.found import AXIS_COLOURS, OUTLINE_COLOURS, Pose
 from capsie_hub.pose.inputs import checked_mask
 from capsie_hub.pose.search.pipeline import find_in_box
@@ -57,7 +57,7 @@ def encoded(image, form="PNG", *, orientation=1, **tags):
 def test_the_fields_describe_one_pose(found):
     assert Rotation.from_quat(found.rotation).as_matrix() == pytest.approx(found.matrix[:3, :3])
     assert found.translation.tolist() == found.matrix[:3, 3].tolist()
-    rays = moved(found.matrix, bracket().vertices) @ INTRINSICS.T
+    rays = transform(found.matrix, bracket().vertices) @ INTRINSICS.T
     edges = rays[:, :2] / rays[:, 2:] + 0.5
     assert found.box == pytest.approx([*edges.min(0), *edges.max(0)])
     assert json.loads(json.dumps(found.to_dict()))["intrinsics_from"] == "given"
@@ -66,11 +66,13 @@ def test_the_fields_describe_one_pose(found):
 def test_the_answer_is_in_the_files_own_frame_and_units(found, tmp_path):
     mesh = bracket()
     change = rigid(Rotation.random(random_state=5).as_matrix(), (3000, -500, 90))
-    in_metres = TriangleMesh(moved(change, mesh.vertices) / 1000, mesh.faces, mesh.colours)
+    in_metres = TriangleMesh(transform(change, mesh.vertices) / 1000, mesh.faces, mesh.colours)
     other = PoseEstimator(tiny_model(), in_metres, templates=8, settings=SHORT_SEARCH).estimate(
         IMAGE, box=BOX, intrinsics=INTRINSICS
     )
-    assert 1000 * moved(other.matrix, in_metres.vertices) == pytest.approx(moved(found.matrix, mesh.vertices), abs=1)
+    assert 1000 * transform(other.matrix, in_metres.vertices) == pytest.approx(
+        transform(found.matrix, mesh.vertices), abs=1
+    )
     for name in ("a.ply", "another name.ply"):
         from_file = PoseEstimator(tiny_model(), write_mesh(mesh, tmp_path / name), templates=8, settings=SHORT_SEARCH)
         assert from_file.estimate(IMAGE, box=BOX, intrinsics=INTRINSICS).matrix == pytest.approx(found.matrix)
@@ -92,7 +94,7 @@ def test_a_fit_ignores_wrong_matches():
     points = rng.uniform(-0.6, 0.6, (60, 3))
     truth = rigid(Rotation.random(random_state=0).as_matrix(), (2, -1, 8))
     window = Shape(bracket()).window(truth)
-    places = window.project(moved(truth, points))
+    places = window.project(transform(truth, points))
     places[:12] = rng.uniform(-1, 1, (12, 2))
     start = rigid(Rotation.from_euler("y", 15, degrees=True).as_matrix() @ truth[:3, :3], (2.3, -1, 9))
     matches = Matches(points, places, np.tile(np.eye(2), (60, 1, 1)))
@@ -104,7 +106,7 @@ def test_a_term_of_another_kind_settles_what_the_matches_leave_free():
     truth = rigid(np.eye(3), (2, -1, 8))
     window = Shape(bracket()).window(truth)
     centre = np.zeros((1, 3))
-    seen = Matches(centre, window.project(moved(truth, centre)), np.eye(2)[None])
+    seen = Matches(centre, window.project(transform(truth, centre)), np.eye(2)[None])
     depth = SimpleNamespace(
         points=centre,
         precisions=np.ones((1, 1, 1)),
@@ -120,7 +122,7 @@ def test_the_box_and_then_the_outline_give_the_true_pose():
     picture = Photograph(IMAGE, INTRINSICS)
     place = picture.place(BOX)
     rotation = Rotation.from_euler("x", 8, degrees=True).as_matrix() @ TRUTH[:3, :3] @ shape.axes.T
-    pose = poses_filling_box((place.window.turn @ rotation)[None], shape.extremes, place)[0]
+    pose = poses_filling_box((place.window.turn @ rotation)[None], shape.hull, place)[0]
     edges = Edges(picture, place.window, shape.draw(pose, place.window).mask)
     for stride in (0.036, 0.027, 0.018, 0.013):
         pose = robust_fit(
@@ -187,7 +189,7 @@ def test_a_stray_face_does_not_change_the_shapes_frame(side):
     mesh = bracket()
     stray = TriangleMesh([*mesh.vertices, *(1600 + side * np.eye(3))], [*mesh.faces, len(mesh.vertices) + np.arange(3)])
     assert Shape(stray).shape_from_mesh == pytest.approx(Shape(mesh).shape_from_mesh, abs=1e-5)
-    assert Shape(stray).extremes == pytest.approx(Shape(mesh).extremes, abs=1e-5)
+    assert Shape(stray).hull == pytest.approx(Shape(mesh).hull, abs=1e-5)
 
 
 def test_the_box_refers_to_the_upright_picture(estimator, found):

@@ -14,7 +14,7 @@ from capsie_hub import CapsIEError
 from capsie_hub.mesh import render
 from capsie_hub.pose.cameras.depth import checked_depth
 from capsie_hub.pose.cameras.exif import assumed_intrinsics
-from capsie_hub.pose.cameras.geometry import moved
+from capsie_hub.pose.cameras.geometry import transform
 from capsie_hub.pose.cameras.lens import Camera, Distortion
 from capsie_hub.pose.found import Pose, draw_overlay
 from capsie_hub.pose.inputs import checked_camera, checked_mask, checked_observation
@@ -174,7 +174,7 @@ def test_distortion_is_undone_for_the_search_and_put_back_in_the_results(tmp_pat
     truth = placed(1, position=(190, 120, 450))
     mesh = bracket()
     shares = np.random.default_rng(0).dirichlet([0.3] * 3, 4000)
-    points = moved(truth, (shares @ mesh.vertices[mesh.faces]).reshape(-1, 3))
+    points = transform(truth, (shares @ mesh.vertices[mesh.faces]).reshape(-1, 3))
     rays = points[:, :2] / points[:, 2:]
     radius = np.linalg.norm(rays, axis=1, keepdims=True)
     angle = np.arctan(radius) if text is FISHEYE else radius

@@ -34,5 +34,7 @@ def test_only_places_of_a_size_that_the_distances_allow_are_located(distance):
     radii = distance / target.shape.radius
     picture.distances = (0.95 * radii, 1.05 * radii)
     located = locate(target, FrameTokens(target.network, picture, 300))
-    spans = [place.window.reach * place.sides.max() * radii for place, _ in located]  # in radii, at that distance
+    spans = [
+        place.window.tan_half_fov * place.sides.max() * radii for place, _ in located
+    ]  # in radii, at that distance
     assert 0.5 < min(spans) <= max(spans) < 3.6

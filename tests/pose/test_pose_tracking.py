@@ -16,7 +16,7 @@ from capsie_hub.pose.alignment.surface import depth_evidence
 from capsie_hub.pose.cameras.depth import aligned_depth, read_depth
 from capsie_hub.pose.cameras.geometry import Photograph, degrees_between, rigid
 from capsie_hub.pose.found import Pose
-from capsie_hub.pose.search.pipeline import Finding
+from capsie_hub.pose.search.pipeline import Hypothesis
 from capsie_hub.pose.target.shape import Shape
 from capsie_hub.pose.tracking import tracker
 from capsie_hub.pose.tracking.tracker import Tracker
@@ -121,10 +121,10 @@ def test_only_a_doubt_that_lasts_starts_a_search(monkeypatch, doubt_passes, sear
         def follow(self, photograph):
             return True
 
-    monkeypatch.setattr(tracker, "Follower", Holding)
+    monkeypatch.setattr(tracker, "LocalTracker", Holding)
     monkeypatch.setattr(tracker, "confidence_of", lambda *_: next(scores))
-    monkeypatch.setattr(tracker, "find_from", lambda *_: Finding(POSE, 0.6, [], {}))
-    monkeypatch.setattr(tracker, "find_one", lambda *_: searched.append(1) or Finding(elsewhere, 0.97, [], {}))
+    monkeypatch.setattr(tracker, "find_from", lambda *_: Hypothesis(POSE, 0.6, [], {}))
+    monkeypatch.setattr(tracker, "find_one", lambda *_: searched.append(1) or Hypothesis(elsewhere, 0.97, [], {}))
     frame = SimpleNamespace(allows=lambda pose: True)
     state = tracker.Tracker(SimpleNamespace(shape=SimpleNamespace(overlaps=np.array_equal)), frame, POSE, None)
     for _ in range(30):

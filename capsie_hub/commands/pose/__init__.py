@@ -88,7 +88,7 @@ def pose(
         raise CapsIEError("--skip-unreadable passes over pictures, and cannot mend a video. Leave it out.")
     frames = footage.frames_to_check(files, mask, depth)
     inputs = {*meshes, camera, symmetries, *(path for one in frames for path in (one.file, one.mask, one.depth))}
-    drawn = footage.overlays_at_stake(overlay, files) if overlay else []
+    drawn = footage.overlay_targets(overlay, files) if overlay else []
     journal = journal_path(output) if (output := out or overlay) else None
     may_resume = bool(journal and journal.exists())
     checks.check_outputs(set(filter(None, inputs)), out, overlay, drawn, save, overwrite=overwrite or may_resume)
@@ -103,7 +103,7 @@ def pose(
         stack.enter_context(results)
         if not overwrite and not results.resumed:
             checks.refuse_stale(journal, [*filter(None, [out]), *drawn])
-        if not overwrite and not results.began(overlay):
+        if not overwrite and not results.was_writing(overlay):
             for path in drawn:
                 refuse_existing(path)
         if results.resumed:
@@ -117,16 +117,16 @@ def pose(
             for records, last in zip(results.earlier(), remaining, strict=False):
                 if write_overlay:
                     write_overlay(last, search.overlay(last, records))
-            for frame, findings in search.findings(remaining, last, records):
-                previous, records = records, [finding.record(frame) for finding in findings]
+            for frame, detections in search.detections(remaining, last, records):
+                previous, records = records, [detection.record(frame) for detection in detections]
                 results.add(frame, records)
                 is_news = [one["found"] for one in previous] != [one["found"] for one in records]
-                for finding in findings if is_news or not (track and out) else ():
-                    tqdm.write(printable(f"{frame.label}{search.label(finding)}: {describe(finding.pose)}"))
+                for detection in detections if is_news or not (track and out) else ():
+                    tqdm.write(printable(f"{frame.label}{search.label(detection)}: {describe(detection.pose)}"))
                 if write_overlay:
                     write_overlay(frame, search.overlay(frame, records))
         if save:  # last, or a run that fails at its first frame would leave it in the way
-            estimators[mesh].save(save, overwrite=overwrite or results.began(save))
+            estimators[mesh].save(save, overwrite=overwrite or results.was_writing(save))
         results.finish()
     for remark in results.remarks():
         note(remark)

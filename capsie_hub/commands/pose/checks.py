@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from capsie_hub.commands.bulk import note
 from capsie_hub.commands.pose.footage import WRITTEN_VIDEOS, Frame, is_video
-from capsie_hub.commands.pose.results import refuse_foreign
+from capsie_hub.commands.pose.results import refuse_other_format
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images.folders import SUFFIXES
 from capsie_hub.images.read import read_image
@@ -20,13 +20,13 @@ from capsie_hub.pose.inputs import checked_box, checked_camera, checked_mask
 from capsie_hub.store.files import refuse_existing
 from capsie_hub.store.storage import check_destination
 
-RIVAL_FLAGS = ("box mask", "intrinsics camera", "all box", "all mask", "all track", "track mask", "track distance")
+EXCLUSIVE_FLAGS = ("box mask", "intrinsics camera", "all box", "all mask", "all track", "track mask", "track distance")
 
 
 def check_flags(meshes: list[Path], **flags: Any) -> None:
     """Refuses every flag that would have no effect."""
     given = {name for name, value in flags.items() if value not in (None, False, ())}
-    for first, second in map(str.split, RIVAL_FLAGS):
+    for first, second in map(str.split, EXCLUSIVE_FLAGS):
         if given >= {first, second}:
             raise CapsIEError(f"Both --{first} and --{second} were given. Give one of them.")
     if len(meshes) > 1 and (single := given & {"mask", "save"}):
@@ -59,7 +59,7 @@ def check_outputs(
             raise CapsIEError(f"--out writes JSON or CSV, and {out} is named otherwise. End it with .json or .csv.")
         if out.exists() and not os.access(out, os.W_OK):
             raise CapsIEError(f"{out} is read-only. Write somewhere else.")
-        refuse_foreign(out)
+        refuse_other_format(out)
         is_in_the_way = any(folder.resolve().is_relative_to(out.resolve()) for folder in filter(None, [overlay, save]))
         if is_in_the_way or (save and out.resolve().is_relative_to(save.resolve())):
             raise CapsIEError(f"--out {out} clashes with the folder of --save or --overlay. Write it somewhere else.")

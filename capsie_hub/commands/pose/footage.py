@@ -173,7 +173,7 @@ def overlay_paths(overlay: Path, files: list[Path]) -> dict[Path, Path]:
     return paths
 
 
-def overlays_at_stake(overlay: Path, files: list[Path]) -> list[Path]:
+def overlay_targets(overlay: Path, files: list[Path]) -> list[Path]:
     if is_video(overlay):
         return [overlay]
     if is_video(files[0]):

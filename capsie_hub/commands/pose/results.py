@@ -27,7 +27,7 @@ def journal_path(output: Path) -> Path:
     return output.resolve().with_name(f".{shortened(output.resolve().name)}.progress")
 
 
-def refuse_foreign(out: Path) -> None:
+def refuse_other_format(out: Path) -> None:
     if out.suffix.lower() == ".json":
         refuse_other_kind(out, "poses")
     elif out.exists():
@@ -59,7 +59,7 @@ class Results(ExitStack):
         self._journal_length = 0
         self.resumed = self._finished_count(frames)
 
-    def began(self, output: Path | None) -> bool:
+    def was_writing(self, output: Path | None) -> bool:
         """Whether the run that is resumed wrote there."""
         return bool(self.resumed) and str(output) in next(self._entries())[0]["outputs"]
 

@@ -31,7 +31,7 @@ from capsie_hub.pose.settings import SearchSettings
 from capsie_hub.store.files import sha256
 
 
-class Finding(NamedTuple):
+class Detection(NamedTuple):
     mesh: Path
     instance: int  # from 0, among those of this mesh in the frame
     pose: Pose | None
@@ -100,9 +100,9 @@ class Search:
         meshes = self.meshes * (len(self.boxes) // len(self.meshes))
         return [(mesh, meshes[:index].count(mesh), self.boxes[index]) for index, mesh in enumerate(meshes)]
 
-    def findings(
+    def detections(
         self, frames: Iterator[Frame], last: Frame | None, records: list[Record]
-    ) -> Iterator[tuple[Frame, list[Finding]]]:
+    ) -> Iterator[tuple[Frame, list[Detection]]]:
         """If a run is resumed, `last` is the frame before these, and `records` are its results."""
         current = self._read(last) if last else {}  # a tracker reads one frame for each pose that it gives
         latest = {index: Pose.from_dict(one, (0, 0)) for index, one in enumerate(records) if one["found"]}
@@ -110,21 +110,21 @@ class Search:
         starts = itertools.zip_longest(self.sought, avoided, records) if self.is_tracking else ()
         trackers = [self._tracker(current, *start) for start in starts]
 
-        def tracked() -> Iterator[Finding]:
+        def tracked() -> Iterator[Detection]:
             for index, (mesh, instance, _) in enumerate(self.sought):
                 avoided[index][:] = [one for at, one in latest.items() if at != index and self.sought[at][0] == mesh]
                 latest[index] = next(trackers[index])
-                yield Finding(mesh, instance, latest[index])
+                yield Detection(mesh, instance, latest[index])
 
         for frame in frames:
             try:
                 current |= self._read(frame)
                 with nullcontext() if self.is_tracking else sharing_one_frame():
-                    findings = list(tracked() if self.is_tracking else self._estimated(frame, current["depth"]))
+                    detections = list(tracked() if self.is_tracking else self._estimated(frame, current["depth"]))
             except CapsIEError as error:
                 advice = " In this command, that is --depth-scale." * ("depth's unit" in str(error))
                 raise CapsIEError(f"{frame.label}: {error}{advice}") from None
-            yield frame, findings
+            yield frame, detections
 
     def _read(self, frame: Frame) -> dict[str, Any]:
         units = {estimator.mesh.unit for estimator in self.estimators.values()} - {None}
@@ -134,15 +134,15 @@ class Search:
             return {"image": frame.image, "depth": read_depth(frame.depth) * np.float32(self.depth_scale)}
         return {"image": frame.image, "depth": frame.depth}
 
-    def _estimated(self, frame: Frame, depth: Any) -> Iterator[Finding]:
+    def _estimated(self, frame: Frame, depth: Any) -> Iterator[Detection]:
         given = {"intrinsics": self.intrinsics, "depth": depth, "distance": self.distance}
         for mesh, instance, box in self.sought:
             estimator = self.estimators[mesh]
             if self.wants_all:
                 poses: Sequence[Pose | None] = estimator.estimate_all(frame.image, **given) or [None]
-                yield from (Finding(mesh, *numbered) for numbered in enumerate(poses))
+                yield from (Detection(mesh, *numbered) for numbered in enumerate(poses))
             else:
-                yield Finding(mesh, instance, estimator.estimate(frame.image, box=box, mask=frame.mask, **given))
+                yield Detection(mesh, instance, estimator.estimate(frame.image, box=box, mask=frame.mask, **given))
 
     def _tracker(
         self, current: dict[str, Any], sought: tuple[Path, int, Box | None], avoid: list[Pose], last: Any
@@ -156,10 +156,10 @@ class Search:
             next(poses)  # that pose belongs to the last finished frame, so the tracker begins there
         return poses
 
-    def label(self, finding: Finding) -> str:
-        """What tells it from the frame's other findings."""
-        is_numbered = finding.pose is not None and (self.wants_all or len(self.sought) > len(self.estimators))
-        return f", {finding.mesh}" * (len(self.estimators) > 1) + f", instance {finding.instance}" * is_numbered
+    def label(self, detection: Detection) -> str:
+        """What tells it from the frame's other detections."""
+        is_numbered = detection.pose is not None and (self.wants_all or len(self.sought) > len(self.estimators))
+        return f", {detection.mesh}" * (len(self.estimators) > 1) + f", instance {detection.instance}" * is_numbered
 
     def overlay(self, frame: Frame, records: list[Record]) -> Image.Image:
         image = read_image(frame.image)

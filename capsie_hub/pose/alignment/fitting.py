@@ -7,7 +7,7 @@ import numba
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from capsie_hub.pose.cameras.geometry import Window, moved, rigid
+from capsie_hub.pose.cameras.geometry import Window, rigid, transform
 
 DAMPING = 1e-3  # of the terms' total precision. It keeps still what they leave free, such as a can's turn
 LONGEST_STEP = 0.5  # in radians, radii or the logarithm of the distance
@@ -47,7 +47,9 @@ class Matches(NamedTuple):
         across, forward = window.turn[:2], window.turn[2]
         places = window.project(in_camera)
         depths = np.maximum(in_camera @ forward, 1e-3)
-        return self.places - places, (across / window.reach - places[:, :, None] * forward) / depths[:, None, None]
+        return self.places - places, (across / window.tan_half_fov - places[:, :, None] * forward) / depths[
+            :, None, None
+        ]
 
 
 def robust_fit(
@@ -80,7 +82,7 @@ def normal_equations(
     sums = np.zeros((6, 7))
     total = 0.0
     for term in terms:
-        in_camera = moved(camera_from_shape, term.points)
+        in_camera = transform(camera_from_shape, term.points)
         arrays = *term.linearised(in_camera, window), term.precisions
         residuals, slopes, precisions = (np.ascontiguousarray(array, float) for array in arrays)
         total += _accumulate(sums, in_camera - centre, residuals, slopes, precisions, shifts, float(tolerance))

@@ -1,4 +1,4 @@
-"""Comparing the tokens of a drawing with those of the photograph, through the same window.
+"""Comparing the tokens of a rendering with those of the photograph, through the same window.
 
 Tokens are (side, side, channels).
 """
@@ -11,40 +11,40 @@ from torch.nn.functional import normalize
 
 from capsie_hub.pose.alignment.fitting import Matches
 from capsie_hub.pose.cameras.geometry import cell_places
-from capsie_hub.pose.target.shape import Drawing
+from capsie_hub.pose.target.shape import Rendering
 
 LEAST_COVER = 0.2  # of a token that is matched
 REACH = 2  # in tokens
-SHIFT_PENALTY = 0.005  # off the cosine for each squared token of movement, which settles ties
+SHIFT_PENALTY = 0.005  # off the cosine for each squared token of movement, which breaks ties
 GAIN = 1.4  # tokens also encode their place, so that a match covers only part of the way
 TEMPERATURE = 0.15
 LEAST_VARIANCE = 0.15  # of a match's place, in square tokens
 NEIGHBOURS = np.stack(np.meshgrid([-1, 0, 1], [-1, 0, 1]), axis=2).reshape(9, 2)  # across and down
 
 
-def agreement(drawing: Drawing, drawn: Tensor, seen: Tensor) -> float:
-    """The mean squared cosine between the tokens that the shape covers, after subtracting the drawing's mean token.
+def agreement(render: Rendering, drawn: Tensor, seen: Tensor) -> float:
+    """The mean squared cosine between the tokens that the shape covers, after subtracting the rendering's mean token.
 
     Negative cosines count as zero. With the squares, a good fit that is partly hidden beats a fair fit of the whole.
     """
-    weights = _weights(drawing.cells(len(seen))[0])
+    weights = _weights(render.cells(len(seen))[0])
     mean = weights @ drawn.flatten(0, 1)
     return float(weights @ torch.cosine_similarity(drawn - mean, seen - mean, dim=2).flatten().relu().square())
 
 
-def share_in_place(drawing: Drawing, drawn: Tensor, seen: Tensor) -> float:
+def share_in_place(render: Rendering, drawn: Tensor, seen: Tensor) -> float:
     """The share of the shape's tokens whose best match in all of the window is at most a token away."""
     side = len(seen)
-    weights = _weights(drawing.cells(side)[0])
+    weights = _weights(render.cells(side)[0])
     places = cell_places(side)
     steps = np.abs(places[_cosines(drawn, seen, weights).argmax(1)] - places).max(1) * side / 2
     return float(weights.numpy() @ (steps < 1.5))
 
 
-def token_matches(drawing: Drawing, drawn: Tensor, seen: Tensor) -> Matches:
+def token_matches(render: Rendering, drawn: Tensor, seen: Tensor) -> Matches:
     """Where each token on the shape is in the photograph, to a fraction of a token."""
     side = len(seen)
-    cover, points = drawing.cells(side)
+    cover, points = render.cells(side)
     cells = np.flatnonzero(cover >= LEAST_COVER * cover.max())
     volume = _by_shift(_cosines(drawn, seen, _weights(cover)), cells, side)
     shifts = np.arange(-REACH, REACH + 1)
@@ -75,7 +75,7 @@ def _weights(cover: np.ndarray) -> Tensor:
 
 
 def _by_shift(cosines: np.ndarray, cells: np.ndarray, side: int) -> np.ndarray:
-    """(cells, shift down, shift across): the mean of looking from the drawing and of looking from the photograph.
+    """(cells, shift down, shift across): the mean of looking from the rendering and of looking from the photograph.
 
     Tokens on the outline resemble their inner neighbours more than their outer ones. Matched one way only, they all
     move inwards, and the object comes out too far away. Between the two ways this cancels.

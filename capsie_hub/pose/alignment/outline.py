@@ -1,4 +1,4 @@
-"""Matching a drawing's outline to the photograph's edges, which settles the distance far better than tokens do."""
+"""Matching a rendering's outline to the photograph's edges, which fixes the distance far better than tokens do."""
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -6,7 +6,7 @@ from scipy import ndimage
 
 from capsie_hub.pose.alignment.fitting import Matches
 from capsie_hub.pose.cameras.geometry import Photograph, Window
-from capsie_hub.pose.target.shape import DRAWN_SIZE, Drawing
+from capsie_hub.pose.target.shape import DRAWN_SIZE, Rendering
 
 POINTS = 160  # at most, on the outline
 REACH = 6  # steps along the normal, each way
@@ -37,9 +37,9 @@ class Edges:
             chances = (chances + photograph.mask.crop(window, DRAWN_SIZE) / 255) / 2
         self._layers = np.concatenate([chances[None], self.picture.transpose(2, 0, 1)], dtype=np.float32)
 
-    def matches(self, drawing: Drawing, stride: float) -> Matches:
+    def matches(self, render: Rendering, stride: float) -> Matches:
         """Where each point of the outline lies along its normal, looked for in steps of `stride` in the window."""
-        places, normals, depth = _outline(drawing)
+        places, normals, depth = _outline(render)
         steps = np.arange(-REACH - SPAN, REACH + SPAN) + 0.5
         lines = places[:, None] + stride * steps[:, None] * normals[:, None]
         pixels = ((lines + 1) * DRAWN_SIZE / 2 - 0.5).transpose(2, 0, 1)[::-1]
@@ -59,14 +59,14 @@ class Edges:
         variance = (shares * (shifts - shift[:, None]) ** 2).sum(1) + LEAST_VARIANCE
 
         found = places + stride * shift[:, None] * normals
-        is_shown = self._photograph.shows(drawing.window.rays(found + stride * normals))  # the border is no edge
-        matches = Matches(drawing.points(places, depth), found, normals[:, :, None] * normals[:, None])
+        is_shown = self._photograph.shows(render.window.rays(found + stride * normals))  # the border is no edge
+        matches = Matches(render.points(places, depth), found, normals[:, :, None] * normals[:, None])
         return matches.scaled(is_shown / variance)
 
 
-def edge_support(picture: np.ndarray, drawing: Drawing) -> float:
+def edge_support(picture: np.ndarray, render: Rendering) -> float:
     """1 if the picture's edges run along all of the outline, 0 if there are none or they ignore it, -1 if across it."""
-    places, normals, _ = _outline(drawing)
+    places, normals, _ = _outline(render)
     columns, rows = ((places + 1) * len(picture) / 2).astype(int).clip(0, len(picture) - 1).T
     smooth = ndimage.gaussian_filter(picture.astype(np.float32), (1.5, 1.5, 0))
     slopes = np.stack([np.gradient(smooth, axis=axis)[rows, columns] for axis in (1, 0)], axis=2)  # (N, colours, 2)
@@ -108,9 +108,9 @@ def _bins(picture: np.ndarray) -> np.ndarray:
     return np.asarray((red * BINS + green) * BINS + blue)
 
 
-def _outline(drawing: Drawing) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _outline(render: Rendering) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Places along the outline, with their outward normals and depths."""
-    mask = drawing.mask
+    mask = render.mask
     padded = np.pad(mask, len(SLOPES) // 2, mode="symmetric")
     nearby = sliding_window_view(padded, SLOPES.shape[:2])
     middle = len(SLOPES) // 2
@@ -121,4 +121,4 @@ def _outline(drawing: Drawing) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     normals = -np.tensordot(nearby[rows, columns], SLOPES)
     normals /= np.linalg.norm(normals, axis=1, keepdims=True) + 1e-9
     pixels = np.stack([columns, rows], axis=1) + 0.45 * normals  # from a pixel's centre to the edge, on average
-    return (2 * pixels + 1) / len(mask) - 1, normals, drawing.depth[rows, columns]
+    return (2 * pixels + 1) / len(mask) - 1, normals, render.depth[rows, columns]

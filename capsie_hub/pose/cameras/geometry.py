@@ -30,7 +30,7 @@ def rigid(rotation: np.ndarray, translation: np.ndarray | tuple[float, float, fl
     return matrix
 
 
-def moved(pose: np.ndarray, points: np.ndarray) -> np.ndarray:
+def transform(pose: np.ndarray, points: np.ndarray) -> np.ndarray:
     """(..., N, 3) points after a (..., 4, 4) pose."""
     return points @ pose[..., :3, :3].swapaxes(-1, -2) + pose[..., None, :3, 3]
 
@@ -41,7 +41,7 @@ def degrees_between(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.degrees(np.arccos(np.clip((trace - 1) / 2, -1, 1)))
 
 
-def facing(ray: np.ndarray) -> np.ndarray:
+def look_at(ray: np.ndarray) -> np.ndarray:
     """The smallest rotation that takes a forward ray to the z axis."""
     x, y, z = ray / np.linalg.norm(ray)
     bend = 1 / (1 + z)
@@ -77,28 +77,28 @@ class Window:
     """
 
     turn: np.ndarray  # (3, 3), from the real camera's axes to the window's
-    reach: float  # the tangent of half of its field of view
+    tan_half_fov: float  # the tangent of half of its field of view
 
     @classmethod
     def around(cls, rays: np.ndarray, margin: float = MARGIN) -> "Window":
         """The window that frames (N, 3) rays or points."""
-        window = cls(facing((rays / np.linalg.norm(rays, axis=1, keepdims=True)).mean(0)), 1.0)
+        window = cls(look_at((rays / np.linalg.norm(rays, axis=1, keepdims=True)).mean(0)), 1.0)
         for _ in range(2):
             places = window.project(rays)
-            window = cls(facing(window.rays((places.min(0) + places.max(0)) / 2)), 1.0)
+            window = cls(look_at(window.rays((places.min(0) + places.max(0)) / 2)), 1.0)
         return cls(window.turn, min(margin * float(np.abs(window.project(rays)).max()), 3.0))
 
     def project(self, points: np.ndarray) -> np.ndarray:
         """(..., 3) in the real camera's frame to (..., 2) places."""
         turned = points @ self.turn.T
-        return turned[..., :2] / (self.reach * np.maximum(turned[..., 2:], 1e-6))
+        return turned[..., :2] / (self.tan_half_fov * np.maximum(turned[..., 2:], 1e-6))
 
     def rays(self, places: np.ndarray) -> np.ndarray:
         """(..., 2) places to (..., 3) points in the real camera's frame, at a depth of 1 in the window's."""
-        return np.concatenate([self.reach * places, np.ones_like(places[..., :1])], axis=-1) @ self.turn
+        return np.concatenate([self.tan_half_fov * places, np.ones_like(places[..., :1])], axis=-1) @ self.turn
 
     def intrinsics(self, size: int) -> np.ndarray:
-        focal = size / (2 * self.reach)
+        focal = size / (2 * self.tan_half_fov)
         centre = (size - 1) / 2
         return np.array([[focal, 0, centre], [0, focal, centre], [0, 0, 1]])
 
@@ -180,8 +180,9 @@ class Photograph:
         if factor not in self._reduced:
             self._reduced[factor] = self.image.reduce(factor)
         samples = 2 if excess > 1.2 * factor else 1  # PIL's warp has no filter against aliasing
-        step = 2 * window.reach / (samples * size)
-        to_rays = window.turn.T @ np.array([[step, 0, -window.reach], [0, step, -window.reach], [0, 0, 1]])
+        half = window.tan_half_fov
+        step = 2 * half / (samples * size)
+        to_rays = window.turn.T @ np.array([[step, 0, -half], [0, step, -half], [0, 0, 1]])
         warp = np.diag([1 / factor, 1 / factor, 1]) @ self._to_edges @ to_rays
         warped = self._reduced[factor].transform(
             (samples * size, samples * size),

@@ -68,7 +68,7 @@ class Camera:
         return _bounds(middles + 0.5 - self._extent[0])
 
     def distorted(self, layer: Image.Image) -> Image.Image:
-        """A drawing on the undistorted picture, as it lies on the user's."""
+        """A rendering on the undistorted picture, as it lies on the user's."""
         if self.distortion is None:
             return layer
         cv2 = video_library("cv2")

@@ -8,14 +8,14 @@ from contextvars import ContextVar
 
 import numpy as np
 
-from capsie_hub.pose.alignment.surface import depth_evidence, fit_depth, measured_ratio, onto_depth
+from capsie_hub.pose.alignment.surface import depth_evidence, depth_ratio, fit_depth, slide_to_depth
 from capsie_hub.pose.cameras.depth import UNIT_ADVICE
-from capsie_hub.pose.cameras.geometry import Box, Photograph, Place, degrees_between, moved
+from capsie_hub.pose.cameras.geometry import Box, Photograph, Place, degrees_between, transform
 from capsie_hub.pose.found import CONFIDENT, SURE
 from capsie_hub.pose.search.locating import FrameTokens, locate
-from capsie_hub.pose.search.pipeline import Finding, best_finding, find_among, find_in_box, find_in_frame, find_near
+from capsie_hub.pose.search.pipeline import Hypothesis, find_among, find_in_box, find_in_frame, find_near, refine_best
 from capsie_hub.pose.search.proposing import propose
-from capsie_hub.pose.search.refining import encoded_crop, rendering
+from capsie_hub.pose.search.refining import encoded_crop, encoded_rendering
 from capsie_hub.pose.search.scoring import score
 from capsie_hub.pose.search.verifying import verify
 from capsie_hub.pose.search.voting import is_on_shape, voted_poses
@@ -52,37 +52,37 @@ def _encoded(target: Target, photograph: Photograph) -> FrameTokens:
     return frame
 
 
-def find_one(target: Target, photograph: Photograph, box: Box | None) -> Finding:
+def find_one(target: Target, photograph: Photograph, box: Box | None) -> Hypothesis:
     """Depth leads if there is any. The picture alone still finds what the sensor missed, such as a shiny part."""
-    findings = []
+    hypotheses = []
     if photograph.depth is not None:
         seeds = _seeds(target, photograph, box)
         if box is not None:
-            findings.append(_find_at(target, photograph, photograph.place(box), seeds, target.settings.candidates))
+            hypotheses.append(_find_at(target, photograph, photograph.place(box), seeds, target.settings.candidates))
         for seed in seeds[: target.settings.places] if box is None else []:
-            findings.append(_find_around(target, photograph, seed))
-            if findings[-1].confidence >= SURE:
+            hypotheses.append(_find_around(target, photograph, seed))
+            if hypotheses[-1].confidence >= SURE:
                 break
-    if all(finding.confidence < SURE for finding in findings):
+    if all(hypothesis.confidence < SURE for hypothesis in hypotheses):
         plain = photograph.without_depth()
         if box is None:
-            finding = find_in_frame(target, _encoded(target, plain))
+            hypothesis = find_in_frame(target, _encoded(target, plain))
         else:
-            finding = find_in_box(target, plain, plain.place(box))
-        findings.append(_checked_by_depth(target, photograph, finding))
-    return max(findings, key=lambda finding: finding.confidence)
+            hypothesis = find_in_box(target, plain, plain.place(box))
+        hypotheses.append(_checked_by_depth(target, photograph, hypothesis))
+    return max(hypotheses, key=lambda hypothesis: hypothesis.confidence)
 
 
-def find_all(target: Target, photograph: Photograph) -> list[Finding]:
+def find_all(target: Target, photograph: Photograph) -> list[Hypothesis]:
     """The confident instances, best first. The picture is searched after the depth, which may not show them all."""
     shape = target.shape
-    kept: list[Finding] = []
+    kept: list[Hypothesis] = []
 
-    def keep(finding: Finding) -> bool:
-        rivals = [other for other in kept if shape.overlaps(finding.camera_from_shape, other.camera_from_shape)]
-        if finding.confidence >= CONFIDENT and all(other.confidence < finding.confidence for other in rivals):
-            kept[:] = [*(other for other in kept if not any(other is rival for rival in rivals)), finding]
-        return finding.confidence >= CONFIDENT
+    def keep(hypothesis: Hypothesis) -> bool:
+        rivals = [other for other in kept if shape.overlaps(hypothesis.camera_from_shape, other.camera_from_shape)]
+        if hypothesis.confidence >= CONFIDENT and all(other.confidence < hypothesis.confidence for other in rivals):
+            kept[:] = [*(other for other in kept if not any(other is rival for rival in rivals)), hypothesis]
+        return hypothesis.confidence >= CONFIDENT
 
     misses = 0
     for seed in [] if photograph.depth is None else _seeds(target, photograph, None):
@@ -97,48 +97,51 @@ def find_all(target: Target, photograph: Photograph) -> list[Finding]:
             located = rest if len(rest) < len(located) else located[1:]
         else:
             located = located[target.settings.places :] if kept else []
-    return sorted(kept, key=lambda finding: -finding.confidence)
+    return sorted(kept, key=lambda hypothesis: -hypothesis.confidence)
 
 
-def find_from(target: Target, photograph: Photograph, camera_from_shape: np.ndarray) -> Finding:
+def find_from(target: Target, photograph: Photograph, camera_from_shape: np.ndarray) -> Hypothesis:
     """Refines and scores a pose that is roughly right."""
     if photograph.depth is not None:
-        camera_from_shape = onto_depth(target.shape, photograph, camera_from_shape)
+        camera_from_shape = slide_to_depth(target.shape, photograph, camera_from_shape)
     return _rescored_by_depth(target.shape, photograph, find_near(target, photograph, camera_from_shape))
 
 
 def confidence_of(target: Target, photograph: Photograph, camera_from_shape: np.ndarray) -> float:
     """Scores a pose without moving it."""
     seen = encoded_crop(target, photograph, camera_from_shape)
-    by_picture = score(target.shape, seen, rendering(target, seen, camera_from_shape)).confidence
-    return _rescored_by_depth(target.shape, photograph, Finding(camera_from_shape, by_picture, [], {})).confidence
+    by_picture = score(target.shape, seen, encoded_rendering(target, seen, camera_from_shape)).confidence
+    return _rescored_by_depth(target.shape, photograph, Hypothesis(camera_from_shape, by_picture, [], {})).confidence
 
 
-def _checked_by_depth(target: Target, photograph: Photograph, finding: Finding) -> Finding:
+def _checked_by_depth(target: Target, photograph: Photograph, hypothesis: Hypothesis) -> Hypothesis:
     """What the picture alone gave, fitted to the depth unless the fit loses it."""
     if photograph.depth is None:
-        return finding
-    unfitted = _rescored_by_depth(target.shape, photograph, finding)
-    ratio = measured_ratio(target.shape, photograph, finding.camera_from_shape, sigma=np.inf)
-    if finding.confidence >= CONFIDENT and not 1 / OTHER_UNIT < ratio < OTHER_UNIT:
+        return hypothesis
+    unfitted = _rescored_by_depth(target.shape, photograph, hypothesis)
+    ratio = depth_ratio(target.shape, photograph, hypothesis.camera_from_shape, sigma=np.inf)
+    if hypothesis.confidence >= CONFIDENT and not 1 / OTHER_UNIT < ratio < OTHER_UNIT:
         warnings.warn(
             f"The depth is {ratio:.3g} times the distance at which the picture seems to show the object, so its unit "
             f"may not be the mesh's. {UNIT_ADVICE}",
             stacklevel=4,
         )
         return unfitted
-    fitted = find_from(target, photograph, finding.camera_from_shape)
+    fitted = find_from(target, photograph, hypothesis.camera_from_shape)
     return unfitted if fitted.confidence < CONFIDENT <= unfitted.confidence else fitted
 
 
-def _unexplained(shape: Shape, located: list[tuple[Place, float]], found: list[Finding]) -> list[tuple[Place, float]]:
+def _unexplained(
+    shape: Shape, located: list[tuple[Place, float]], found: list[Hypothesis]
+) -> list[tuple[Place, float]]:
     """The places that show none of the found instances, nor a part of one."""
 
     def shows(place: Place, instance: Place) -> bool:
         offset = np.abs(instance.window.project(place.window.turn[2]))
-        return bool((offset < 0.35 * instance.sides).all() and place.window.reach < 1.3 * instance.window.reach)
+        is_no_larger = place.window.tan_half_fov < 1.3 * instance.window.tan_half_fov
+        return is_no_larger and bool((offset < 0.35 * instance.sides).all())
 
-    instances = [Place.around(moved(finding.camera_from_shape, shape.extremes)) for finding in found]
+    instances = [Place.around(transform(hypothesis.camera_from_shape, shape.hull)) for hypothesis in found]
     return [entry for entry in located if not any(shows(entry[0], instance) for instance in instances)]
 
 
@@ -166,31 +169,31 @@ def _seeds(target: Target, photograph: Photograph, box: Box | None) -> list[np.n
     return seeds
 
 
-def _find_around(target: Target, photograph: Photograph, seed: np.ndarray) -> Finding:
-    place = Place.around(moved(seed, target.shape.extremes))
+def _find_around(target: Target, photograph: Photograph, seed: np.ndarray) -> Hypothesis:
+    place = Place.around(transform(seed, target.shape.hull))
     return _find_at(target, photograph, place, [seed], 2 * target.settings.place_candidates)
 
 
-def _find_at(target: Target, photograph: Photograph, place: Place, seeds: list[np.ndarray], count: int) -> Finding:
+def _find_at(target: Target, photograph: Photograph, place: Place, seeds: list[np.ndarray], count: int) -> Hypothesis:
     """The network's rotations compete with the seeds, since depth cannot tell which way a print faces."""
     shape = target.shape
     proposals = propose(target, photograph, place, count)
-    slid = [onto_depth(shape, photograph, pose) for pose in proposals.camera_from_shape]
+    slid = [slide_to_depth(shape, photograph, pose) for pose in proposals.camera_from_shape]
     poses = np.stack([*(fit_depth(shape, photograph, pose) for pose in slid), *seeds])
     supports = np.array([depth_evidence(shape, photograph, pose).support for pose in poses])
     # A neighbour's pose may fit the depth better, but it leaves much of this box empty.
-    outlines = place.window.project(moved(poses, shape.extremes))
+    outlines = place.window.project(transform(poses, shape.hull))
     supports -= (place.sides / 2 - np.minimum(outlines.max(1), -outlines.min(1)) - 0.25).max(1).clip(0)
     order = np.argsort(-supports, kind="stable")[: min((supports >= supports.max() - SUPPORT_GAP).sum(), count)]
     verified = verify(
         target, photograph, proposals._replace(camera_from_shape=poses[order], rank_scores=supports[order])
     )
-    return _rescored_by_depth(shape, photograph, best_finding(target, photograph, [verified]))
+    return _rescored_by_depth(shape, photograph, refine_best(target, photograph, [verified]))
 
 
-def _rescored_by_depth(shape: Shape, photograph: Photograph, finding: Finding) -> Finding:
-    if photograph.depth is None or not photograph.allows(finding.camera_from_shape):
-        return finding
-    poses = [(finding.camera_from_shape, finding.confidence), *finding.alternatives]
+def _rescored_by_depth(shape: Shape, photograph: Photograph, hypothesis: Hypothesis) -> Hypothesis:
+    if photograph.depth is None or not photograph.allows(hypothesis.camera_from_shape):
+        return hypothesis
+    poses = [(hypothesis.camera_from_shape, hypothesis.confidence), *hypothesis.alternatives]
     (_, best), *others = [(pose, depth_evidence(shape, photograph, pose).confidence(own)) for pose, own in poses]
-    return finding._replace(confidence=best, alternatives=[(pose, min(own, best)) for pose, own in others])
+    return hypothesis._replace(confidence=best, alternatives=[(pose, min(own, best)) for pose, own in others])

@@ -110,7 +110,7 @@ def _has_possible_size(target: Target, frame: FrameTokens) -> np.ndarray:
     """For each region, given the range of distances, and that half of the object may be hidden."""
     nearest, furthest = frame.photograph.distances
     spans = (frame.boxes[:, 2:] - frame.boxes[:, :2]).max(1) / frame.photograph.intrinsics[0, 0]
-    least = np.median(np.ptp(target.shape.extremes, axis=0))
+    least = np.median(np.ptp(target.shape.hull, axis=0))
     return np.asarray((spans * (nearest - 1) < 2.4) & (spans * furthest > least / 2))
 
 

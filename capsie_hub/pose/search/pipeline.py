@@ -5,17 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from capsie_hub.pose.cameras.geometry import Photograph, Place, Window, degrees_between, moved
+from capsie_hub.pose.cameras.geometry import Photograph, Place, Window, degrees_between, transform
 from capsie_hub.pose.search.locating import FrameTokens, box_object, locate
 from capsie_hub.pose.search.proposing import SEPARATION, propose
 from capsie_hub.pose.search.refining import (
     EncodedCrop,
+    EncodedRendering,
     Refined,
-    Rendering,
     encoded_crop,
+    encoded_rendering,
     fit_outline,
     refine,
-    rendering,
 )
 from capsie_hub.pose.search.scoring import Evidence, score
 from capsie_hub.pose.search.verifying import Candidate, Verified, verify
@@ -31,7 +31,7 @@ RIVAL_DEGREES = 10
 RIVAL_OFFSET = 1  # in the shape's radii
 
 
-class Finding(NamedTuple):
+class Hypothesis(NamedTuple):
     camera_from_shape: np.ndarray
     confidence: float
     alternatives: list[tuple[np.ndarray, float]]
@@ -40,24 +40,24 @@ class Finding(NamedTuple):
 
 
 class _Finalist(NamedTuple):
-    """After one round of refining. The drawing of the result both judges it and starts the next round."""
+    """After one round of refining. The rendering of the result both judges it and starts the next round."""
 
     seen: EncodedCrop
     refined: Refined
-    drawn: Rendering
+    drawn: EncodedRendering
     evidence: Evidence
 
 
-def find_in_box(target: Target, photograph: Photograph, place: Place) -> Finding:
+def find_in_box(target: Target, photograph: Photograph, place: Place) -> Hypothesis:
     proposals = propose(target, photograph, place, target.settings.candidates)
-    return best_finding(target, photograph, [verify(target, photograph, proposals)])
+    return refine_best(target, photograph, [verify(target, photograph, proposals)])
 
 
-def find_in_frame(target: Target, frame: FrameTokens) -> Finding:
+def find_in_frame(target: Target, frame: FrameTokens) -> Hypothesis:
     return find_among(target, frame, locate(target, frame))
 
 
-def find_among(target: Target, frame: FrameTokens, located: Sequence[tuple[Place, float]]) -> Finding:
+def find_among(target: Target, frame: FrameTokens, located: Sequence[tuple[Place, float]]) -> Hypothesis:
     photograph = frame.photograph
     count = target.settings.place_candidates
     tried = []
@@ -70,31 +70,31 @@ def find_among(target: Target, frame: FrameTokens, located: Sequence[tuple[Place
     # A corner of a near object can pass for all of a far one, and a region may be only a part of the object. So the
     # best pose has to beat one for the likeliest region that holds it, and one for its place as seen from further back.
     best = _ranked(photograph, tried)[0][0]
-    outline = moved(best.camera_from_shape, target.shape.extremes)
+    outline = transform(best.camera_from_shape, target.shape.hull)
     own = Window.around(outline)
     holders = [place for place, _ in located[len(tried) :] if _holds(place, own)]
     wholes = [*holders[:1], box_object(target, frame, Window.around(outline, WIDER_MARGIN))]
     # Where the object fills the frame, its many parts can take every place, and the likeliest holder is a part too.
-    largest = max(holders, key=lambda place: place.window.reach, default=None)
+    largest = max(holders, key=lambda place: place.window.tan_half_fov, default=None)
     if largest is not None and largest is not holders[0] and best.agreement < FOUND:
         wholes.append(largest)
     for place in wholes:
         proposals = propose(target, photograph, place, 3 * count // 2, is_guess=True)
         tried.append(verify(target, photograph, proposals, best.prior))
-    return best_finding(target, photograph, tried)
+    return refine_best(target, photograph, tried)
 
 
 def _holds(place: Place, part: Window) -> bool:
     is_inside = (np.abs(place.window.project(part.turn[2])) < place.sides / 2).all()
-    return bool(is_inside and place.window.reach > LARGER * part.reach)
+    return bool(is_inside and place.window.tan_half_fov > LARGER * part.tan_half_fov)
 
 
-def find_near(target: Target, photograph: Photograph, camera_from_shape: np.ndarray) -> Finding:
+def find_near(target: Target, photograph: Photograph, camera_from_shape: np.ndarray) -> Hypothesis:
     """Refines and scores one rough pose."""
-    return best_finding(target, photograph, [Verified([Candidate(camera_from_shape, 0, 0)], {})])
+    return refine_best(target, photograph, [Verified([Candidate(camera_from_shape, 0, 0)], {})])
 
 
-def best_finding(target: Target, photograph: Photograph, tried: Sequence[Verified]) -> Finding:
+def refine_best(target: Target, photograph: Photograph, tried: Sequence[Verified]) -> Hypothesis:
     """Refined poses are told apart far better than rough ones, so a close runner-up is refined too."""
     entries = _ranked(photograph, tried)
     rivals = [entry for entry in entries if _is_rival(entry[0], entries[0][0])]
@@ -104,7 +104,7 @@ def best_finding(target: Target, photograph: Photograph, tried: Sequence[Verifie
     seen, evidence = winner.seen, winner.evidence
     camera_from_shape = winner.refined.outlined
     for done in range(1, target.settings.rounds):
-        start = winner.drawn if done == 1 else rendering(target, seen, camera_from_shape)
+        start = winner.drawn if done == 1 else encoded_rendering(target, seen, camera_from_shape)
         refined = refine(target, seen, start).outlined
         if photograph.allows(refined) == evidence.is_allowed:  # or the evidence would no longer be this pose's
             camera_from_shape = refined
@@ -119,7 +119,7 @@ def best_finding(target: Target, photograph: Photograph, tried: Sequence[Verifie
             shortfall = max(best.agreement - other.agreement, 0)
             alternatives.append((fitted, evidence.with_less_agreement(shortfall).confidence))
     stages = verified.stages | {"matched": winner.refined.matched, "outlined": camera_from_shape}
-    return Finding(camera_from_shape, evidence.confidence, alternatives, stages, evidence)
+    return Hypothesis(camera_from_shape, evidence.confidence, alternatives, stages, evidence)
 
 
 def _ranked(photograph: Photograph, tried: Sequence[Verified]) -> list[tuple[Candidate, Verified]]:
@@ -130,8 +130,8 @@ def _ranked(photograph: Photograph, tried: Sequence[Verified]) -> list[tuple[Can
 
 def _finalist(target: Target, photograph: Photograph, rough: np.ndarray) -> _Finalist:
     seen = encoded_crop(target, photograph, rough)
-    refined = refine(target, seen, rendering(target, seen, rough))
-    drawn = rendering(target, seen, refined.outlined)
+    refined = refine(target, seen, encoded_rendering(target, seen, rough))
+    drawn = encoded_rendering(target, seen, refined.outlined)
     return _Finalist(seen, refined, drawn, score(target.shape, seen, drawn))
 
 

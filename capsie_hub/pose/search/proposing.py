@@ -25,7 +25,7 @@ def propose(target: Target, photograph: Photograph, place: Place, count: int, *,
     looks = min(target.settings.looks, LOOKS_AT_A_GUESS) if is_guess else target.settings.looks
     angles = np.arange(looks) * 2 * np.pi / looks
     features = target.network.features_in(
-        photograph, [Window(roll @ window.turn, window.reach) for roll in rolls(angles)]
+        photograph, [Window(roll @ window.turn, window.tan_half_fov) for roll in rolls(angles)]
     )
     patches, capsules, combined = (
         scores[target.is_allowed] for scores in target.ranker.scores(features, angles, place.sides)
@@ -33,19 +33,19 @@ def propose(target: Target, photograph: Photograph, place: Place, count: int, *,
     rotations = target.ranker.rotations[target.is_allowed]
     order = np.argsort(-combined, kind="stable")
     order = order[distinct(rotations[order], count, SEPARATION)]
-    poses = poses_filling_box(rotations[[patches.argmax(), capsules.argmax(), *order]], target.shape.extremes, place)
+    poses = poses_filling_box(rotations[[patches.argmax(), capsules.argmax(), *order]], target.shape.hull, place)
     return Proposals(window, poses[2:], combined[order], {"patches": poses[0], "proposed": poses[1]})
 
 
-def poses_filling_box(window_from_shape: np.ndarray, extremes: np.ndarray, place: Place) -> np.ndarray:
+def poses_filling_box(window_from_shape: np.ndarray, hull: np.ndarray, place: Place) -> np.ndarray:
     """(N, 4, 4) `camera_from_shape`, for (N, 3, 3) rotations."""
-    turned = extremes @ window_from_shape.swapaxes(1, 2)
+    turned = hull @ window_from_shape.swapaxes(1, 2)
     centres = np.zeros((len(turned), 3))
-    centres[:, 2] = 1 + 1 / place.window.reach
+    centres[:, 2] = 1 + 1 / place.window.tan_half_fov
     for _ in range(5):
         points = turned + centres[:, None]
         seen = points[..., :2] / points[..., 2:]
         centres[:, :2] -= (seen.min(1) + seen.max(1)) / 2 * centres[:, 2:]
-        excess = np.ptp(seen, axis=1).sum(1) / (place.window.reach * place.sides.sum())
+        excess = np.ptp(seen, axis=1).sum(1) / (place.window.tan_half_fov * place.sides.sum())
         centres[:, 2] = np.maximum(centres[:, 2] * excess, NEAREST - turned[..., 2].min(1))
     return rigid(place.window.turn.T) @ rigid(window_from_shape, centres)

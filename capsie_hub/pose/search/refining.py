@@ -1,4 +1,4 @@
-"""From a rough pose to a precise one: matched tokens move it first, and the outline then settles it."""
+"""From a rough pose to a precise one: matched tokens move it first, and the outline then makes it exact."""
 
 from typing import NamedTuple
 
@@ -8,10 +8,10 @@ from capsie_hub.pose.alignment.fitting import Matches, Term, robust_fit
 from capsie_hub.pose.alignment.matching import token_matches
 from capsie_hub.pose.alignment.outline import Edges
 from capsie_hub.pose.alignment.surface import depth_terms
-from capsie_hub.pose.cameras.geometry import Photograph, Window, moved
+from capsie_hub.pose.cameras.geometry import Photograph, Window, transform
 from capsie_hub.pose.target.network import Tokens
 from capsie_hub.pose.target.prepared import Target
-from capsie_hub.pose.target.shape import Drawing, Shape
+from capsie_hub.pose.target.shape import Rendering, Shape
 
 CROP_MARGIN = 1.25
 STRIDES = (0.027, 0.018, 0.013)  # of the search for edges, in half widths of the window
@@ -29,10 +29,10 @@ class EncodedCrop(NamedTuple):
     tokens: Tokens
 
 
-class Rendering(NamedTuple):
+class EncodedRendering(NamedTuple):
     """A pose, drawn and encoded through a crop's window. It serves both to score the pose and to refine it."""
 
-    drawing: Drawing
+    render: Rendering
     picture: np.ndarray
     tokens: Tokens
 
@@ -43,22 +43,22 @@ class Refined(NamedTuple):
 
 
 def encoded_crop(target: Target, photograph: Photograph, camera_from_shape: np.ndarray) -> EncodedCrop:
-    window = Window.around(moved(camera_from_shape, target.shape.extremes), CROP_MARGIN)
+    window = Window.around(transform(camera_from_shape, target.shape.hull), CROP_MARGIN)
     picture = photograph.crop(window, target.network.in_whole_patches(target.settings.refine_size))
     return EncodedCrop(photograph, window, picture, target.network.tokens(picture))
 
 
-def rendering(target: Target, seen: EncodedCrop, camera_from_shape: np.ndarray) -> Rendering:
-    drawing = target.shape.draw(camera_from_shape, seen.window)
-    picture = drawing.picture(len(seen.picture), detail=seen.photograph.pixels_across(seen.window))
-    return Rendering(drawing, picture, target.network.tokens(picture))
+def encoded_rendering(target: Target, seen: EncodedCrop, camera_from_shape: np.ndarray) -> EncodedRendering:
+    render = target.shape.draw(camera_from_shape, seen.window)
+    picture = render.picture(len(seen.picture), detail=seen.photograph.pixels_across(seen.window))
+    return EncodedRendering(render, picture, target.network.tokens(picture))
 
 
-def refine(target: Target, seen: EncodedCrop, start: Rendering) -> Refined:
+def refine(target: Target, seen: EncodedCrop, start: EncodedRendering) -> Refined:
     """One round, which runs no network."""
-    matches = token_matches(start.drawing, start.tokens.shallow, seen.tokens.shallow)
-    terms = [matches, *depth_terms(seen.photograph, start.drawing)]
-    matched = robust_fit(start.drawing.camera_from_shape, terms, seen.window, TOKEN_TOLERANCES)
+    matches = token_matches(start.render, start.tokens.shallow, seen.tokens.shallow)
+    terms = [matches, *depth_terms(seen.photograph, start.render)]
+    matched = robust_fit(start.render.camera_from_shape, terms, seen.window, TOKEN_TOLERANCES)
     return Refined(matched, fit_outline(target.shape, seen.photograph, matched, seen.window, matches))
 
 
@@ -68,10 +68,10 @@ def fit_outline(
     """The tokens' matches hold what the outline leaves free, such as the turn of a printed can."""
     edges = None
     for stride in STRIDES:
-        drawing = shape.draw(camera_from_shape, window)
-        edges = edges or Edges(photograph, window, drawing.mask)
-        outline = edges.matches(drawing, stride)
-        terms: list[Term] = [outline, *depth_terms(photograph, drawing)]
+        render = shape.draw(camera_from_shape, window)
+        edges = edges or Edges(photograph, window, render.mask)
+        outline = edges.matches(render, stride)
+        terms: list[Term] = [outline, *depth_terms(photograph, render)]
         if tokens is not None:
             terms.append(tokens.scaled(TOKEN_SHARE * len(outline.points) / (tokens.weights.sum() + 1e-9)))
         camera_from_shape = robust_fit(camera_from_shape, terms, window, OUTLINE_TOLERANCES)

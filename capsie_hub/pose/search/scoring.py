@@ -15,9 +15,9 @@ from scipy.special import expit
 
 from capsie_hub.pose.alignment.matching import agreement, share_in_place
 from capsie_hub.pose.alignment.outline import colour_histograms, edge_support, inner_edge_support
-from capsie_hub.pose.search.refining import EncodedCrop, Rendering
+from capsie_hub.pose.search.refining import EncodedCrop, EncodedRendering
 from capsie_hub.pose.target.colours import opponent_colours
-from capsie_hub.pose.target.shape import Drawing, Shape
+from capsie_hub.pose.target.shape import Rendering, Shape
 from capsie_hub.store.zoo import WEIGHTS_FOLDER
 
 FIT_FILE = WEIGHTS_FOLDER / "confidence.json"
@@ -31,10 +31,10 @@ FAINT_HUE = 0.3  # in opponent colours
 
 
 class Cues(NamedTuple):
-    agreement: float  # of the drawing's tokens with the photograph's
-    in_place: float  # the share of the drawing's tokens whose best match in the photograph is where they are
+    agreement: float  # of the rendering's tokens with the photograph's
+    in_place: float  # the share of the rendering's tokens whose best match in the photograph is where they are
     outline: float  # its support by the photograph's edges
-    inner_edges: float  # the same for the edges of the drawing's shading and print
+    inner_edges: float  # the same for the edges of the rendering's shading and print
     camouflage: float  # how alike the colours inside and around the outline are, as they are for a part of something
     few_pixels: float
     colourless: float  # 1 if the mesh or the photograph has no colours to compare
@@ -43,7 +43,7 @@ class Cues(NamedTuple):
 
 class Evidence(NamedTuple):
     cues: Cues
-    width: float  # of the drawing at its narrowest, in pixels of the photograph or of the drawing, whichever are fewer
+    width: float  # of the render at its narrowest, in pixels of the photograph or of the render, whichever are fewer
     is_allowed: bool  # by the range of distances, and by the other instances
 
     @property
@@ -53,31 +53,31 @@ class Evidence(NamedTuple):
 
     @property
     def confidence(self) -> float:
-        settled = -math.expm1(-((self.width / THIN) ** 2))
+        is_thick_enough = -math.expm1(-((self.width / THIN) ** 2))
         is_same_paint = float(expit((OTHER_PAINT - self.cues.other_hue) / 0.05))
-        return float(expit(self.log_odds)) * settled * is_same_paint
+        return float(expit(self.log_odds)) * is_thick_enough * is_same_paint
 
     def with_less_agreement(self, shortfall: float) -> "Evidence":
         return self._replace(cues=self.cues._replace(agreement=self.cues.agreement - shortfall))
 
 
-def score(shape: Shape, seen: EncodedCrop, drawn: Rendering) -> Evidence:
-    drawing = drawn.drawing
-    mask = np.asarray(Image.fromarray(drawing.mask).resize(seen.picture.shape[:2]))
+def score(shape: Shape, seen: EncodedCrop, drawn: EncodedRendering) -> Evidence:
+    render = drawn.render
+    mask = np.asarray(Image.fromarray(render.mask).resize(seen.picture.shape[:2]))
     pixels = seen.photograph.pixels_across(seen.window)
     is_colourless = not shape.has_colours_in(seen.photograph)
     cues = Cues(
-        agreement=agreement(drawing, drawn.tokens.deep, seen.tokens.deep),
-        in_place=share_in_place(drawing, drawn.tokens.deep, seen.tokens.deep),
-        outline=edge_support(seen.picture, drawing),
+        agreement=agreement(render, drawn.tokens.deep, seen.tokens.deep),
+        in_place=share_in_place(render, drawn.tokens.deep, seen.tokens.deep),
+        outline=edge_support(seen.picture, render),
         inner_edges=inner_edge_support(seen.picture, drawn.picture, mask),
         camouflage=float(np.sqrt(colour_histograms(seen.picture, mask).prod(0)).sum()),
         few_pixels=-math.log(np.clip(pixels / ENOUGH_PIXELS, 0.05, 1)),
         colourless=float(is_colourless),
-        other_hue=0.0 if is_colourless else _hue_difference(drawing, drawn.picture, seen.picture),
+        other_hue=0.0 if is_colourless else _hue_difference(render, drawn.picture, seen.picture),
     )
-    width = _width(drawing.mask) * min(pixels / len(drawing.mask), 1)
-    return Evidence(cues, width, seen.photograph.allows(drawing.camera_from_shape))
+    width = _width(render.mask) * min(pixels / len(render.mask), 1)
+    return Evidence(cues, width, seen.photograph.allows(render.camera_from_shape))
 
 
 @functools.cache
@@ -86,9 +86,9 @@ def _fit() -> tuple[float, np.ndarray]:
     return stored["bias"], np.array([stored["weights"][name] for name in Cues._fields])
 
 
-def _hue_difference(drawing: Drawing, drawn: np.ndarray, seen: np.ndarray) -> float:
+def _hue_difference(render: Rendering, drawn: np.ndarray, seen: np.ndarray) -> float:
     """From 0 to 1. It is the median over the cells on the shape, so a part that is hidden does not count."""
-    cover = drawing.cells(COLOUR_CELLS)[0]
+    cover = render.cells(COLOUR_CELLS)[0]
     cells = (Image.fromarray(picture).resize((COLOUR_CELLS,) * 2, Image.Resampling.BOX) for picture in (drawn, seen))
     one, other = (opponent_colours(np.asarray(cell).reshape(-1, 3))[cover >= 0.8 * cover.max(), 1:] for cell in cells)
     gaps, *strengths = np.linalg.norm([one - other, one, other], axis=2)

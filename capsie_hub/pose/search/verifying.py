@@ -38,28 +38,28 @@ class Verified(NamedTuple):
 
 def verify(target: Target, photograph: Photograph, proposals: Proposals, prior: float = 0) -> Verified:
     shape, window = target.shape, proposals.window
-    # A drawing that is 15 degrees off agrees little better than a wrong one, so each is fitted first.
-    drawings = [shape.draw(pose, window, DRAWN_SIZE // 2) for pose in proposals.camera_from_shape]
-    edges = Edges(photograph, window, np.mean([drawing.mask for drawing in drawings], axis=0) > 0.5)
+    # A rendering that is 15 degrees off agrees little better than a wrong one, so each is fitted first.
+    renderings = [shape.draw(pose, window, DRAWN_SIZE // 2) for pose in proposals.camera_from_shape]
+    edges = Edges(photograph, window, np.mean([render.mask for render in renderings], axis=0) > 0.5)
     for stride, drawn_size in zip(ROUGH_STRIDES, (DRAWN_SIZE // 2, DRAWN_SIZE), strict=True):
         fitted = [
             robust_fit(
-                drawing.camera_from_shape,
-                [edges.matches(drawing, stride), *depth_terms(photograph, drawing)],
+                render.camera_from_shape,
+                [edges.matches(render, stride), *depth_terms(photograph, render)],
                 window,
                 stride * ROUGH_TOLERANCES,
             )
-            for drawing in drawings
+            for render in renderings
         ]
-        drawings = [shape.draw(pose, window, drawn_size) for pose in fitted]
+        renderings = [shape.draw(pose, window, drawn_size) for pose in fitted]
 
     size = target.network.in_whole_patches(target.settings.verify_size)
     detail = photograph.pixels_across(window)
-    pictures = [*(drawing.picture(size, detail=detail) for drawing in drawings), photograph.crop(window, size)]
+    pictures = [*(render.picture(size, detail=detail) for render in renderings), photograph.crop(window, size)]
     *drawn, seen = target.network.deep_tokens(np.stack(pictures))
     candidates = [
-        Candidate(drawing.camera_from_shape, agreement(drawing, tokens, seen), float(score), prior)
-        for drawing, tokens, score in zip(drawings, drawn, proposals.rank_scores, strict=True)
+        Candidate(render.camera_from_shape, agreement(render, tokens, seen), float(score), prior)
+        for render, tokens, score in zip(renderings, drawn, proposals.rank_scores, strict=True)
     ]
     candidates.sort(key=lambda candidate: -candidate.score)
     stages = {"ranked": proposals.camera_from_shape[0], "verified": candidates[0].camera_from_shape}

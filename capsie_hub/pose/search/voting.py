@@ -8,7 +8,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from capsie_hub.pose.alignment.surface import depth_gaps
-from capsie_hub.pose.cameras.geometry import Box, Photograph, cell_places, moved, rigid, rolls
+from capsie_hub.pose.cameras.geometry import Box, Photograph, cell_places, rigid, rolls, transform
 from capsie_hub.pose.target.shape import Shape
 from capsie_hub.pose.target.templates import draw_template, upright_views
 
@@ -40,7 +40,7 @@ def voted_poses(shape: Shape, photograph: Photograph, box: Box | None) -> tuple[
     poses = frames[voters] @ rigid(rolls(turns * np.pi / ANGLES)) @ np.linalg.inv(own_frames)[chosen]
 
     some = own_frames[:: 1 + len(own_frames) // 200]
-    placed = moved(poses, some[:, :3, 3])
+    placed = transform(poses, some[:, :3, 3])
     is_facing = (placed * (some[:, :3, 2] @ poses[:, :3, :3].swapaxes(1, 2))).sum(2) < 0
     gaps = np.where(is_facing, depth_gaps(photograph, placed), np.nan)
     fits = ((np.abs(gaps) < 1.5 * SPACING).sum(1) - (gaps > 2 * SPACING).sum(1)) / (is_facing.sum(1) + 1)
@@ -50,7 +50,7 @@ def voted_poses(shape: Shape, photograph: Photograph, box: Box | None) -> tuple[
 
 
 def is_on_shape(shape: Shape, camera_from_shape: np.ndarray, points: np.ndarray) -> np.ndarray:
-    surface = moved(camera_from_shape, _pair_table(shape)[0][:, :3, 3])
+    surface = transform(camera_from_shape, _pair_table(shape)[0][:, :3, 3])
     return np.asarray(KDTree(surface).query(points)[0] < SPACING)
 
 
@@ -59,11 +59,11 @@ def _pair_table(shape: Shape) -> tuple[np.ndarray, ...]:
     """Frames on the surface that can be seen, and their pairs by feature: where each starts, its frame and its turn."""
     views = []
     for view in upright_views(24):
-        drawing = draw_template(shape, view)
-        depth = drawing.depth[1::3, 1::3].ravel()
-        places = cell_places(len(drawing.depth)).reshape(*drawing.depth.shape, 2)[1::3, 1::3].reshape(-1, 2)
-        points, normals = _oriented(_voxels((drawing.window.rays(places) * depth[:, None])[depth > 0]))
-        views.append(np.hstack([(points - drawing.camera_from_shape[:3, 3]) @ view, normals @ view]))
+        render = draw_template(shape, view)
+        depth = render.depth[1::3, 1::3].ravel()
+        places = cell_places(len(render.depth)).reshape(*render.depth.shape, 2)[1::3, 1::3].reshape(-1, 2)
+        points, normals = _oriented(_voxels((render.window.rays(places) * depth[:, None])[depth > 0]))
+        views.append(np.hstack([(points - render.camera_from_shape[:3, 3]) @ view, normals @ view]))
     surface = np.concatenate(views)
     sides = np.abs(surface[:, 3:]).argmax(1)
     cells = np.column_stack([surface[:, :3] // SPACING, sides, surface[np.arange(len(sides)), 3 + sides] > 0])

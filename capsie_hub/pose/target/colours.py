@@ -16,9 +16,9 @@ FRAME_ODDS = 3  # against the object, for a colour that is as common in the fram
 
 
 def mesh_colours(shape: Shape) -> np.ndarray:
-    """(N, 3) pixels of drawings from all round."""
-    drawings = [draw_template(shape, view) for view in upright_views(VIEWS)]
-    return np.concatenate([drawing.colours[drawing.mask] for drawing in drawings])
+    """(N, 3) pixels of renderings from all round."""
+    renderings = [draw_template(shape, view) for view in upright_views(VIEWS)]
+    return np.concatenate([render.colours[render.mask] for render in renderings])
 
 
 def mesh_histogram(colours: np.ndarray) -> np.ndarray:

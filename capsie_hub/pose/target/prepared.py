@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from capsie_hub.pose.cameras.geometry import facing
+from capsie_hub.pose.cameras.geometry import look_at
 from capsie_hub.pose.settings import SearchSettings
 from capsie_hub.pose.target.colours import mesh_colours, mesh_histogram, opponent_colours
 from capsie_hub.pose.target.network import Network
@@ -28,7 +28,7 @@ class Target:
         self.settings = settings
         self.up = up
         self.symmetries = np.eye(4)[None]  # (N, 4, 4) in the shape's frame, if the user declares more
-        self.ranker = Ranker(templates, shape.extremes, network.ranking_channels)
+        self.ranker = Ranker(templates, shape.hull, network.ranking_channels)
         colours = mesh_colours(shape)
         self.histogram = mesh_histogram(colours)
         self.mean_colour = opponent_colours(colours).sum(0) / max(len(colours), 1)
@@ -40,7 +40,7 @@ class Target:
 
     def stands(self, camera_from_shape: np.ndarray) -> bool:
         """Whether a pose agrees with `up`."""
-        return bool(_is_upright((facing(camera_from_shape[:3, 3]) @ camera_from_shape[:3, :3] @ self.up)[None])[0])
+        return bool(_is_upright((look_at(camera_from_shape[:3, 3]) @ camera_from_shape[:3, :3] @ self.up)[None])[0])
 
 
 def _is_upright(ups: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Scoring every template at every roll against a window, without drawing anything."""
+"""Scoring every template at every roll against a window, without rendering anything."""
 
 from typing import NamedTuple
 
@@ -31,7 +31,7 @@ class Scores(NamedTuple):
 
 
 class Ranker:
-    def __init__(self, templates: Templates, extremes: np.ndarray, channels: slice) -> None:
+    def __init__(self, templates: Templates, hull: np.ndarray, channels: slice) -> None:
         self._angles = np.arange(ROLLS) * 2 * np.pi / ROLLS
         turned = rolls(self._angles) @ templates.rotations.numpy()[:, None]
         self.rotations = turned.reshape(-1, 3, 3)  # from the shape to a window's axes
@@ -40,7 +40,7 @@ class Ranker:
         self._poses = self._pooled_poses(templates)
 
         flat = torch.from_numpy(turned[:, :, :2]).float().mT  # (T, ROLLS, 3, 2): as seen from afar
-        low, high = (torch.from_numpy(extremes).float() @ flat).aminmax(dim=2, keepdim=True)
+        low, high = (torch.from_numpy(hull).float() @ flat).aminmax(dim=2, keepdim=True)
         self._sides = (high - low)[:, :, 0]
         scale = self._sides.sum(2)[..., None, None]
         self._part_places = ((templates.part_points[:, None] @ flat - (low + high) / 2) / scale).transpose(1, 2)

@@ -10,7 +10,7 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.layers.precision import resolve_device
 from capsie_hub.mesh.triangle_mesh import Paint, TriangleMesh
 from capsie_hub.model import CapsIE
-from capsie_hub.pose.cameras.geometry import moved
+from capsie_hub.pose.cameras.geometry import transform
 from capsie_hub.pose.settings import SearchSettings
 from capsie_hub.pose.target.network import Network
 from capsie_hub.pose.target.prepared import Target
@@ -74,5 +74,5 @@ def load_target(folder: str | Path, device: str | torch.device, settings: Search
 def _without_stray_faces(templates: Templates, shape: Shape) -> Templates:
     """Version 0.2.0 measured the templates' points in a radius that held every face."""
     vertices = shape.mesh.vertices[np.unique(shape.mesh.faces)]
-    ratio = float(np.linalg.norm(moved(shape.shape_from_mesh, vertices), axis=1).max())
+    ratio = float(np.linalg.norm(transform(shape.shape_from_mesh, vertices), axis=1).max())
     return templates._replace(part_points=ratio * templates.part_points, token_points=ratio * templates.token_points)

@@ -7,15 +7,15 @@ from PIL import Image
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh import TriangleMesh, render
-from capsie_hub.pose.cameras.geometry import GREY, Photograph, Window, cell_places, moved, rigid
+from capsie_hub.pose.cameras.geometry import GREY, Photograph, Window, cell_places, rigid, transform
 
 DRAWN_SIZE = 224
 FLATTEST = 1e-6  # the least thickness of a mesh, in its radii. Less is only rounding
 STRAY_AREA = 1e-6  # of the surface. Faces beyond all the rest are ignored if together they have less
-EXTREME_DIRECTIONS = 400
+HULL_DIRECTIONS = 400
 
 
-class Drawing(NamedTuple):
+class Rendering(NamedTuple):
     """A shape in a pose, through a window."""
 
     window: Window
@@ -68,7 +68,7 @@ class Shape:
         # Files and programs that know no colour give one of several greys, or white.
         is_grey = np.ptp(mesh.colours) < 0.02 and mesh.colours[0, 0] > 0.35
         self.is_colourless = bool(is_grey and mesh.paint.face_textures.max() < 0)
-        self.extremes = _extremes(vertices / self.radius)  # (N, 3): enough of the convex hull to frame the shape
+        self.hull = _hull(vertices / self.radius)  # (N, 3): enough of the convex hull to frame the shape
 
     def camera_from_mesh(self, camera_from_shape: np.ndarray) -> np.ndarray:
         """A pose of the shape as one of the mesh file, in the file's units."""
@@ -83,12 +83,12 @@ class Shape:
         return not (self.is_colourless or photograph.is_monochrome)
 
     def window(self, camera_from_shape: np.ndarray) -> Window:
-        return Window.around(moved(camera_from_shape, self.extremes))
+        return Window.around(transform(camera_from_shape, self.hull))
 
-    def draw(self, camera_from_shape: np.ndarray, window: Window, size: int = DRAWN_SIZE) -> Drawing:
+    def draw(self, camera_from_shape: np.ndarray, window: Window, size: int = DRAWN_SIZE) -> Rendering:
         window_from_mesh = rigid(window.turn) @ camera_from_shape @ self.shape_from_mesh
         view = render(self.mesh, window_from_mesh, window.intrinsics(size), (size, size))
-        return Drawing(window, camera_from_shape, view.image, view.depth)
+        return Rendering(window, camera_from_shape, view.image, view.depth)
 
     def overlaps(self, first: np.ndarray, second: np.ndarray) -> bool:
         """Whether two poses claim much the same surface. Without depth, the distance along the ray is vague."""
@@ -144,8 +144,8 @@ def _is_on_surface(mesh: TriangleMesh, centre: np.ndarray, weights: np.ndarray) 
     return is_used
 
 
-def _extremes(vertices: np.ndarray) -> np.ndarray:
+def _hull(vertices: np.ndarray) -> np.ndarray:
     voxels = np.rint(vertices * 64).astype(np.int64) @ [1, 1 << 8, 1 << 16]
     spread = vertices[np.unique(voxels, return_index=True)[1]]
-    furthest = [(spread @ direction).argmax() for direction in sphere_directions(EXTREME_DIRECTIONS)]
+    furthest = [(spread @ direction).argmax() for direction in sphere_directions(HULL_DIRECTIONS)]
     return spread[np.unique(furthest)]

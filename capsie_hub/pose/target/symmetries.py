@@ -8,7 +8,7 @@ from scipy.spatial.transform import Rotation
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh.view import checked_numbers
-from capsie_hub.pose.cameras.geometry import degrees_between, moved, rigid
+from capsie_hub.pose.cameras.geometry import degrees_between, rigid, transform
 from capsie_hub.pose.inputs import checked_rigid
 from capsie_hub.pose.target.shape import Shape, sphere_directions
 
@@ -39,7 +39,7 @@ def checked_symmetries(declared: Any, shape: Shape) -> np.ndarray:
         continuous.append(rigid(turns.as_matrix(), offset - turns.apply(offset)))
     in_mesh = (np.concatenate(continuous) @ discrete[:, None]).reshape(-1, 4, 4)
     symmetries = shape.shape_from_mesh @ in_mesh @ np.linalg.inv(shape.shape_from_mesh)
-    hulls = np.array([(moved(one, shape.extremes) @ sphere_directions(50).T).max(0) for one in symmetries])
+    hulls = np.array([(transform(one, shape.hull) @ sphere_directions(50).T).max(0) for one in symmetries])
     if (misfit := np.abs(hulls - hulls[0]).max()) > MISFIT:
         raise CapsIEError(
             f"A symmetry moves the mesh's outside by {misfit * shape.radius:.3g}, so it is not this mesh's. "

@@ -9,7 +9,7 @@ from torch import Tensor
 from capsie_hub.errors import CapsIEError
 from capsie_hub.pose.cameras.geometry import rigid, rolls
 from capsie_hub.pose.target.network import Network
-from capsie_hub.pose.target.shape import Drawing, Shape, sphere_directions
+from capsie_hub.pose.target.shape import Rendering, Shape, sphere_directions
 
 TEMPLATES = 72
 TEMPLATE_DISTANCE = 10.0  # in the shape's radii
@@ -36,7 +36,7 @@ def upright_views(count: int) -> np.ndarray:
     return np.stack([right, np.cross(forward, right), forward], axis=1)
 
 
-def draw_template(shape: Shape, rotation: np.ndarray) -> Drawing:
+def draw_template(shape: Shape, rotation: np.ndarray) -> Rendering:
     camera_from_shape = rigid(rotation, (0, 0, TEMPLATE_DISTANCE))
     return shape.draw(camera_from_shape, shape.window(camera_from_shape))
 
@@ -51,13 +51,13 @@ def make_templates(network: Network, shape: Shape, count: int) -> Templates:
 
 
 def _templates(network: Network, shape: Shape, views: np.ndarray) -> Templates:
-    drawings = [draw_template(shape, view) for view in views]
-    features = network.features(np.stack([drawing.picture(network.size) for drawing in drawings]))
-    part_cover, part_points = map(np.stack, zip(*(drawing.cells(network.cells) for drawing in drawings), strict=True))
-    cover, token_points = map(np.stack, zip(*(drawing.cells(network.side) for drawing in drawings), strict=True))
+    renderings = [draw_template(shape, view) for view in views]
+    features = network.features(np.stack([render.picture(network.size) for render in renderings]))
+    part_cover, part_points = map(np.stack, zip(*(render.cells(network.cells) for render in renderings), strict=True))
+    cover, token_points = map(np.stack, zip(*(render.cells(network.side) for render in renderings), strict=True))
     kept = np.arange(len(views))[:, None], np.stack([spread_cells(shares, PARTS) for shares in part_cover])
     return Templates(
-        torch.from_numpy(np.stack([drawing.window.turn for drawing in drawings]) @ views),
+        torch.from_numpy(np.stack([render.window.turn for render in renderings]) @ views),
         features.poses,
         torch.from_numpy(part_points[kept]).float(),
         features.descriptors[kept],

@@ -6,7 +6,7 @@ import numba
 import numpy as np
 
 from capsie_hub.pose.alignment.fitting import Matches
-from capsie_hub.pose.target.shape import Drawing
+from capsie_hub.pose.target.shape import Rendering
 
 UNKNOWN = np.float32(-1000)  # a colour that stays negative in a mean of four
 CELLS = 16  # across the window, each with one patch at most
@@ -19,17 +19,17 @@ LEAST_VARIANCE = 0.3  # of a match's place, in square pixels
 HIDDEN = 0.1  # in radii, behind the surface that a picture shows
 
 
-def patch_matches(drawing: Drawing, expected: np.ndarray, seen: np.ndarray, reduction: int) -> Matches:
+def patch_matches(render: Rendering, expected: np.ndarray, seen: np.ndarray, reduction: int) -> Matches:
     """One match for each patch with some contrast. Its precision is zero if it was not found.
 
-    The pictures are float32 (S, S, 3) through the drawing's window, and `expected` is negative where it is unknown.
+    The pictures are float32 (S, S, 3) through the rendering's window, and `expected` is negative where it is unknown.
     """
     size = len(seen) // reduction
     found = np.zeros((4 * CELLS**2, 9))  # a column and a row, the movement, the correlation, and the slopes' moments
     found = found[: _match_cells(_reduced(expected, reduction), _reduced(seen, reduction), found)]
     pixels, flow, correlations, slopes = found[:, :2], found[:, 2:4], found[:, 4], found[:, 5:].reshape(-1, 2, 2)
     columns, rows = (reduction * pixels).astype(int).T
-    points = drawing.points((2 * pixels + 1) / size - 1, drawing.depth[rows, columns])
+    points = render.points((2 * pixels + 1) / size - 1, render.depth[rows, columns])
     covariances = (1.02 - correlations**2)[:, None, None] * np.linalg.inv(slopes) + LEAST_VARIANCE * np.eye(2)
     matches = Matches(points, (2 * (pixels + flow) + 1) / size - 1, np.linalg.inv(covariances))
     return matches.scaled(correlations > LEAST_CORRELATION)

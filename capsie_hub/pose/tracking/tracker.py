@@ -8,12 +8,15 @@ from scipy.special import logit
 from capsie_hub.pose.cameras.geometry import Box, Photograph, degrees_between, rigid
 from capsie_hub.pose.found import CONFIDENT, SURE
 from capsie_hub.pose.search.instances import confidence_of, find_from, find_one
-from capsie_hub.pose.search.pipeline import Finding
+from capsie_hub.pose.search.pipeline import Hypothesis
 from capsie_hub.pose.target.prepared import Target
-from capsie_hub.pose.tracking.following import Follower, Keyframe
+from capsie_hub.pose.tracking.local import Keyframe, LocalTracker
 
 CHECK_EVERY = 20  # frames, while the view changes
-LONGEST_WAITS = {False: 8, True: 60}  # frames between searches, by whether the follower still holds on to something
+LONGEST_WAITS = {
+    False: 8,
+    True: 60,
+}  # frames between searches, by whether the local tracker still holds on to something
 DROP = 0.5  # of the recent inliers. With fewer, the network checks the pose at once
 MOST_SEARCHES = 3  # of one frame, if they keep finding other instances
 SAME_DEGREES = 45
@@ -24,15 +27,15 @@ class Tracker:
     """The state of one video, which does not grow with its length."""
 
     confidence: float
-    _checked: Keyframe  # the follower's, when the network last looked
+    _checked: Keyframe  # the local tracker's, when the network last looked
     _age: int  # frames since then
     _wait: int  # the age at which it looks again
 
     def __init__(self, target: Target, photograph: Photograph, start: np.ndarray | None, box: Box | None) -> None:
         self._target = target
         self._last_seen: tuple[Photograph, np.ndarray] | None = None  # with a confident pose
-        finding = find_one(target, photograph, box) if start is None else find_from(target, photograph, start)
-        pose, confidence = finding.camera_from_shape, finding.confidence
+        hypothesis = find_one(target, photograph, box) if start is None else find_from(target, photograph, start)
+        pose, confidence = hypothesis.camera_from_shape, hypothesis.confidence
         if start is not None and (given := confidence_of(target, photograph, start)) > confidence:
             pose, confidence = start, given
         self._restart(photograph, pose, confidence)
@@ -42,19 +45,19 @@ class Tracker:
 
     @property
     def camera_from_shape(self) -> np.ndarray:
-        return self._follower.camera_from_shape
+        return self._local.camera_from_shape
 
     def update(self, photograph: Photograph) -> None:
         was_held = self._is_held
-        is_followed = not self._is_guess and self._follower.follow(photograph)
+        is_followed = not self._is_guess and self._local.follow(photograph)
         self._is_held = is_followed and photograph.allows(self.camera_from_shape)
         self._age += 1
-        inliers = self._follower.inliers
+        inliers = self._local.inliers
         self._recent_inliers = max(self._recent_inliers, inliers)
         is_confident = self.confidence >= CONFIDENT
         # A keyframe that was checked confirms the pose while it matches, even if most of a still object is hidden.
-        is_confirmed = is_confident and self._follower.keyframe is self._checked and self._follower.matches_keyframe
-        is_only_hidden = is_confirmed and self._follower.is_still
+        is_confirmed = is_confident and self._local.keyframe is self._checked and self._local.matches_keyframe
+        is_only_hidden = is_confirmed and self._local.is_still
         has_dropped = is_confident and not is_only_hidden and inliers < DROP * self._recent_inliers
         if self._is_held and is_confident and not has_dropped:
             self._last_seen = photograph, self.camera_from_shape
@@ -62,7 +65,7 @@ class Tracker:
             return
         self._age = 0
         self._recent_inliers = (self._recent_inliers + inliers) / 2  # so that a deep drop is checked more than once
-        self._checked = self._follower.keyframe
+        self._checked = self._local.keyframe
         self.confidence = confidence_of(self._target, photograph, self.camera_from_shape)
         if self.confidence >= CONFIDENT and self._is_held:
             self._trusted = self.camera_from_shape
@@ -78,12 +81,12 @@ class Tracker:
             self.confidence = min(self.confidence, confidence)
 
     def _restart(self, photograph: Photograph, camera_from_shape: np.ndarray, confidence: float) -> None:
-        self._follower = Follower(self._target.shape, photograph, camera_from_shape)
-        self._checked = self._follower.keyframe
+        self._local = LocalTracker(self._target.shape, photograph, camera_from_shape)
+        self._checked = self._local.keyframe
         self._trusted = camera_from_shape
         if confidence >= CONFIDENT:
             self._last_seen = photograph, camera_from_shape
-        self._recent_inliers = self._follower.inliers
+        self._recent_inliers = self._local.inliers
         self.confidence = confidence
         self._is_held = True
         self._is_guess = False
@@ -109,7 +112,7 @@ class Tracker:
         alike = [option for option in options if logit(option[1]) >= least]
         return min(alike, key=lambda option: float(degrees_between(option[0], trusted)))
 
-    def _search(self, photograph: Photograph) -> Finding:
+    def _search(self, photograph: Photograph) -> Hypothesis:
         """Passes over the instances that were already there while the object was last seen."""
         for _ in range(MOST_SEARCHES):
             found = find_one(self._target, photograph, None)

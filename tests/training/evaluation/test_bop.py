@@ -7,8 +7,8 @@ import torch
 from scipy.spatial.transform import Rotation
 
 from capsie_hub import CapsIEError, SearchSettings
-from capsie_hub.pose.cameras.geometry import degrees_between, facing, moved, rigid
-from capsie_hub.pose.search.pipeline import Finding
+from capsie_hub.pose.cameras.geometry import degrees_between, look_at, rigid, transform
+from capsie_hub.pose.search.pipeline import Hypothesis
 from capsie_hub.pose.target.templates import upright_views
 from capsie_train.cli import main
 from capsie_train.data.readers.bop_files import Benchmark
@@ -36,7 +36,7 @@ def test_views_are_the_well_visible_instances_as_a_turned_camera_sees_them(data)
     is_object = np.abs(read.images[0].astype(int) - 128).max(2) > 30
     assert max(is_object.any(0).sum(), is_object.any(1).sum()) == pytest.approx(32 / 1.15, abs=1.5)
     found = Rotation.from_quat(read.rotations[1]).as_matrix()
-    assert degrees_between(found, facing(np.array([60.0, -30, 420])) @ placed(3)[:3, :3]) < 2
+    assert degrees_between(found, look_at(np.array([60.0, -30, 420])) @ placed(3)[:3, :3]) < 2
     assert degrees_between(found, placed(3)) > 7
 
 
@@ -83,7 +83,7 @@ def test_a_continuous_symmetry_turns_about_its_offset_axis(tmp_path):
     }
     symmetries = Benchmark(write_bop(tmp_path, [placed(0)], facts=facts)).symmetries(7)
     assert symmetries.shape == (630, 4, 4)
-    assert moved(symmetries, np.array([[5.0, 0, 0]])) == pytest.approx(np.broadcast_to([5, 0, 0], (630, 1, 3)))
+    assert transform(symmetries, np.array([[5.0, 0, 0]])) == pytest.approx(np.broadcast_to([5, 0, 0], (630, 1, 3)))
     turned = rigid(Rotation.from_euler("z", 77, degrees=True).as_matrix())
     assert errors.rotation_error(turned, np.eye(4), symmetries) < 0.6
 
@@ -115,7 +115,7 @@ def pixel_rivals(images):
 
 def test_proposals_are_scored_in_the_turned_camera_with_symmetries(tmp_path, monkeypatch, capsys):
     """The pictures show templates' own views, far off the axis, so matching pixels must give no error."""
-    turn = facing(np.array([0.3, -0.1, 1])).T
+    turn = look_at(np.array([0.3, -0.1, 1])).T
     centre = bracket().vertices.mean(0)
     poses = [rigid(turn @ view, turn @ ((0, 0, 500) - view @ centre)) for view in upright_views(6)[1:4]]
     root = write_bop(tmp_path / "toy", poses, facts={"symmetries_discrete": [HALF_TURN.ravel().tolist()]})
@@ -158,7 +158,7 @@ def test_the_estimators_stages_are_scored_and_written_as_bops_csv(data, tmp_path
     def in_box(target, photograph, place):
         answer, confidence = queue.pop(0)
         pose = np.diag([*[1 / target.shape.radius] * 3, 1]) @ answer @ np.linalg.inv(target.shape.shape_from_mesh)
-        return Finding(pose, confidence, [], {"proposed": pose @ HALF_TURN, "outlined": pose})
+        return Hypothesis(pose, confidence, [], {"proposed": pose @ HALF_TURN, "outlined": pose})
 
     monkeypatch.setattr(estimation, "find_in_box", in_box)
     model = tiny_model().save_pretrained(tmp_path / "model")

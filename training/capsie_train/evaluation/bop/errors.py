@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from capsie_hub.pose.cameras.geometry import degrees_between, moved
+from capsie_hub.pose.cameras.geometry import degrees_between, transform
 
 MSSD_THRESHOLDS = np.arange(1, 11) * 0.05  # of the object's diameter
 MSPD_THRESHOLDS = np.arange(1, 11) * 5.0  # pixels, in a picture that is 640 wide
@@ -19,8 +19,8 @@ def rotation_error(estimate: np.ndarray, truth: np.ndarray, symmetries: np.ndarr
 
 def mssd(estimate: np.ndarray, truth: np.ndarray, symmetries: np.ndarray, vertices: np.ndarray) -> float:
     """The maximum symmetry-aware surface distance, in the mesh's units."""
-    placed = moved(estimate, vertices)
-    return min(_largest_distance(placed, moved(truth @ symmetry, vertices)) for symmetry in symmetries)
+    placed = transform(estimate, vertices)
+    return min(_largest_distance(placed, transform(truth @ symmetry, vertices)) for symmetry in symmetries)
 
 
 def mspd(
@@ -29,7 +29,7 @@ def mspd(
     """The maximum symmetry-aware projection distance, in pixels."""
 
     def pixels(pose: np.ndarray) -> np.ndarray:
-        rays = moved(pose, vertices) @ intrinsics.T
+        rays = transform(pose, vertices) @ intrinsics.T
         return rays[:, :2] / rays[:, 2:]
 
     placed = pixels(estimate)

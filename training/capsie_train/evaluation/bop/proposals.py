@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from capsie_hub import CapsIE, CapsIEError, Gallery
 from capsie_hub.mesh import load_mesh
-from capsie_hub.pose.target.shape import Drawing, Shape
+from capsie_hub.pose.target.shape import Rendering, Shape
 from capsie_hub.pose.target.templates import draw_template, upright_views
 from capsie_hub.rotations import to_matrix
 from capsie_train.data.readers.bop_files import WELL_VISIBLE, Benchmark
@@ -71,7 +71,7 @@ def score_proposals(
     }
 
 
-def _templates(shape: Shape, count: int) -> tuple[list[Drawing], np.ndarray]:
+def _templates(shape: Shape, count: int) -> tuple[list[Rendering], np.ndarray]:
     """The drawings, and the rotation from the mesh file to each one's window."""
     to_file = shape.radius * shape.shape_from_mesh[:3, :3].T
     views = upright_views(count)
@@ -79,7 +79,7 @@ def _templates(shape: Shape, count: int) -> tuple[list[Drawing], np.ndarray]:
     return drawings, np.stack([drawing.window.turn for drawing in drawings]) @ views
 
 
-def _nearest_templates(drawings: list[Drawing], crops: np.ndarray) -> dict[str, np.ndarray]:
+def _nearest_templates(drawings: list[Rendering], crops: np.ndarray) -> dict[str, np.ndarray]:
     stored = rival_features(np.stack([drawing.picture(RIVAL_SIZE) for drawing in drawings]))
     nearest = {}
     for name, seen in rival_features(crops).items():

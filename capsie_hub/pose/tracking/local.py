@@ -14,17 +14,17 @@ from scipy.spatial.transform import Rotation
 from capsie_hub.pose.alignment.fitting import Matches, robust_fit
 from capsie_hub.pose.alignment.outline import Edges, colour_histograms
 from capsie_hub.pose.alignment.surface import depth_terms
-from capsie_hub.pose.cameras.geometry import Photograph, Window, degrees_between, moved, rigid
-from capsie_hub.pose.target.shape import DRAWN_SIZE, Drawing, Shape
+from capsie_hub.pose.cameras.geometry import Photograph, Window, degrees_between, rigid, transform
+from capsie_hub.pose.target.shape import DRAWN_SIZE, Rendering, Shape
 from capsie_hub.pose.tracking.patches import UNKNOWN, patch_matches, reproject
 
 MARGIN = 1.5
 SIZE = DRAWN_SIZE // 2  # of the pictures whose patches are matched
-# How much each pass reduces the pictures, and its stride across the outline. They end once the pose has settled.
+# How much each pass reduces the pictures, and its stride across the outline. They end once the pose has converged.
 PASSES = ((2, 0.036), (1, 0.018), (1, 0.012), (1, 0.012))
 SLOW = (0.005, 0.025)  # steps of an object that counts as still, and as moving, in half widths of the window
 PRIOR = (3, 30)  # the precision of the expected pose when it moves, and when it is still. A sharp edge has 2
-# Shading does not turn with the object, and is not that of the drawing, so such patches count less than the outline.
+# Shading does not turn with the object, and is not that of the render, so such patches count less than the outline.
 TURNING_SHARE = 0.3
 DRAWN_SHARE = 0.3
 TOLERANCES = np.array([4, 2, 1.5])  # in strides
@@ -37,20 +37,20 @@ HELD = 0.15  # the least evidence that the object is still there
 
 
 class Keyframe(NamedTuple):
-    drawing: Drawing
-    picture: np.ndarray  # (DRAWN_SIZE, DRAWN_SIZE, 3), through the drawing's window
+    render: Rendering
+    picture: np.ndarray  # (DRAWN_SIZE, DRAWN_SIZE, 3), through the rendering's window
 
-    def expected(self, drawing: Drawing) -> np.ndarray:
-        """This picture of the object, moved to the drawing's pose. It is negative where it did not show the object."""
-        own, other = (rigid(one.window.turn) @ one.camera_from_shape for one in (self.drawing, drawing))
-        to_rays = rigid(np.linalg.inv(drawing.window.intrinsics(len(drawing.depth))))
-        warp = rigid(self.drawing.window.intrinsics(DRAWN_SIZE)) @ own @ np.linalg.inv(other) @ to_rays
-        expected = np.full(drawing.colours.shape, UNKNOWN)
-        reproject(self.picture, self.drawing.depth, warp, drawing.depth, expected)
+    def expected(self, render: Rendering) -> np.ndarray:
+        """This picture, warped to the rendering's pose. It is negative where it did not show the object."""
+        own, other = (rigid(one.window.turn) @ one.camera_from_shape for one in (self.render, render))
+        to_rays = rigid(np.linalg.inv(render.window.intrinsics(len(render.depth))))
+        warp = rigid(self.render.window.intrinsics(DRAWN_SIZE)) @ own @ np.linalg.inv(other) @ to_rays
+        expected = np.full(render.colours.shape, UNKNOWN)
+        reproject(self.picture, self.render.depth, warp, render.depth, expected)
         return expected
 
 
-class Follower:
+class LocalTracker:
     def __init__(self, shape: Shape, photograph: Photograph, camera_from_shape: np.ndarray) -> None:
         self._shape = shape
         self.camera_from_shape = self._earlier = camera_from_shape
@@ -58,7 +58,7 @@ class Follower:
         self.keyframe = Keyframe(shape.draw(camera_from_shape, window), photograph.crop(window, DRAWN_SIZE))
         self.matches_keyframe = self.is_still = True
         self.inliers = 1.0  # their shares of the outline and of both kinds of patches, added up. A good fit has 1 to 2
-        self._histograms = colour_histograms(self.keyframe.picture, self.keyframe.drawing.mask)
+        self._histograms = colour_histograms(self.keyframe.picture, self.keyframe.render.mask)
 
     def follow(self, photograph: Photograph) -> bool:
         """Whether it held on. If not, it keeps its pose and learns nothing."""
@@ -68,28 +68,28 @@ class Follower:
         window = self._window(pose)
         edges = Edges(photograph, window, self._histograms)
         seen = np.asarray(Image.fromarray(edges.picture).reduce(DRAWN_SIZE // SIZE), np.float32)
-        ends = self._shape.extremes[:: 1 + len(self._shape.extremes) // 12]
-        expected, stopped = (window.project(moved(one, ends)) for one in (pose, last))
+        ends = self._shape.hull[:: 1 + len(self._shape.hull) // 12]
+        expected, stopped = (window.project(transform(one, ends)) for one in (pose, last))
         stillness = np.interp(np.abs(expected - stopped).max(), SLOW, (1, 0))
         precision = np.interp(stillness, (0, 1), PRIOR) / len(ends)
         prior = Matches(ends, expected, np.tile(precision * np.eye(2), (len(ends), 1, 1)))
         for number, (reduction, stride) in enumerate(PASSES):
-            drawing = self._shape.draw(pose, window, SIZE)
-            remembered = patch_matches(drawing, self.keyframe.expected(drawing), seen, reduction)
+            render = self._shape.draw(pose, window, SIZE)
+            remembered = patch_matches(render, self.keyframe.expected(render), seen, reduction)
             # The mesh's own colours and creases do not drift, as one keyframe after another would.
-            drawn = patch_matches(drawing, np.where(drawing.mask[..., None], drawing.colours, UNKNOWN), seen, reduction)
-            outline = edges.matches(drawing, stride)
+            drawn = patch_matches(render, np.where(render.mask[..., None], render.colours, UNKNOWN), seen, reduction)
+            outline = edges.matches(render, stride)
             absolute = _joined(outline, drawn.scaled(DRAWN_SHARE))
             # Only on a still object do lost patches mean that something is in front: a turn changes the light too.
             absolute = absolute.scaled(_visibility(absolute, remembered) ** (3 * stillness))
             joined = _joined(absolute, remembered.scaled(np.interp(stillness, (0, 1), (TURNING_SHARE, 1))), prior)
-            pose = robust_fit(pose, [joined, *depth_terms(photograph, drawing)], window, stride * TOLERANCES)
-            before, after = (window.project(moved(one, ends)) for one in (drawing.camera_from_shape, pose))
+            pose = robust_fit(pose, [joined, *depth_terms(photograph, render)], window, stride * TOLERANCES)
+            before, after = (window.project(transform(one, ends)) for one in (render.camera_from_shape, pose))
             if number and np.abs(after - before).max() < stride:
                 break
 
         self._earlier = last
-        histograms = colour_histograms(edges.picture[::2, ::2], drawing.mask)
+        histograms = colour_histograms(edges.picture[::2, ::2], render.mask)
         contrast = (histograms[0] - histograms[1]) @ (self._histograms[0] / self._histograms.sum(0))
         sharp = outline.scaled(outline.weights > SHARP)
         shares = [_inlier_share(matches, pose, window) for matches in (remembered, drawn, sharp)]
@@ -100,14 +100,14 @@ class Follower:
             return False
         self.camera_from_shape = pose
         self._histograms += LEARNING_RATE * (histograms - self._histograms)
-        key = self.keyframe.drawing
+        key = self.keyframe.render
         degrees = degrees_between(window.turn @ pose[:3, :3], key.window.turn @ key.camera_from_shape[:3, :3])
         if degrees > KEYFRAME_CHANGE[0] or abs(pose[2, 3] / key.camera_from_shape[2, 3] - 1) > KEYFRAME_CHANGE[1]:
             self.keyframe = Keyframe(self._shape.draw(pose, window), edges.picture)
         return True
 
     def _window(self, camera_from_shape: np.ndarray) -> Window:
-        return Window.around(moved(camera_from_shape, self._shape.extremes), MARGIN)
+        return Window.around(transform(camera_from_shape, self._shape.hull), MARGIN)
 
 
 def _joined(*terms: Matches) -> Matches:
@@ -125,5 +125,5 @@ def _visibility(matches: Matches, remembered: Matches) -> np.ndarray:
 
 def _inlier_share(matches: Matches, camera_from_shape: np.ndarray, window: Window) -> float:
     """Of the matches, those that the pose meets within a pixel. A handful count for little."""
-    misses = np.linalg.norm(matches.places - window.project(moved(camera_from_shape, matches.points)), axis=1)
+    misses = np.linalg.norm(matches.places - window.project(transform(camera_from_shape, matches.points)), axis=1)
     return float(((misses < 2 / SIZE) & (matches.weights > 0)).sum() / (len(misses) + 5))
