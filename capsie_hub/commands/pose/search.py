@@ -122,8 +122,7 @@ class Search:
                 with nullcontext() if self.is_tracking else sharing_one_frame():
                     detections = list(tracked() if self.is_tracking else self._estimated(frame, current["depth"]))
             except CapsIEError as error:
-                advice = " In this command, that is --depth-scale." * ("depth's unit" in str(error))
-                raise CapsIEError(f"{frame.label}: {error}{advice}") from None
+                raise CapsIEError(f"{frame.label}: {error}") from None
             yield frame, detections
 
     def _read(self, frame: Frame) -> dict[str, Any]:

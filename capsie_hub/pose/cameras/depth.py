@@ -14,9 +14,9 @@ from capsie_hub.images.read import read_header, read_values
 from capsie_hub.pose.cameras.lens import Camera
 
 SPANS = (6, 3)  # a plausible object is at least 6 pixels across, and at most 3 pictures
-SATURATED = np.float32([65535, 65.535])  # how some sensors mark a hole, in millimetres and in metres
+SATURATED = np.array([65535, 65.535], np.float32)  # how some sensors mark a hole, in millimetres and in metres
 FURTHEST = 1e9  # renderers put the sky beyond this
-UNIT_ADVICE = "Give the depth in the mesh's units: for example, divide millimetres by 1,000 for a mesh in metres."
+UNIT_ADVICE = "Give the depth in the mesh's units. For millimetres and a mesh in metres, --depth-scale is 0.001."
 
 
 def read_depth(source: Any, integer_scale: float = 1) -> np.ndarray:

@@ -28,7 +28,8 @@ class Tracker:
 
     confidence: float
     _checked: Keyframe  # the local tracker's, when the network last looked
-    _age: int  # frames since then
+    _recent_inliers: float  # the most since about then
+    _age: int  # frames since the network last looked
     _wait: int  # the age at which it looks again
 
     def __init__(self, target: Target, photograph: Photograph, start: np.ndarray | None, box: Box | None) -> None:
