@@ -10,11 +10,9 @@ from capsie_hub.layers.predictors import Hypernetwork
 from capsie_hub.plugins import Registry
 from capsie_train.methods.base import Method, share_trunk
 from capsie_train.methods.baselines.equicaps import EquiCaps
-from capsie_train.methods.baselines.equimod import EquiMod
-from capsie_train.methods.baselines.sie import SIE, OnlyEquivariance
-from capsie_train.methods.baselines.simclr import AugSelf, SimCLR
+from capsie_train.methods.baselines.sie import SIE, OnlyEquivariance, VICReg
+from capsie_train.methods.baselines.simclr import AugSelf, EquiMod, SimCLR
 from capsie_train.methods.baselines.supervised import SupervisedClass, SupervisedColour, SupervisedRotation
-from capsie_train.methods.baselines.vicreg import VICReg
 from capsie_train.methods.capsie import CapsIEMethod
 from capsie_train.methods.capsie_contrastive import ContrastiveCapsIE
 from capsie_train.methods.distillation import Distillation

@@ -1,11 +1,24 @@
-"""SIE (Garrido, Najman and LeCun, 2023), and its equivariant branch alone."""
+"""SIE (Garrido et al., 2023), its equivariant branch alone, and VICReg (Bardes et al., 2022), which it extends."""
 
 from capsie_hub import CapsIE, Encoding
 from capsie_train.methods import losses
 from capsie_train.methods.base import Terms
 from capsie_train.methods.batches import Batch
 from capsie_train.methods.pairs import PairMethod, prediction_terms, variance_terms
-from capsie_train.objectives import PredictionObjective, SIEObjective
+from capsie_train.objectives import PredictionObjective, SIEObjective, VICRegObjective
+
+
+class VICReg(PairMethod):
+    objective: VICRegObjective
+    loss_settings = VICRegObjective()
+    projectors = ("mlp",)
+    predictors = ("none",)
+
+    def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
+        weights = self.objective
+        _, invariant, _ = outputs
+        error = losses.squared_error(invariant[:, 0], invariant[:, 1])
+        return {"invariance": (weights.invariance, error)} | variance_terms(weights, invariant)
 
 
 class SIE(PairMethod):

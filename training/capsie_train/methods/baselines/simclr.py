@@ -1,4 +1,4 @@
-"""SimCLR (Chen et al., 2020), alone and with AugSelf (Lee et al., 2021)."""
+"""SimCLR (Chen et al., 2020), and with it AugSelf (Lee et al., 2021) and EquiMod (Devillers and Lefort, 2023)."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from capsie_train.methods import losses
 from capsie_train.methods.base import Terms
 from capsie_train.methods.baselines.supervised import rotation_head
 from capsie_train.methods.batches import Batch
-from capsie_train.methods.pairs import PairMethod, rotation_change
+from capsie_train.methods.pairs import PairMethod, predict_second, rotation_change
 from capsie_train.objectives import EquivariantSimCLRObjective, SimCLRObjective
 from capsie_train.recipe import Recipe
 
@@ -39,3 +39,19 @@ class AugSelf(SimCLR):
         predicted = self.readout(outputs.embedding.flatten(1))
         error = losses.squared_error(predicted, rotation_change(batch, model.config.frame))
         return super().terms(model, outputs, batch) | {"equivariance": (self.objective.equivariance, error)}
+
+
+class EquiMod(SimCLR):
+    """Adds a second InfoNCE, between the prediction and its target."""
+
+    objective: EquivariantSimCLRObjective
+    loss_settings = EquivariantSimCLRObjective()
+    projectors = ("dual",)
+    predictors = ("mlp", "hypernetwork")
+    terms_read_embedding = False
+
+    def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
+        weights = self.objective
+        first, second = outputs.poses.unbind(1)
+        contrast = losses.paired_info_nce(predict_second(model, first, batch), second, weights.temperature)
+        return super().terms(model, outputs, batch) | {"equivariance": (weights.equivariance, contrast)}
