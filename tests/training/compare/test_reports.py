@@ -1,6 +1,6 @@
 """Users' text stays text in Markdown reports."""
 
-from capsie_train.compare.command import read_comparison
+from capsie_train.compare.record import read_comparison
 from capsie_train.compare.report import markdown
 from capsie_train.evaluation.report import format_report
 from helpers.paths import FIXTURES

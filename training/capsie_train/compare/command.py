@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,7 +20,7 @@ from capsie_train.compare.plots import CURVES, draw_curves, draw_plot
 from capsie_train.compare.record import Comparison, read_comparison
 from capsie_train.compare.report import markdown, paper_table
 from capsie_train.compare.sizes import model_sizes
-from capsie_train.compare.tables import SIZE, Table, named_table
+from capsie_train.compare.tables import SIZE, TABLES, Table
 from capsie_train.data.sources import open_views
 from capsie_train.data.views.view_set import Up
 from capsie_train.distributed import World, join_world
@@ -30,8 +31,6 @@ from capsie_train.run.folder import RECIPE_NAME
 from capsie_train.run.logs import LOG_NAME, read_records
 from capsie_train.run.options import Flags, RunOptions
 from capsie_train.run.pretrain import pretrain
-
-__all__ = ["compare", "read_comparison"]
 
 IMAGES_PER_STEP = 2048
 FINGERPRINT_SIZE = 64  # a fingerprint includes the image size, which differs between recipes
@@ -104,7 +103,10 @@ def compare(
         raise CapsIEError("--seed and --seeds were both given. Name all the seeds in --seeds.")
     if table is not None and vary:
         raise CapsIEError("A --table has its own rows. Leave out --vary, or name recipes in place of the table.")
-    layout = None if table is None else named_table(table := str(table)).with_rows(recipes)
+    if table is not None and str(table) not in TABLES:
+        raise CapsIEError(f"There is no table of results {table!r}. Choose from: {', '.join(TABLES)}.")
+    layout = None if table is None else TABLES[str(table)].with_rows(recipes)
+    table_file = f"table-{table}.md"
     training = {
         "data": list(data),
         "up": up,
@@ -126,7 +128,7 @@ def compare(
             select_tasks(CapsIE(config), [name for name in names if name != SIZE], ())
 
     evaluation = {"preset": preset or (layout.preset if layout else "quick"), "tasks": None if layout else list(tasks)}
-    files = [record.TABLE_NAME, record.PLOT_NAME, record.CURVES_NAME, *([record.table_name(table)] if table else [])]
+    files = [record.TABLE_NAME, record.PLOT_NAME, record.CURVES_NAME, *([table_file] if layout else [])]
     options = RunOptions(
         data=tuple(data), up=up, device=device, evaluate_every=evaluate_every, evaluate_objects=evaluate_objects
     )
@@ -141,7 +143,7 @@ def compare(
         # Stored images, such as 3DIEBench's, cannot give every row of a table. Its note explains those.
         if layout is not None and not all(map(views.draws_afresh, range(len(views)))):
             plans = {name: plan for name, plan in plans.items() if not plan.recipe.same_rotation}
-        _train_and_score(plans, Bench(comparison, out, options, world, table, layout))
+        _train_and_score(plans, Bench(comparison, out, options, world, layout, table_file))
 
 
 def _first_seed(out: Path, seeds: Sequence[int]) -> int:
@@ -152,19 +154,13 @@ def _first_seed(out: Path, seeds: Sequence[int]) -> int:
 
 
 def _tasks_of_table(table: Table, only: Sequence[str]) -> dict[str, Sequence[str]]:
-    def is_named(task: str, names: Sequence[str]) -> bool:
-        return any(f"{task}/".startswith(f"{name}/") for name in names)
-
     tasks = table.tasks()
     offered = list(dict.fromkeys(task for names in tasks.values() for task in names))
-    if unknown := [name for name in only if not any(is_named(task, [name]) for task in offered)]:
+    named = {name: [task for task in offered if f"{task}/".startswith(f"{name}/")] for name in only}
+    if unknown := [name for name in only if not named[name]]:
         raise CapsIEError(f"The table has no task {unknown[0]!r}. Choose from: {', '.join(offered)}.")
-    kept = {recipe: [task for task in names if is_named(task, only or offered)] for recipe, names in tasks.items()}
-    return {recipe: names for recipe, names in kept.items() if names}
-
-
-def _recipe_of_run(folder: Path) -> dict[str, Any]:
-    return json.loads((folder / RECIPE_NAME).read_bytes())["recipe"]
+    wanted = set(chain(*named.values()) if only else offered)
+    return {recipe: kept for recipe, names in tasks.items() if (kept := [task for task in names if task in wanted])}
 
 
 @dataclass
@@ -175,8 +171,8 @@ class Bench:
     out: Path
     options: RunOptions
     world: World
-    table: str | None
     layout: Table | None
+    table_file: str
 
     def train(self, name: str, plan: Plan) -> None:
         is_finished = self.world.from_first((self.out / name / "model").exists())
@@ -220,7 +216,8 @@ class Bench:
         log = read_records(folder / LOG_NAME)
         points = {curve: {line["step"]: line[curve] for line in log if curve in line} for curve in CURVES}
         curves = {curve: list(found.items()) for curve, found in points.items() if found}
-        run = {"row": plan.row, "recipe": _recipe_of_run(folder), "checksums": checksums, "curves": curves}
+        recipe = json.loads((folder / RECIPE_NAME).read_bytes())["recipe"]
+        run = {"row": plan.row, "recipe": recipe, "checksums": checksums, "curves": curves}
         return run | {"tasks": None, "warnings": []} | {part: {} for part in RESULTS}
 
     def write(self) -> str:
@@ -234,9 +231,9 @@ class Bench:
         write_text(out / record.TABLE_NAME, markdown(comparison))
         draw_plot(comparison, out / record.PLOT_NAME)
         draw_curves(comparison, out / record.CURVES_NAME)
-        if self.table is None or self.layout is None:
+        if self.layout is None:
             return markdown(comparison, whole=False)
-        write_text(out / record.table_name(self.table), text := paper_table(comparison, self.layout))
+        write_text(out / self.table_file, text := paper_table(comparison, self.layout))
         return text
 
 

@@ -1,10 +1,11 @@
 """From the flags of a comparison to its runs."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import redirect_stderr
 from dataclasses import replace
 from io import StringIO
+from itertools import product
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -39,8 +40,8 @@ def plan_runs(
     """The runs by their folders' names, seed after seed. `tasks` holds each recipe's tasks, by its name."""
     if len(vary) == 1:
         raise CapsIEError("--vary takes a setting and then its values, as in --vary model.capsules 8 16.")
-    shared = dict(_split(setting) for setting in training["settings"])
-    variations = [{_setting_name(vary[0]): value} for value in vary[1:]]
+    shared = dict(map(_split, training["settings"]))
+    variations = [dict([_split(f"{vary[0]}={value}")]) for value in vary[1:]]
     plans = {}
     for name in tasks:
         recipe = _at_budget(name, training, keep_start=keep_start)
@@ -51,14 +52,11 @@ def plan_runs(
     unused = [dict(unused_in_model(plan.recipe)) for plan in plans.values()]
     idle = [name for name in SIZES if training[name] is not None and all(f"model.{name}" in one for one in unused)]
     warn_of_unused(dict.fromkeys(idle, "none of these recipes' projectors has such a setting"))
-    return dict(_seeded(plans, seeds, training["seed"]))
-
-
-def _seeded(plans: dict[str, Plan], seeds: Sequence[int], first: int) -> Iterator[tuple[str, Plan]]:
-    for seed in seeds:
-        for row, plan in plans.items():
-            folder = quote(row.replace(" ", ","), safe=",=+") + ("" if seed == first else f",seed={seed}")
-            yield folder, plan._replace(recipe=replace(plan.recipe, seed=seed))
+    runs = {}
+    for seed, (row, plan) in product(seeds, plans.items()):
+        folder = quote(row.replace(" ", ","), safe=",=+") + ("" if seed == training["seed"] else f",seed={seed}")
+        runs[folder] = plan._replace(recipe=replace(plan.recipe, seed=seed))
+    return runs
 
 
 def _at_budget(name: str, training: Mapping[str, Any], *, keep_start: bool) -> Recipe:
@@ -94,14 +92,9 @@ def _split(setting: str) -> tuple[str, str]:
     name, has_value, value = setting.partition("=")
     if not has_value:
         raise CapsIEError(f"--settings has {setting!r}. Give each as NAME=VALUE, such as learning-rate=0.01.")
-    return _setting_name(name), value
-
-
-def _setting_name(typed: str) -> str:
-    name = typed.replace("-", "_")
     if name == "seed":
         raise CapsIEError("Give the seeds in --seeds.")
-    return name
+    return name.replace("-", "_"), value
 
 
 def _with_settings(name: str, recipe: Recipe, settings: Mapping[str, str]) -> Recipe:

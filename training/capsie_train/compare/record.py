@@ -18,10 +18,6 @@ PLOT_NAME = "comparison.png"
 CURVES_NAME = "curves.png"
 
 
-def table_name(table: str) -> str:
-    return f"table-{table}.md"
-
-
 def resume(out: Path, training: dict[str, Any], evaluation: dict[str, Any], files: Iterable[str]) -> Comparison:
     """The comparison that `out` holds, or a new one, which is to write these `files`.
 

@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from capsie_hub import CapsIEError
-
 Score = tuple[str, str]  # task, metric
 
 SIZE = "size"  # takes the place of a task for what is counted on the model
@@ -21,7 +19,7 @@ class Column(NamedTuple):
 class Row(NamedTuple):
     title: str
     recipe: str  # in which each column fills in its {probe}, since a supervised model is trained for one
-    figures: str  # the paper's, as it prints them, one for each column
+    figures: str  # the paper's, as it prints them, one for each of the table's listed columns
     invariant: str = "invariant-half"
     equivariant: str = "equivariant-half"
 
@@ -38,17 +36,19 @@ class Table(NamedTuple):
     sections: dict[str, list[Row]]
     note: str = ""
     preset: str = "paper"
+    listed: tuple[Column, ...] = ()  # what the rows have figures for, where that is more than the columns
 
     def cells(self, row: Row) -> Iterator[Cell | None]:
-        for column, figure in zip(self.columns, row.figures.split(), strict=True):
+        figures = dict(zip(self.listed or self.columns, row.figures.split(), strict=True))
+        for column in self.columns:
             task = column.task.format(invariant=row.invariant, equivariant=row.equivariant)
             probe = next((name for name in ("rotation", "colour") if task.startswith(name)), "class")
-            cell = Cell(row.recipe.replace("{probe}", probe), (task, column.metric), figure)
-            yield None if figure == EMPTY else cell
+            cell = Cell(row.recipe.replace("{probe}", probe), (task, column.metric), figures[column])
+            yield None if cell.paper == EMPTY else cell
 
     def with_rows(self, recipes: Sequence[str]) -> "Table":
         """With a section for recipes that the paper lacks. Their projectors' outputs stand under Inv. and Equi."""
-        rows = [Row(name, name, " ".join(UNPUBLISHED * len(self.columns)), *OUTPUTS) for name in recipes]
+        rows = [Row(name, name, " ".join(UNPUBLISHED * len(self.listed or self.columns)), *OUTPUTS) for name in recipes]
         return self._replace(sections=self.sections | {"Not in the paper": rows}) if rows else self
 
     def tasks(self) -> dict[str, list[str]]:
@@ -71,19 +71,6 @@ def _probe(title: str, task: str, metric: str) -> tuple[Column, ...]:
     return tuple(Column(f"{title}, {part}", f"{task}/{feature}", metric) for part, feature in features.items())
 
 
-def _by_capsules(title: str, recipe: str, figures: tuple[str, str, str], *features: str) -> list[Row]:
-    counts = zip((16, 32, 64), figures, strict=True)
-    return [Row(f"{title} - {count}", recipe.replace("{count}", str(count)), row, *features) for count, row in counts]
-
-
-def _capsie(small: str, middle: str, large: str, features: tuple[str, str] = PRIMARY) -> list[Row]:
-    return _by_capsules("CapsIE", "paper-{count}", (small, middle, large), *features)
-
-
-def _sr_caps(small: str, middle: str, large: str) -> list[Row]:
-    return _by_capsules("SR-Caps", "sr-caps-{count}-{probe}", (small, middle, large), *SUPERVISED_CAPSULES)
-
-
 LOAD = (Column("Parameters", SIZE, "parameters"), Column("FLOPs", SIZE, "multiply_adds"))
 DIMENSIONS = (Column("Dims, Inv.", SIZE, "invariant"), Column("Dims, Equi.", SIZE, "equivariant"))
 CLASSIFICATION = _probe("Top-1 %", "classification", "top1")
@@ -91,52 +78,62 @@ REGRESSION = (*_probe("Rotation R^2", "rotation", "r2_paper"), *_probe("Colour R
 RANKS = {"MRR": "mrr", "H@1": "h@1", "H@5": "h@5"}
 
 SUPERVISED_NOTE = "A supervised model is scored by a new head on its frozen features, and not by the one it trained."
-SAME_ROTATION_NOTE = "The rows with g kept identical need fresh renders, so they stay empty unless the data is meshes."
-SIE_NOTE = "SIE * is the authors' own run of SIE. Both of its rows show the same run here."
+BASELINES_NOTE = (
+    "SIE * is the authors' own run of SIE. Both of its rows show the same run here. "
+    "The rows with g kept identical need fresh renders, so they stay empty unless the data is meshes."
+)
+
+# Tables 1, 2, 9 and 10 show parts of these rows and columns.
+PROBED = (*LOAD, *DIMENSIONS, *CLASSIFICATION, *REGRESSION)
+SUPERVISED = [
+    Row("ResNet-18", "supervised-{probe}", "11.2M 3.09G - - 87.47 - - 0.76 - - 0.99 - -"),
+    Row("SR-Caps - 16", "sr-caps-16-{probe}", "11.0M 3.16G - - - 73.85 - - - 0.83 - - 0.99", *SUPERVISED_CAPSULES),
+    Row("SR-Caps - 32", "sr-caps-32-{probe}", "13.0M 4.27G - - - 59.70 - - - 0.84 - - 0.99", *SUPERVISED_CAPSULES),
+    Row("SR-Caps - 64", "sr-caps-64-{probe}", "18.7M 8.22G - - - 69.45 - - - 0.80 - - 0.99", *SUPERVISED_CAPSULES),
+]
+SIE = Row("SIE", "sie", "20.1M 13.07G 512 512 82.94 82.08 80.32 0.73 0.23 0.73 0.07 0.05 0.02")
+SIE_HIDDEN = Row("SIE", "sie", "20.1M 13.07G 512 512 - 80.53 77.64 - 0.38 0.58 - 0.45 0.09", *HIDDEN)
+CAPSIE = [
+    Row("CapsIE - 16", "paper-16", "12.7M 3.49G 16 256 78.96 - - 0.78 - - 0.97 - -"),
+    Row("CapsIE - 32", "paper-32", "14.7M 4.57G 32 512 80.00 - - 0.75 - - 0.97 - -"),
+    Row("CapsIE - 64", "paper-64", "20.4M 8.69G 64 1024 80.26 - - 0.72 - - 0.97 - -"),
+]
+CAPSIE_PRIMARY = [
+    Row("CapsIE - 16", "paper-16", "12.7M 3.49G 16 256 - 82.96 - - - 0.78 - - 0.97", *PRIMARY),
+    Row("CapsIE - 32", "paper-32", "14.7M 4.57G 32 512 - 83.49 - - - 0.77 - - 0.97", *PRIMARY),
+    Row("CapsIE - 64", "paper-64", "20.4M 8.69G 64 1024 - 83.64 - - - 0.78 - - 0.97", *PRIMARY),
+]
+BASELINES = [
+    Row("VICReg", "vicreg", "- - - - 84.74 - - 0.41 - - 0.06 - -"),
+    Row("VICReg, g kept identical", "vicreg-same-rotation", "- - - - 72.81 - - 0.56 - - 0.25 - -"),
+    Row("SimCLR", "simclr", "- - - - 86.73 - - 0.50 - - 0.30 - -"),
+    Row("SimCLR, g kept identical", "simclr-same-rotation", "- - - - 71.21 - - 0.54 - - 0.83 - -"),
+    Row("SimCLR + AugSelf", "simclr-augself", "- - - - 85.11 - - 0.75 - - 0.12 - -"),
+    Row("EquiMod (Original predictor)", "equimod", "- - - - 87.19 - - 0.47 - - 0.21 - -"),
+    Row("EquiMod (SIE predictor)", "equimod-hypernetwork", "- - - - 87.19 - - 0.60 - - 0.13 - -"),
+    SIE,
+    Row("SIE *", "sie", "- - 512 512 82.54 82.11 80.74 0.72 0.21 0.71 0.06 0.05 0.03"),
+    *CAPSIE,
+]
+ENCODER = "Encoder Representation"
+PROJECTOR = "Projector - 1st Intermediate Embedding"
+MAIN_SECTIONS = {"Supervised": SUPERVISED, ENCODER: [SIE, *CAPSIE], PROJECTOR: [SIE_HIDDEN, *CAPSIE_PRIMARY]}
 
 TABLES = {
     "1": Table(
         "Table 1: invariant properties, by classification",
         (*LOAD, *DIMENSIONS, *CLASSIFICATION),
-        {
-            "Supervised": [
-                Row("ResNet-18", "supervised-{probe}", "11.2M 3.09G - - 87.47 - -"),
-                *_sr_caps("11.0M 3.16G - - - 73.85 -", "13.0M 4.27G - - - 59.70 -", "18.7M 8.22G - - - 69.45 -"),
-            ],
-            "Encoder Representation": [
-                Row("SIE", "sie", "20.1M 13.07G 512 512 82.94 82.08 80.32"),
-                *_capsie(
-                    "12.7M 3.49G 16 256 78.96 - -", "14.7M 4.57G 32 512 80.00 - -", "20.4M 8.69G 64 1024 80.26 - -"
-                ),
-            ],
-            "Projector - 1st Intermediate Embedding": [
-                Row("SIE", "sie", "20.1M 13.07G 512 512 - 80.53 77.64", *HIDDEN),
-                *_capsie(
-                    "12.7M 3.49G 16 256 - 82.96 -", "14.7M 4.57G 32 512 - 83.49 -", "20.4M 8.69G 64 1024 - 83.64 -"
-                ),
-            ],
-        },
+        MAIN_SECTIONS,
         "Our parameters include the routing weights, which the paper leaves out. Our FLOPs are the multiply-adds of "
         f"one image through the encoder and the projector. {SUPERVISED_NOTE}",
+        listed=PROBED,
     ),
     "2": Table(
         "Table 2: equivariant properties, by predicting rotation and colour",
         REGRESSION,
-        {
-            "Supervised": [
-                Row("ResNet-18", "supervised-{probe}", "0.76 - - 0.99 - -"),
-                *_sr_caps("- - 0.83 - - 0.99", "- - 0.84 - - 0.99", "- - 0.80 - - 0.99"),
-            ],
-            "Encoder Representation": [
-                Row("SIE", "sie", "0.73 0.23 0.73 0.07 0.05 0.02"),
-                *_capsie("0.78 - - 0.97 - -", "0.75 - - 0.97 - -", "0.72 - - 0.97 - -"),
-            ],
-            "Projector - 1st Intermediate Embedding": [
-                Row("SIE", "sie", "- 0.38 0.58 - 0.45 0.09", *HIDDEN),
-                *_capsie("- - 0.78 - - 0.97", "- - 0.77 - - 0.97", "- - 0.78 - - 0.97"),
-            ],
-        },
+        MAIN_SECTIONS,
         SUPERVISED_NOTE,
+        listed=PROBED,
     ),
     "3": Table(
         "Table 3: the predictor, by retrieval",
@@ -180,9 +177,11 @@ TABLES = {
         ),
         {
             "": [Row("Supervised", "supervised-{probe}", "- - 87.47 -"), Row("SIE", "sie", "512 512 82.94 -")],
-            "Capsule Projector Naive Evaluation": _capsie(
-                "16 256 78.96 65.83", "32 512 80.00 69.12", "64 1024 80.26 56.64", features=OUTPUTS
-            ),
+            "Capsule Projector Naive Evaluation": [
+                Row("CapsIE - 16", "paper-16", "16 256 78.96 65.83", *OUTPUTS),
+                Row("CapsIE - 32", "paper-32", "32 512 80.00 69.12", *OUTPUTS),
+                Row("CapsIE - 64", "paper-64", "64 1024 80.26 56.64", *OUTPUTS),
+            ],
         },
         "The paper does not say which of the output capsules' values it classifies. Ours are the activations. "
         + SUPERVISED_NOTE,
@@ -190,46 +189,16 @@ TABLES = {
     "9": Table(
         "Table 9: invariant properties of the baselines, by classification",
         (*DIMENSIONS, *CLASSIFICATION),
-        {
-            "Encoder Representation": [
-                Row("VICReg", "vicreg", "- - 84.74 - -"),
-                Row("VICReg, g kept identical", "vicreg-same-rotation", "- - 72.81 - -"),
-                Row("SimCLR", "simclr", "- - 86.73 - -"),
-                Row("SimCLR, g kept identical", "simclr-same-rotation", "- - 71.21 - -"),
-                Row("SimCLR + AugSelf", "simclr-augself", "- - 85.11 - -"),
-                Row("EquiMod (Original predictor)", "equimod", "- - 87.19 - -"),
-                Row("EquiMod (SIE predictor)", "equimod-hypernetwork", "- - 87.19 - -"),
-                Row("SIE", "sie", "512 512 82.94 82.08 80.32"),
-                Row("SIE *", "sie", "512 512 82.54 82.11 80.74"),
-                *_capsie("16 256 78.96 - -", "32 512 80.00 - -", "64 1024 80.26 - -"),
-            ],
-            "Capsule Projector - 1st Intermediate Embedding": _capsie(
-                "16 256 - 82.96 -", "32 512 - 83.49 -", "64 1024 - 83.64 -"
-            ),
-        },
-        f"{SIE_NOTE} {SAME_ROTATION_NOTE}",
+        {ENCODER: BASELINES, f"Capsule {PROJECTOR}": CAPSIE_PRIMARY},
+        BASELINES_NOTE,
+        listed=PROBED,
     ),
     "10": Table(
         "Table 10: equivariant properties of the baselines, by predicting rotation and colour",
         REGRESSION,
-        {
-            "Encoder Representation": [
-                Row("VICReg", "vicreg", "0.41 - - 0.06 - -"),
-                Row("VICReg, g kept identical", "vicreg-same-rotation", "0.56 - - 0.25 - -"),
-                Row("SimCLR", "simclr", "0.50 - - 0.30 - -"),
-                Row("SimCLR, g kept identical", "simclr-same-rotation", "0.54 - - 0.83 - -"),
-                Row("SimCLR + AugSelf", "simclr-augself", "0.75 - - 0.12 - -"),
-                Row("EquiMod (Original predictor)", "equimod", "0.47 - - 0.21 - -"),
-                Row("EquiMod (SIE predictor)", "equimod-hypernetwork", "0.60 - - 0.13 - -"),
-                Row("SIE", "sie", "0.73 0.23 0.73 0.07 0.05 0.02"),
-                Row("SIE *", "sie", "0.72 0.21 0.71 0.06 0.05 0.03"),
-                *_capsie("0.78 - - 0.97 - -", "0.75 - - 0.97 - -", "0.72 - - 0.97 - -"),
-            ],
-            "Projector - 1st Intermediate Embedding": _capsie(
-                "- - 0.78 - - 0.97", "- - 0.77 - - 0.97", "- - 0.78 - - 0.97"
-            ),
-        },
-        f"{SIE_NOTE} {SAME_ROTATION_NOTE}",
+        {ENCODER: BASELINES, PROJECTOR: CAPSIE_PRIMARY},
+        BASELINES_NOTE,
+        listed=PROBED,
     ),
     "frozen": Table(
         "The paper's methods on one set of frozen DINOv2 features",
@@ -257,9 +226,3 @@ TABLES = {
         preset="light",
     ),
 }
-
-
-def named_table(name: str) -> Table:
-    if name not in TABLES:
-        raise CapsIEError(f"There is no table of results {name!r}. Choose from: {', '.join(TABLES)}.")
-    return TABLES[name]
