@@ -15,12 +15,12 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh import limits
 from capsie_hub.store.files import cache_folder
 from capsie_train.render import studio_scene
-from capsie_train.render.live import is_mesh_source, open_meshes
+from capsie_train.render.live import open_meshes
 from capsie_train.render.meshes import mesh_files
 from capsie_train.render.meshes.cache import read_mesh
 from capsie_train.render.meshes.entry import ORIENTATIONS, Credit
 from capsie_train.render.meshes.naming import variant_group
-from capsie_train.render.meshes.sources import collect
+from capsie_train.render.meshes.sources import collect, has_meshes
 from helpers.mesh_samples import dae
 
 RED, GREEN, BLUE, WHITE = (255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 255)
@@ -119,7 +119,7 @@ def test_a_dae_file_stands_as_it_says_and_leaves_its_name_to_an_older_format(tmp
     (tmp_path / "part.dae").write_text(dae())  # a square in the plane z = 0, with Z up
     (tmp_path / "part.obj").write_text(WEDGE)
     entries = collect([tmp_path], image_size=32, up="y").entries
-    assert [(entry.identifier, entry.path.suffix) for entry in entries] == [("part", ".obj"), ("part+2", ".dae")]
+    assert [(entry.identifier, entry.origin[-4:]) for entry in entries] == [("part", ".obj"), ("part+2", ".dae")]
     assert not read_mesh(entries[1], 32).vertices[:, 2].any()
 
 
@@ -285,15 +285,15 @@ def test_classes_and_names_come_from_the_folders(tmp_path):
         *("02691156/9c2e", "03001627/1a6f", "mugs/blue", "mugs/old-tall", "unlabelled/loose", "unlabelled/vase")
     ]
     assert meshes.classes == ["02691156", "03001627", "mugs"] and meshes.labels.tolist() == [0, 1, 2, 2, -1, -1]
-    assert all(np.linalg.det(entry.orientation) == 1 and entry.orientation[2, 1] == 1 for entry in meshes.entries)
+    assert all(np.linalg.det(turn) == 1 and turn[2, 1] == 1 for turn in mesh_files.SHAPENET_ORIENTATIONS.values())
 
 
 def test_what_counts_as_a_mesh_source(tmp_path):
-    assert is_mesh_source("builtin") and not is_mesh_source(tmp_path) and not is_mesh_source(tmp_path / "absent")
+    assert not has_meshes(tmp_path) and not has_meshes(tmp_path / "absent")
     with pytest.raises(CapsIEError, match="holds no meshes"):
         open_meshes(tmp_path, "all", image_size=32)
-    assert is_mesh_source(poster(tmp_path)) and is_mesh_source(tmp_path)
-    assert not is_mesh_source(tmp_path / "poster.mtl")
+    assert has_meshes(poster(tmp_path)) and has_meshes(tmp_path)
+    assert not has_meshes(tmp_path / "poster.mtl")
 
 
 def test_variants_share_a_group_and_serial_numbers_do_not():

@@ -13,7 +13,7 @@ from capsie_hub.images.axes import AXIS_COLOURS, WARNING_COLOUR, draw_axes
 from capsie_hub.rotations import angle_between, relative, to_matrix
 from capsie_hub.samples import load_samples
 from capsie_hub.store.registry import find_model
-from capsie_train.render.builtin.shapes import build_shape
+from capsie_train.render.builtin import build
 from capsie_train.render.turntable import turntable_views
 from helpers.tiny import random_images, skip_offline, tiny_model
 
@@ -47,7 +47,7 @@ def test_unrelated_objects_are_uncertain(model):
 
 def test_a_plain_turned_can_is_uncertain(model):
     turns = np.array([0, 40])
-    cans = [turntable_views(build_shape("can", seed), turns, 112, np.random.default_rng(seed)) for seed in range(4)]
+    cans = [turntable_views(build("can", seed), turns, 112, np.random.default_rng(seed)) for seed in range(4)]
     assert uncertainty(model, *np.stack([views.images for views in cans], axis=1)).min() > 30
 
 

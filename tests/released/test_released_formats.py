@@ -1,7 +1,6 @@
 """A model folder and a run as format version 1 wrote them. These files never change; later releases must open them."""
 
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -70,5 +69,5 @@ def test_a_config_that_predates_a_setting_keeps_the_network_that_it_had():
 
 
 def test_the_fingerprint_of_meshes_is_that_of_stored_runs():
-    views = MeshViews(SimpleNamespace(entries=[], digests=[]), "all", Settings(size=32, scene="mixed", views=2, seed=0))
+    views = MeshViews([], "all", Settings(size=32, scene="mixed", views=2, seed=0))
     assert views.fingerprint == "c42163dedeaed7040d0c77e8741703509af2aab48a25770c81e84b9788eb4edd"

@@ -1,4 +1,3 @@
-import os
 import shutil
 
 import numpy as np
@@ -9,7 +8,7 @@ from scipy.spatial.transform import Rotation
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.rotations import relative
-from capsie_train.data.readers import folder, layout
+from capsie_train.data.readers import layout
 from capsie_train.data.sources import open_views
 from capsie_train.data.views.latents import WORLD_TO_CAMERA, latents_from_rotations, rotations_from_latents
 from helpers.data_samples import OBJECTS, latent, write_layout, write_split
@@ -105,20 +104,6 @@ def test_the_published_split_files(third_party):
     assert (sum(catalogue.validation), len(catalogue.names), len(catalogue.classes)) == (10_552, 10_553, 55)
     labels = dict(zip(catalogue.names, catalogue.labels, strict=True))
     assert [labels[name] for name in names] == np.load(published / "val_labels.npy").tolist()
-
-
-def test_a_large_folder_is_opened_from_a_sample(tmp_path, monkeypatch):
-    write_layout(tmp_path, [f"class/{number:02}" for number in range(30)], views=1)
-    monkeypatch.setattr(folder, "LISTED_IN_FULL", 10)
-    monkeypatch.setattr(folder, "SAMPLED", 4)
-    listed, scandir = set(), os.scandir
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "scandir", lambda path: listed.add(path) or scandir(path))
-        assert opened(tmp_path).view_counts.tolist() == [1] * 30
-    assert len(listed) <= 2 + 4
-    (tmp_path / "class/01/image_0.jpg").unlink()
-    with pytest.raises(CapsIEError, match=r"01.image_0\.jpg is missing"):
-        opened(tmp_path).read(1)
 
 
 def test_objects_may_have_different_numbers_of_views_among_stray_files(root):

@@ -19,6 +19,7 @@ from capsie_hub.errors import CapsIEError
 from capsie_train.cli import main
 from capsie_train.data.pack import archive, encoding
 from capsie_train.data.pack import command as packing
+from capsie_train.data.pack import journal as journaling
 from capsie_train.data.pack.command import pack
 from capsie_train.data.pack.journal import Journal
 from capsie_train.data.sources import open_views
@@ -150,7 +151,7 @@ def test_it_resumes_after_kill_9(root, out, tmp_path, encoded, archived):
                 os.kill(os.getpid(), signal.SIGKILL)
             commit(journal)
 
-        packing.COMMIT_SECONDS, packing.WAITING_FILES, Journal.commit = -1, 0, commit_or_die
+        journaling.COMMIT_SECONDS, packing.WAITING_FILES, Journal.commit = -1, 0, commit_or_die
         pack(source, out=out)
 
     process = multiprocessing.get_context("fork").Process(target=killed_between_writing_an_image_and_committing_it)

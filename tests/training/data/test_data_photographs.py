@@ -12,7 +12,7 @@ from capsie_hub.images import image_batches
 from capsie_hub.store import spreadsheet
 from capsie_train.data.pack.command import pack
 from capsie_train.data.readers.eth80 import read_eth80
-from capsie_train.data.readers.table import parse_table, read_table
+from capsie_train.data.readers.photographs import parse_table, read_table
 from capsie_train.data.sources import open_views
 from capsie_train.data.views.latents import WORLD_TO_CAMERA, rotations_from_viewpoints
 from capsie_train.evaluation.protocol import evaluate_model

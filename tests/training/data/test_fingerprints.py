@@ -9,7 +9,7 @@ from PIL import Image
 
 from capsie_train.data.readers import folder
 from capsie_train.data.sources import open_views
-from capsie_train.data.views import file_digests
+from capsie_train.data.views import fingerprints
 from capsie_train.render.meshes import cache
 from helpers.data_samples import write_layout
 
@@ -38,7 +38,6 @@ def assert_noticed(changed, *sources, **settings):
 @pytest.mark.parametrize("file", ["image_1.jpg", "latent_0.npy"])
 def test_a_change_outside_a_large_folders_sample_is_noticed(file, tmp_path, monkeypatch):
     write_layout(tmp_path, [f"class/{number}" for number in range(6)], views=2)
-    monkeypatch.setattr(folder, "LISTED_IN_FULL", 3)
     monkeypatch.setattr(folder, "SAMPLED", 2)
     assert_noticed(tmp_path / "class/3" / file, tmp_path, tmp_path)
 
@@ -56,26 +55,26 @@ def test_a_change_in_the_middle_of_a_background_is_noticed(tmp_path):
 
 def test_files_are_read_again_only_after_a_change(tmp_path, monkeypatch):
     files = [noise(tmp_path / f"{number}.bmp") for number in range(3)]
-    read, sha256 = [], file_digests.sha256
-    monkeypatch.setattr(file_digests, "sha256", lambda path: read.append(path) or sha256(path))
-    monkeypatch.setattr(file_digests, "FILES_IN_A_GROUP", 2)
-    monkeypatch.setattr(file_digests, "SETTLED_SECONDS", 1000)
-    before = file_digests.digest_of_files(files)
-    monkeypatch.setattr(file_digests, "SETTLED_SECONDS", -1000)
-    assert file_digests.digest_of_files(files) == file_digests.digest_of_files(files) == before
+    read, sha256 = [], fingerprints.sha256
+    monkeypatch.setattr(fingerprints, "sha256", lambda path: read.append(path) or sha256(path))
+    monkeypatch.setattr(fingerprints, "FILES_IN_A_GROUP", 2)
+    monkeypatch.setattr(fingerprints, "SETTLED_SECONDS", 1000)
+    before = fingerprints.digest_of_files(files)
+    monkeypatch.setattr(fingerprints, "SETTLED_SECONDS", -1000)
+    assert fingerprints.digest_of_files(files) == fingerprints.digest_of_files(files) == before
     assert len(read) == 6
-    assert file_digests.digest_of_files([*files[:2], shutil.copy(files[2], tmp_path / "copy.bmp")]) == before
+    assert fingerprints.digest_of_files([*files[:2], shutil.copy(files[2], tmp_path / "copy.bmp")]) == before
     files[2].write_bytes(b"other")
-    assert file_digests.digest_of_files(files) != before
+    assert fingerprints.digest_of_files(files) != before
     assert len(read) == 8
 
 
 def test_a_cache_that_cannot_be_written_changes_no_digest(tmp_path, monkeypatch):
     files = [noise(tmp_path / "a.bmp")]
-    expected = file_digests.digest_of_files(files)
-    monkeypatch.setattr(file_digests, "SETTLED_SECONDS", -1000)
+    expected = fingerprints.digest_of_files(files)
+    monkeypatch.setattr(fingerprints, "SETTLED_SECONDS", -1000)
     monkeypatch.setenv("CAPSIE_CACHE", str(files[0]))
-    assert file_digests.digest_of_files(files) == expected
+    assert fingerprints.digest_of_files(files) == expected
 
 
 @pytest.mark.parametrize("damage", [lambda whole: whole[:-40] + bytes(40), lambda whole: whole[:-40]])

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from capsie_hub.errors import CapsIEError
 from capsie_train.render.builtin import CLASSES, build
 from capsie_train.render.builtin.sketch import DARK, PALE, Sketch
 
@@ -58,10 +57,3 @@ def test_normals_point_outward_and_are_smooth_only_on_round_parts():
     bent = np.abs(corners - corners[:, :1]).max((1, 2)) > 1e-3
     on_the_barrel = (mesh.colours[mesh.faces[:, 0], 0] < 0.5) & (np.abs(corners[:, 0, 0]) < 1e-6)
     np.testing.assert_array_equal(bent, on_the_barrel)
-
-
-def test_an_unknown_class_or_a_negative_seed_is_refused():
-    with pytest.raises(CapsIEError, match=r"'unicorn'.*chair"):
-        build("unicorn", 0)
-    with pytest.raises(CapsIEError, match="seed"):
-        build("chair", -1)

@@ -9,7 +9,7 @@ from capsie_hub import CapsIEError
 from capsie_train.data.sources import open_views
 from capsie_train.data.views.view_set import MASK, NORMAL, POINT, POSITION
 from capsie_train.methods.batches import mirrored
-from capsie_train.render.builtin.shapes import SHAPES, build_shape
+from capsie_train.render.builtin import SHAPES, build
 from capsie_train.render.cluttered import scene
 from capsie_train.render.cluttered.photographs import PhotographPool
 from capsie_train.render.cluttered.printing import printed
@@ -36,7 +36,7 @@ def drawn(mesh, seed, count=12, neighbours=(), style="cluttered"):
 
 @pytest.mark.parametrize(("seed", "style"), [(0, "cluttered"), (1, "cluttered"), (2, "cluttered"), (1, "handheld")])
 def test_positions_are_the_objects_points_under_the_views_rotation(seed, style):
-    views = drawn(build_shape("box", seed), seed, neighbours=[build_shape("can", 0)], style=style)
+    views = drawn(build("box", seed), seed, neighbours=[build("can", 0)], style=style)
     for geometry, rotation in zip(views.geometry, Rotation.from_quat(views.rotations), strict=True):
         rows, columns = np.nonzero(geometry[..., MASK])
         seen = geometry[rows, columns]
@@ -53,13 +53,13 @@ def test_positions_are_the_objects_points_under_the_views_rotation(seed, style):
 def test_the_mask_is_where_the_object_shows(monkeypatch):
     monkeypatch.setattr(scene, "_background", lambda photographs, size, rng: np.zeros((size, size, 3)))
     monkeypatch.setattr(scene, "photographed", lambda image, mask, rng: image)
-    views = drawn(build_shape("lump", 0), 0)
+    views = drawn(build("lump", 0), 0)
     assert ((views.images.max(3) > 0) == views.geometry[..., MASK]).mean() > 0.96
     assert (views.images.max(3) > 0)[views.geometry[..., MASK] > 0].all()
 
 
 def test_views_have_every_roll_and_framing():
-    views = [drawn(build_shape("lump", 0), seed, 4) for seed in range(25)]
+    views = [drawn(build("lump", 0), seed, 4) for seed in range(25)]
     ups = np.concatenate([Rotation.from_quat(one.rotations).apply([0, 0, 1]) for one in views])
     masks = np.concatenate([one.geometry[..., MASK] for one in views])
     assert 0.1 < (ups[:, 1] > 0).mean() < 0.45  # upside down
@@ -67,7 +67,7 @@ def test_views_have_every_roll_and_framing():
 
 
 def test_a_mirror_keeps_the_geometry_true():
-    views = mirrored(drawn(build_shape("box", 0), 0, 1))
+    views = mirrored(drawn(build("box", 0), 0, 1))
     seen = views.geometry[views.geometry[..., MASK] > 0]
     turned = Rotation.from_quat(views.rotations[0]).apply(seen[:, POINT] * [-1, 1, 1])
     assert (turned * seen[:, POSITION]).sum() > 0.999 * np.linalg.norm(turned) * np.linalg.norm(seen[:, POSITION])
@@ -75,7 +75,7 @@ def test_a_mirror_keeps_the_geometry_true():
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_print_changes_the_colours_and_not_the_shape(name, photographs):
-    mesh = build_shape(name, 1)
+    mesh = build(name, 1)
     after = printed(mesh, PhotographPool(photographs, "all"), np.random.default_rng(4))
     np.testing.assert_array_equal(after.vertices[after.faces], mesh.vertices[mesh.faces])
     assert (after.face_textures == 0).any() and np.ptp(after.uv) > 0.2

@@ -164,7 +164,7 @@ def test_edges_are_anti_aliased_and_glass_is_see_through(box):
 
 
 def test_fixed_views_depend_on_the_seed_alone(box):
-    path, everything = box.entries[0].path, box.read(0)
+    path, everything = box.entries[0].origin, box.read(0)
     assert everything.images.shape == (6, 32, 32, 3) and everything.images.dtype == np.uint8
     for scene in ("3diebench", "random"):
         meshes = pickle.loads(pickle.dumps(open_meshes(path, "all", image_size=32, scene=scene, views=6)))
@@ -211,4 +211,4 @@ def test_built_in_objects_are_split_by_seed(monkeypatch):
 )
 def test_bad_options_are_named(box, option):
     with pytest.raises(CapsIEError, match=str(*option.values())):
-        open_meshes(box.entries[0].path, "all", **{"image_size": 32} | option)
+        open_meshes(box.entries[0].origin, "all", **{"image_size": 32} | option)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from capsie_train.render.live import Settings, fixed_views
+from capsie_train.render.live import MeshViews, Settings
 from capsie_train.render.meshes.entry import MeshEntry
 from capsie_train.render.meshes.sources import collect
 from capsie_train.render.output import write_object
@@ -37,7 +37,7 @@ def benchmark_render(*, meshes: str = "builtin", size: int = 64, views: int = 16
 
 
 def _draw(entry: MeshEntry, *, settings: Settings) -> None:
-    fixed_views(entry, settings, range(settings.views))
+    MeshViews([entry], "all", settings).read(0)
 
 
 def _seconds(mapper: Mapper, job: Callable[[MeshEntry], None], entries: list[MeshEntry]) -> float:

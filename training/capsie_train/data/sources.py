@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import get_args
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +11,9 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.images import Resize
 from capsie_hub.viewpoints.table import TABLE_NAME
 from capsie_train.data.pack.archive import is_archive
-from capsie_train.data.readers import READERS, find_reader
-from capsie_train.data.views.combine import Joined, subset
-from capsie_train.data.views.view_set import CLUTTERED_SCENES, PROCEDURAL, Scene, Split, Up, ViewSet
+from capsie_train.data.readers import find_reader
+from capsie_train.data.views.combine import joined, subset
+from capsie_train.data.views.view_set import CLUTTERED_SCENES, PROCEDURAL, Scene, Split, Up, ViewSet, check_choices
 
 __all__ = ["EmptySplit", "open_views", "subset"]
 
@@ -42,20 +42,31 @@ def open_views(
     sources = [sources] if isinstance(sources, str | os.PathLike) else sources
     if not sources:
         raise CapsIEError("No data was given. Name a folder, or 'builtin'.")
-    choices = (("split", split, Split), ("resize", resize, Resize), ("scene", scene, Scene), ("up", up, Up))
-    for name, value, kind in choices:
-        if value not in get_args(kind):
-            raise CapsIEError(f"{name} is {value!r}. Choose from: {', '.join(get_args(kind))}.")
+    check_choices(split=split, resize=resize, scene=scene, up=up)
     if image_size < 1:
         raise CapsIEError(f"image_size is {image_size}. Give 1 or more.")
     if backgrounds is not None and scene not in CLUTTERED_SCENES:
         raise CapsIEError("Only the cluttered scene uses --backgrounds. Pass --scene cluttered, or leave it out.")
-    parts = [_open(source, split, image_size, resize, scene, rotation_range, backgrounds, up) for source in sources]
+    parts = []
+    for source in sources:
+        path = str(source) if str(source) in PROCEDURAL else Path(source).expanduser()
+        part = _open_stored(path, split, image_size, resize) if isinstance(path, Path) else None
+        if part is None:
+            from capsie_train.render.live import open_meshes  # numba is slow to import
+
+            drawing: dict[str, Any] = {"scene": scene, "rotation_range": rotation_range, "backgrounds": backgrounds}
+            part = open_meshes(path, split, image_size=image_size, up=up, **drawing)
+        elif rotation_range != 90:
+            raise CapsIEError(
+                f"rotation_range is {rotation_range}, but {source} holds stored images, whose rotations are fixed. "
+                "Use meshes or 'builtin', or set the range to 90."
+            )
+        parts.append(part)
     if up != "y" and split != "val":  # a run opens both splits, and is told once
         from capsie_train.render.meshes.sources import warn_if_up_is_unused
 
         warn_if_up_is_unused(sources, up)
-    views = parts[0] if len(parts) == 1 else Joined(parts)
+    views = parts[0] if len(parts) == 1 else joined(parts)
     if unknown := [name for name in classes if name not in views.classes]:
         raise CapsIEError(f"The data has no class {unknown[0]!r}. Its classes: {', '.join(views.classes) or 'none'}.")
     if classes:
@@ -69,47 +80,23 @@ def open_views(
     return views
 
 
-def _open(
-    source: str | Path,
-    split: Split,
-    image_size: int,
-    resize: Resize,
-    scene: Scene,
-    rotation_range: float,
-    backgrounds: Path | None,
-    up: Up,
-) -> ViewSet:
-    path = Path(source).expanduser()
-    is_builtin = str(source) in PROCEDURAL
-    if not is_builtin:
-        if not path.exists():
-            raise FileNotFoundError(f"There is no data at {source}. Check the path, or use 'builtin'.")
-        if is_archive(path):
-            raise CapsIEError(f"{path} is an archive. Unpack it, or run: capsie-train pack {path} --out FOLDER")
-        if found := find_reader(path):
-            reader, path = found
-            stored = reader.open(path, image_size, resize)
-            if rotation_range != 90:
-                raise CapsIEError(
-                    f"rotation_range is {rotation_range}, but {source} holds stored images, whose rotations are fixed. "
-                    "Use meshes or 'builtin', or set the range to 90."
-                )
-            return stored if split == "all" else subset(stored, np.flatnonzero(stored.validation == (split == "val")))
+def _open_stored(path: Path, split: Split, image_size: int, resize: Resize) -> ViewSet | None:
+    """None where the path holds meshes."""
+    if not path.exists():
+        raise FileNotFoundError(f"There is no data at {path}. Check the path, or use 'builtin'.")
+    if is_archive(path):
+        raise CapsIEError(f"{path} is an archive. Unpack it, or run: capsie-train pack {path} --out FOLDER")
+    if reader := find_reader(path):
+        stored = reader(image_size, resize)
+        return stored if split == "all" else subset(stored, np.flatnonzero(stored.validation == (split == "val")))
 
-    from capsie_train.render.live import is_mesh_source, open_meshes  # numba is slow to import
+    from capsie_train.render.meshes.sources import has_meshes
 
-    if is_builtin or is_mesh_source(path):
-        meshes = str(source) if is_builtin else path
-        return open_meshes(
-            meshes,
-            split,
-            image_size=image_size,
-            scene=scene,
-            rotation_range=rotation_range,
-            backgrounds=backgrounds,
-            up=up,
-        )
+    if has_meshes(path):
+        return None
     inside = [child for child in sorted(path.glob("*/"))[:20] if child.is_dir() and find_reader(child)]
     hint = f"Did you mean {inside[0]}?" if inside else f"For photographs, add a {TABLE_NAME}."
-    signs = ", ".join(f"no {reader.sign}" for reader in READERS.values())
-    raise CapsIEError(f"{source} holds no data: {signs} and no meshes. {hint}")
+    raise CapsIEError(
+        f"{path} holds no data: no pack.json, no {TABLE_NAME}, no CLASS/OBJECT/image_0.jpg as in 3DIEBench, no "
+        f"car1/car1-000-000.png as in ETH-80, no SPLIT/SCENE/scene_gt.json as in BOP and no meshes. {hint}"
+    )

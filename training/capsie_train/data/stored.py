@@ -1,15 +1,12 @@
 """What every source of stored images shares: a list of its objects, and one way to decode."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
-from capsie_hub.errors import CapsIEError
 from capsie_hub.images import Resize, fit_image, read_image
+from capsie_hub.images.fit import DETAIL
 from capsie_train.data.views.view_set import ViewSet
-
-DRAFT_MARGIN = 4  # as in inference: a JPEG decoded at this multiple of the final size resizes like the full picture
 
 
 @dataclass(frozen=True)
@@ -38,15 +35,4 @@ def decode(content: bytes, name: str, size: int, resize: Resize) -> np.ndarray:
 
 
 def draft_size(size: int, resize: Resize) -> int | None:
-    return DRAFT_MARGIN * size if resize == "pad" else None
-
-
-def read_file(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except FileNotFoundError:
-        raise missing(str(path)) from None
-
-
-def missing(name: str) -> CapsIEError:
-    return CapsIEError(f"{name} is missing. Restore it, or leave its view out with `capsie-train pack --skip-broken`.")
+    return DETAIL * size if resize == "pad" else None

@@ -55,27 +55,26 @@ def render(
     """
     if not meshes:
         raise CapsIEError("No meshes were given. Put a file, a folder or the word builtin after --meshes.")
-    out = Path(out)
     settings = Settings(size=size, scene=scene, views=views, seed=seed, translation=translation)
     output.check_folder(out, settings, up, overwrite=overwrite)  # before the meshes are read, which can take long
     with parallel_map(workers) as mapper:
-        sources = [meshes] if isinstance(meshes, str | Path) else meshes
-        collection = collect(sources, image_size=size, up=up, mapper=mapper)
-        warn_if_up_is_unused(sources, up)
-        for problem in collection.problems:
+        entries, unreadable, problems, other_formats = collect(meshes, image_size=size, up=up, mapper=mapper)
+        if up != "y":
+            warn_if_up_is_unused(meshes, up)
+        for problem in problems:
             logger.warning("%s", problem)
         with output.claim(out):
-            objects = output.begin(out, collection, settings, up, overwrite=overwrite)
-            pending = [entry for entry in collection.entries if not output.is_complete(out / entry.name, views)]
-            total, done = len(collection.entries), len(collection.entries) - len(pending)
+            objects = output.begin(out, entries, settings, up, overwrite=overwrite)
+            pending = [entry for entry in entries if not output.is_complete(out / entry.name, views)]
+            total, done = len(entries), len(entries) - len(pending)
             written = mapper(partial(output.write_object, out=out, settings=settings), pending)
             for _ in tqdm(written, "Rendering", total, initial=done, unit="object", mininterval=1):
                 pass
             sizes = output.write_splits(out, objects)
-            _write_sheet(out, [entry.name for entry in collection.entries], views)
-    skipped = f"skipped {len(collection.skipped)} unreadable"
-    if collection.other_formats:
-        skipped += f" and {len(collection.other_formats)} of other formats"
+            _write_sheet(out, [entry.name for entry in entries], views)
+    skipped = f"skipped {len(unreadable)} unreadable"
+    if other_formats:
+        skipped += f" and {len(other_formats)} of other formats"
     print(f"Rendered {len(pending)} objects, {done} were already there, {skipped}.")
     print(f"{out} has {sizes['train']} train and {sizes['val']} val objects of {views} views. Look at {out / SHEET}")
 

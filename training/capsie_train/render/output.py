@@ -18,9 +18,8 @@ from capsie_hub.store.files import atomic_path, locked, write_text
 from capsie_train.data.views.latents import latents_from_rotations
 from capsie_train.data.views.splits import RENDER_RECORD, SPLIT_FILES
 from capsie_train.data.views.view_set import Up
-from capsie_train.render.live import LOOK_VERSION, Settings, fixed_views
+from capsie_train.render.live import LOOK_VERSION, MeshViews, Settings
 from capsie_train.render.meshes.entry import MeshEntry
-from capsie_train.render.meshes.sources import Collection
 
 FORMAT_VERSION = 1
 PARTIAL = ".partial-"
@@ -73,16 +72,16 @@ def claim(out: Path) -> Iterator[None]:
         yield
 
 
-def begin(out: Path, collection: Collection, settings: Settings, up: Up, *, overwrite: bool) -> Objects:
+def begin(out: Path, entries: list[MeshEntry], settings: Settings, up: Up, *, overwrite: bool) -> Objects:
     """Record the run. Objects of earlier runs stay, unless `overwrite` lets other settings or meshes replace them."""
     earlier, same_settings = check_folder(out, settings, up, overwrite=overwrite)
     objects: Objects = {
         entry.name: {
-            "digest": digest,
+            "digest": entry.digest,
             "split": "val" if entry.is_val else "train",
             "credit": asdict(entry.credit) if entry.credit else None,
         }
-        for entry, digest in zip(collection.entries, collection.digests, strict=True)
+        for entry in entries
     }
     earlier = {name: details for name, details in earlier.items() if (out / name).exists()}
     stale = {
@@ -122,7 +121,7 @@ def write_object(entry: MeshEntry, *, out: Path, settings: Settings) -> None:
     try:
         for start in range(0, settings.views, VIEWS_AT_ONCE):
             numbers = range(start, min(start + VIEWS_AT_ONCE, settings.views))
-            views = fixed_views(entry, settings, numbers)
+            views = MeshViews([entry], "all", settings).read(0, numbers)
             latents = views.latents
             if latents is None:  # the random scene has no floor hue and no one light
                 latents = np.pad(latents_from_rotations(views.rotations), ((0, 0), (0, 4)), constant_values=np.nan)

@@ -7,15 +7,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from capsie_train.data.views.latents import WORLD_TO_CAMERA, rotations_from_latents
-from capsie_train.data.views.view_set import (
-    EULER_ANGLES,
-    FLOOR_HUE,
-    LIGHT_HUE,
-    LIGHT_PHI,
-    LIGHT_THETA,
-    TRANSLATION,
-    Views,
-)
+from capsie_train.data.views.view_set import EULER_ANGLES, FLOOR_HUE, LIGHT_HUE, TRANSLATION, Views
 from capsie_train.render.drawing.draw import Shot, direction, draw, to_bytes
 from capsie_train.render.drawing.shading import Floor, Lights, vector
 from capsie_train.render.geometry import surface_geometry
@@ -39,11 +31,11 @@ _SUN = vector(0.6)
 _TOWARDS_SUN = vector(_TO_CAMERA @ direction(math.pi / 6, math.pi / 3))
 
 
-def random_latent(rng: np.random.Generator, *, translation: bool = False, rotation_range: float = 90) -> np.ndarray:
-    """Each Euler angle lies within `rotation_range` degrees of zero."""
-    latent = rng.uniform(LOWEST, HIGHEST)[: 10 if translation else 7]
-    latent[EULER_ANGLES] *= rotation_range / 90
-    return latent.astype(np.float32)
+def random_latents(rngs: list[np.random.Generator], rotation_range: float, *, translation: bool = False) -> np.ndarray:
+    """One from each generator. Each Euler angle lies within `rotation_range` degrees of zero."""
+    latents = np.stack([rng.uniform(LOWEST, HIGHEST)[: 10 if translation else 7] for rng in rngs])
+    latents[:, EULER_ANGLES] *= rotation_range / 90
+    return latents.astype(np.float32)
 
 
 def views(mesh: Mesh, latents: np.ndarray, size: int, *, geometry: bool = False) -> Views:
@@ -61,20 +53,21 @@ def views(mesh: Mesh, latents: np.ndarray, size: int, *, geometry: bool = False)
 
 
 def _shot(latent: np.ndarray, rotation: np.ndarray, size: int) -> Shot:
-    towards_spot = _TO_CAMERA @ direction(latent[LIGHT_THETA], latent[LIGHT_PHI])
+    floor_hue, light_theta, light_phi, light_hue = latent[FLOOR_HUE : LIGHT_HUE + 1].tolist()
+    towards_spot = _TO_CAMERA @ direction(light_theta, light_phi)
     moves = len(latent) > 7
     return Shot(
         rotation=rotation,
         scale=np.full(3, MOVING_RADIUS if moves else RADIUS),
         position=_ORIGIN + rotation @ latent[TRANSLATION] if moves else _ORIGIN,
         focal=FOCAL,
-        background=np.broadcast_to(colorsys.hsv_to_rgb(float(latent[FLOOR_HUE]), 0.6, 0.6), (size, size, 3)),
+        background=np.broadcast_to(colorsys.hsv_to_rgb(floor_hue, 0.6, 0.6), (size, size, 3)),
         floor=_FLOOR,
         lights=Lights(
             ambient=_AMBIENT,
             sun=_SUN,
             towards_sun=_TOWARDS_SUN,
-            spot=vector(np.array(colorsys.hsv_to_rgb(float(latent[LIGHT_HUE]), 1.0, 0.8))),
+            spot=vector(np.array(colorsys.hsv_to_rgb(light_hue, 1.0, 0.8))),
             spot_position=vector(_ORIGIN + SPOT_DISTANCE * towards_spot),
             spot_axis=vector(-towards_spot),
             cone=(math.cos(SPOT_CONE), math.cos(0.7 * SPOT_CONE)),

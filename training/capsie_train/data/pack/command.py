@@ -5,13 +5,13 @@ import os
 import posixpath
 import shutil
 import sqlite3
-import time
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -26,16 +26,17 @@ from capsie_train.data.pack.archive import archive_files, is_archive
 from capsie_train.data.pack.encoding import encode
 from capsie_train.data.pack.journal import Journal, Prepared
 from capsie_train.data.pack.pack_index import plan_files, plan_table, write_index
-from capsie_train.data.pack.packed import FORMAT_VERSION, IMAGES, INDEX, MANIFEST, UNFINISHED
-from capsie_train.data.readers import READERS, find_reader, layout
-from capsie_train.data.readers.folder import object_folders
-from capsie_train.data.readers.table import Table, table_folder
+from capsie_train.data.pack.packed import FORMAT_VERSION, IMAGES, INDEX, MANIFEST, UNFINISHED, find_pack
+from capsie_train.data.readers import layout, listed_photographs
+from capsie_train.data.readers.folder import has_layout, object_folders
+from capsie_train.data.readers.photographs import Table
 from capsie_train.data.views.splits import SPLIT_FILES
 
 MAX_SIZE = 4096
 WAITING_FILES = 256
 WAITING_BYTES = 64 << 20
-COMMIT_SECONDS = 2.0
+
+Waiting = tuple["SourceFile", Future[Prepared]]
 
 logger = logging.getLogger(__name__)
 
@@ -67,8 +68,6 @@ def pack(
         skip_broken: Leave out views whose image or latent is missing or broken.
         overwrite: Replace a pack that is already in the folder.
     """
-    source = Path(source)
-    out = Path(out)
     if size is not None and not 1 <= size <= MAX_SIZE:
         raise CapsIEError(f"--size is {size}. Give 1 to {MAX_SIZE} pixels, or leave it out.")
     if size is None and resize != "pad":
@@ -79,7 +78,10 @@ def pack(
         work = _work_folder(out, overwrite)
         try:
             with closing(Journal(work, settings, restart=overwrite)) as journal:
-                _store(files, journal, partial(_prepare, root=root, size=size, resize=resize))
+                new = (file for file in files if not journal.keep(file.name, file.stamp))
+                for file, prepared in _ahead(partial(_prepare, root=root, size=size, resize=resize), new):
+                    journal.add(file.name, file.stamp, prepared.result())
+                journal.commit()
                 plan = plan_table(table) if table else plan_files(journal, source)
                 objects, views = write_index(
                     journal, plan, root, work, size=size, resize=resize, skip_broken=skip_broken
@@ -100,15 +102,13 @@ def _open_source(source: Path) -> tuple[Path, Table | None, Iterator[SourceFile]
         raise FileNotFoundError(f"There is nothing at {source}. Check the path.")
     if is_archive(source):
         return source, None, _archived(source)
-    reader, path = find_reader(source) or (None, source)
-    if reader is READERS["pack"]:
+    if find_pack(source):
         raise CapsIEError(f"{source} is a pack already. To change its size, pack its source again.")
-    if reader is READERS["3diebench"]:
-        layout.refuse_unfinished_render(path)
-        return path, None, _in_layout(path)
-    if reader and reader.table:
-        table = reader.table(path)
-        return table_folder(path), table, _photographs(table_folder(path), table)
+    if table := listed_photographs(source):
+        names = tqdm([file for files in table.files for file in files], desc="Packing", unit=" images")
+        return table.folder, table, _on_disk(table.folder, names)
+    if has_layout(source):
+        return source, None, _on_disk(source, chain(layout.split_files_in(source), _view_files(source)))
     raise CapsIEError(
         f"{source} is not a folder of CLASS/OBJECT/image_0.jpg, a {TABLE_NAME} or its folder, or a tar archive. "
         "Unpack a zip first; turn meshes into images with `capsie-train render`."
@@ -123,24 +123,17 @@ def _archived(source: Path) -> Iterator[SourceFile]:
         yield SourceFile(name, len(content), f"{len(content)} {zlib.crc32(content)}", partial(bytes, content))
 
 
-def _in_layout(root: Path) -> Iterator[SourceFile]:
-    for name in SPLIT_FILES:
-        yield from _if_present(name, root / name)
+def _view_files(root: Path) -> Iterator[str]:
     for folder in tqdm(object_folders(root), desc="Packing", unit=" objects"):
-        for path in sorted((root / folder).iterdir()):
-            if layout.view_number(path.name) is not None:
-                yield from _if_present(f"{folder}/{path.name}", path)
+        names = sorted(path.name for path in (root / folder).iterdir())
+        yield from (f"{folder}/{name}" for name in names if layout.view_number(name) is not None)
 
 
-def _photographs(folder: Path, table: Table) -> Iterator[SourceFile]:
-    for file in tqdm([file for files in table.files for file in files], desc="Packing", unit=" images"):
-        yield from _if_present(file, locate(folder, file))
-
-
-def _if_present(name: str, path: Path) -> Iterator[SourceFile]:
-    if path.is_file():
-        status = path.stat()
-        yield SourceFile(name, status.st_size, f"{status.st_size} {status.st_mtime_ns}", path.read_bytes)
+def _on_disk(root: Path, names: Iterable[str]) -> Iterator[SourceFile]:
+    for name in names:
+        if (path := locate(root, name)).is_file():
+            status = path.stat()
+            yield SourceFile(name, status.st_size, f"{status.st_size} {status.st_mtime_ns}", path.read_bytes)
 
 
 def _is_description(name: str) -> bool:
@@ -161,36 +154,18 @@ def _prepare(file: SourceFile, *, root: Path, size: int | None, resize: Literal[
         return CapsIEError(f"{shown} cannot be read: {error.strerror}.")
 
 
-def _store(files: Iterator[SourceFile], journal: Journal, prepare: Callable[[SourceFile], Prepared]) -> None:
-    """Threads read and decode a bounded number of files ahead. The results are written in the source's order."""
-    waiting: deque[tuple[SourceFile, Future[Prepared]]] = deque()
+def _ahead(prepare: Callable[[SourceFile], Prepared], files: Iterable[SourceFile]) -> Iterator[Waiting]:
+    """Threads read and decode a bounded number of files ahead. They come out in the source's order."""
+    waiting: deque[Waiting] = deque()
     waiting_bytes = 0
-    committed = time.monotonic()
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
-        try:
-            for file in files:
-                if not journal.keep(file.name, file.stamp):
-                    waiting.append((file, threads.submit(prepare, file)))
-                    waiting_bytes += file.size
-                while waiting and (
-                    waiting[0][1].done() or len(waiting) > WAITING_FILES or waiting_bytes > WAITING_BYTES
-                ):
-                    oldest, prepared = waiting.popleft()
-                    journal.add(oldest.name, oldest.stamp, prepared.result())
-                    waiting_bytes -= oldest.size
-                if time.monotonic() - committed > COMMIT_SECONDS:
-                    journal.commit()
-                    committed = time.monotonic()
-        except CapsIEError:  # the source broke off, and what came before is sound
-            _drain(waiting, journal)
-            raise
-        _drain(waiting, journal)
-
-
-def _drain(waiting: deque[tuple[SourceFile, Future[Prepared]]], journal: Journal) -> None:
-    for file, prepared in waiting:
-        journal.add(file.name, file.stamp, prepared.result())
-    journal.commit()
+        for file in files:
+            waiting.append((file, threads.submit(prepare, file)))
+            waiting_bytes += file.size
+            while len(waiting) > WAITING_FILES or waiting_bytes > WAITING_BYTES:
+                waiting_bytes -= waiting[0][0].size
+                yield waiting.popleft()
+        yield from waiting
 
 
 def _work_folder(out: Path, overwrite: bool) -> Path:

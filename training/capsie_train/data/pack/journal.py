@@ -3,6 +3,7 @@
 import json
 import os
 import sqlite3
+import time
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ from capsie_hub.errors import CapsIEError
 from capsie_train.data.pack.encoding import Encoded
 from capsie_train.data.pack.packed import IMAGES
 
+COMMIT_SECONDS = 2.0
 SCHEMA = """
 PRAGMA locking_mode = EXCLUSIVE;
 BEGIN EXCLUSIVE;
@@ -28,14 +30,14 @@ Prepared = Encoded | bytes | CapsIEError  # an image, another file, or why the f
 
 
 class FileRecord(NamedTuple):
-    problem: bytes | None  # why the file is of no use
-    content: bytes  # of a file that is no image; the other fields are an image's
-    start: int
-    length: int
-    side: int
-    encoding: int
-    reshaped: bool
-    checksum: int
+    problem: bytes | None = None  # why the file is of no use
+    content: bytes = b""  # of a file that is no image; the other fields are an image's
+    start: int = 0
+    length: int = 0
+    side: int = 0
+    encoding: int = 0
+    reshaped: bool = False
+    checksum: int = 0
 
 
 class Journal:
@@ -49,6 +51,7 @@ class Journal:
             raise
         self._images = (folder / IMAGES).open("ab")
         self._images.truncate(self.image_bytes)  # whatever was written after the last commit
+        self.commit()
 
     def _resume(self, folder: Path, settings: str, restart: bool) -> int:
         before, length = self._database.execute("SELECT * FROM state").fetchone() or (settings, 0)
@@ -63,7 +66,6 @@ class Journal:
             length = 0
         self._database.execute("DELETE FROM state")
         self._database.execute("INSERT INTO state VALUES (?, ?)", (settings, length))
-        self._database.commit()
         return int(length)
 
     def keep(self, name: str, stamp: str) -> bool:
@@ -72,28 +74,33 @@ class Journal:
         return self._database.execute(query, (os.fsencode(name), stamp)).rowcount > 0
 
     def add(self, name: str, stamp: str, prepared: Prepared) -> None:
-        record = FileRecord(None, b"", 0, 0, 0, 0, False, 0)
         if isinstance(prepared, Encoded):
-            content, encoding, side, reshaped = prepared
-            record = FileRecord(
-                None, b"", self.image_bytes, len(content), side, encoding, reshaped, zlib.crc32(content)
-            )
-            self.image_bytes += self._images.write(content)
+            image, encoding, side, reshaped = prepared
+            record = FileRecord(None, b"", self.image_bytes, len(image), side, encoding, reshaped, zlib.crc32(image))
+            self.image_bytes += self._images.write(image)
         elif isinstance(prepared, bytes):
-            record = record._replace(content=prepared)
+            record = FileRecord(content=prepared)
         else:
-            record = record._replace(problem=os.fsencode(str(prepared)))
+            record = FileRecord(problem=os.fsencode(str(prepared)))
         self._database.execute(f"REPLACE INTO files VALUES (?, ?, 1{', ?' * 8})", (os.fsencode(name), stamp, *record))
+        if time.monotonic() - self._committed > COMMIT_SECONDS:
+            self.commit()
 
     def commit(self) -> None:
         self._images.flush()
         os.fsync(self._images.fileno())
         self._database.execute("UPDATE state SET image_bytes = ?", (self.image_bytes,))
         self._database.commit()
+        self._committed = time.monotonic()
 
-    def get(self, name: str) -> FileRecord | None:
+    def get(self, name: str, root: Path) -> FileRecord:
+        """Raises what is wrong with the file, if anything."""
         row = self._database.execute("SELECT * FROM files WHERE name = ? AND present", (os.fsencode(name),)).fetchone()
-        return FileRecord(*row[3:]) if row else None
+        if row is None:
+            raise CapsIEError(f"{root / name} is missing.")
+        if (record := FileRecord(*row[3:])).problem:
+            raise CapsIEError(os.fsdecode(record.problem))
+        return record
 
     def names(self) -> Iterator[str]:
         return (os.fsdecode(name) for (name,) in self._database.execute("SELECT name FROM files WHERE present"))

@@ -13,14 +13,9 @@ from capsie_hub.pose.cameras.geometry import Box
 from capsie_train.data.readers.bop_files import WELL_VISIBLE, Frame, read_frames, scene_folders
 from capsie_train.data.readers.photographs import ends_of
 from capsie_train.data.stored import Catalogue, StoredViews
-from capsie_train.data.views.file_digests import digest_of_files
-from capsie_train.data.views.fingerprints import fingerprint_of
+from capsie_train.data.views.fingerprints import digest_of_files, fingerprint_of
 from capsie_train.data.views.splits import held_out
 from capsie_train.data.views.view_set import Views
-
-
-def find_bop(source: Path) -> Path | None:
-    return source if scene_folders(source) else None
 
 
 class BopViews(StoredViews):

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,20 +10,16 @@ import numpy as np
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images import Resize
 from capsie_train.data.readers import layout
-from capsie_train.data.stored import StoredViews, decode, missing, read_file
-from capsie_train.data.views.file_digests import digest_of_files
-from capsie_train.data.views.fingerprints import fingerprint_of
+from capsie_train.data.stored import StoredViews, decode
+from capsie_train.data.views.fingerprints import digest_of_files, fingerprint_of
 from capsie_train.data.views.latents import rotations_from_latents
 from capsie_train.data.views.view_set import Views
 
-# A folder of more objects has its views counted in a sample, since 3DIEBench is five million files.
-LISTED_IN_FULL = 2000
-SAMPLED = 64
+SAMPLED = 64  # objects; stored fingerprints depend on it
 
 
-def find_layout(root: Path) -> Path | None:
-    sample = _evenly_spaced(object_folders(root), SAMPLED) if root.is_dir() else []
-    return root if any(_count_views(_files_in(root / name)) for name in sample) else None
+def has_layout(root: Path) -> bool:
+    return root.is_dir() and any(_count_views(root / name) for name in _sample(object_folders(root)))
 
 
 def object_folders(root: Path) -> list[str]:
@@ -33,72 +29,44 @@ def object_folders(root: Path) -> list[str]:
 class FolderViews(StoredViews):
     def __init__(self, root: Path, image_size: int, resize: Resize) -> None:
         self._root = root.absolute()
-        counts = _view_counts(root)
+        counts = {name: count for name in object_folders(root) if (count := _count_views(root / name))}
         catalogue = layout.catalogue_of(counts, layout.split_files_in(root), root)
         super().__init__(catalogue, [counts[name] for name in catalogue.names], image_size, resize)
+
+        def files(names: list[str]) -> Iterator[str]:
+            folders = ((f"{self._root}/{name}", counts[name]) for name in names)
+            return (file for folder, count in folders for pair in layout.view_files(folder, count) for file in pair)
+
+        try:
+            every_file = digest_of_files(files(catalogue.names))
+        except FileNotFoundError as error:
+            raise CapsIEError(
+                f"{error.filename} is missing. Restore it, or skip its view with `capsie-train pack --skip-broken`."
+            ) from None
         content = hashlib.sha256()
-        for name in _evenly_spaced(catalogue.names, SAMPLED):
-            for view in range(counts[name]):
-                content.update(read_file(root / name / f"image_{view}.jpg"))
-                content.update(read_file(root / name / f"latent_{view}.npy"))
+        for file in files(_sample(catalogue.names)):
+            content.update(Path(file).read_bytes())
         sampled = fingerprint_of(vars(catalogue), self.view_counts.tolist(), content.hexdigest(), image_size, resize)
-        files = (
-            f"{self._root}/{name}/{file}"
-            for name in catalogue.names
-            for view in range(counts[name])
-            for file in (f"image_{view}.jpg", f"latent_{view}.npy")
-        )
-        self.fingerprint = fingerprint_of(sampled, digest_of_files(files))
+        self.fingerprint = fingerprint_of(sampled, every_file)
 
     def read(self, index: int, views: Sequence[int] | None = None) -> Views:
-        folder = self._root / self.names[index]
-        available = range(self.view_counts[index])
-        images: list[np.ndarray] = []
+        files = layout.view_files(f"{self._root}/{self.names[index]}", self.view_counts[index])
+        images = []
         latents: list[np.ndarray] = []
-        for view in available if views is None else [available[view] for view in views]:
-            image = folder / f"image_{view}.jpg"
-            latent = folder / f"latent_{view}.npy"
-            images.append(decode(read_file(image), str(image), self.image_size, self.resize))
-            latents.append(layout.parse_latent(read_file(latent), str(latent)))
-            layout.check_same_length(latents[-1], latents[0], str(latent))
+        for image, latent in files if views is None else [files[view] for view in views]:
+            images.append(decode(Path(image).read_bytes(), image, self.image_size, self.resize))
+            latents.append(layout.parse_latent(Path(latent).read_bytes(), latent, len(latents[0]) if latents else 0))
         stacked = np.stack(latents)
         return Views(np.stack(images), rotations_from_latents(stacked), None if np.isnan(stacked).any() else stacked)
 
 
-def _view_counts(root: Path) -> dict[str, int]:
-    names = object_folders(root)
-    if len(names) > LISTED_IN_FULL:
-        one_of_each_class = {name.partition("/")[0]: name for name in names}.values()
-        seen = {_checked_count(root / name) for name in (*_evenly_spaced(names, SAMPLED), *one_of_each_class)}
-        if len(seen) == 1 and 0 not in seen:
-            return dict.fromkeys(names, seen.pop())
-    counts = {name: count for name in names if (count := _checked_count(root / name))}
-    if not counts:
-        raise CapsIEError(f"{root} holds no CLASS/OBJECT/image_0.jpg. Check the path.")
-    return counts
+def _count_views(folder: Path) -> int:
+    numbers = (layout.view_number(file.name) for file in folder.iterdir())
+    return max((view + 1 for view in numbers if view is not None), default=0)
 
 
-def _checked_count(folder: Path) -> int:
-    files = _files_in(folder)
-    count = _count_views(files)
-    for view in range(count):
-        for name in (f"image_{view}.jpg", f"latent_{view}.npy"):
-            if name not in files:
-                raise missing(str(folder / name))
-    return count
-
-
-def _count_views(files: set[str]) -> int:
-    return max((view + 1 for view in map(layout.view_number, files) if view is not None), default=0)
-
-
-def _evenly_spaced(names: list[str], count: int) -> list[str]:
-    return names if len(names) <= count else [names[k * (len(names) - 1) // (count - 1)] for k in range(count)]
-
-
-def _files_in(folder: Path) -> set[str]:
-    with os.scandir(folder) as entries:
-        return {entry.name for entry in entries}
+def _sample(names: list[str]) -> list[str]:
+    return names if len(names) <= SAMPLED else [names[k * (len(names) - 1) // (SAMPLED - 1)] for k in range(SAMPLED)]
 
 
 def _folders_in(folder: Path) -> list[str]:

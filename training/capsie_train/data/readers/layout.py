@@ -23,7 +23,11 @@ def view_number(file_name: str) -> int | None:
     return int(match[1] or match[2]) if match else None
 
 
-def parse_latent(content: bytes, name: str) -> np.ndarray:
+def view_files(folder: str, count: int) -> list[tuple[str, str]]:
+    return [(f"{folder}/image_{view}.jpg", f"{folder}/latent_{view}.npy") for view in range(count)]
+
+
+def parse_latent(content: bytes, name: str, length_of_others: int) -> np.ndarray:
     """7 or 10 float32 values. The angles are finite; the rest are NaN where the scene is not 3DIEBench's."""
     latent = _parse_array(content, name).squeeze()
     if latent.shape not in ((7,), (10,)) or latent.dtype.kind not in "fiu":
@@ -32,22 +36,15 @@ def parse_latent(content: bytes, name: str) -> np.ndarray:
         )
     if not np.isfinite(latent[:3]).all() or np.isinf(latent).any():
         raise CapsIEError(f"{name} holds infinity, or NaN in its rotation. Replace it.")
+    if length_of_others and len(latent) != length_of_others:
+        raise CapsIEError(f"{name} holds {len(latent)} values, and others here hold {length_of_others}. Replace it.")
     return latent.astype(np.float32)
 
 
-def check_same_length(latent: np.ndarray, other: np.ndarray, name: str) -> None:
-    if len(latent) != len(other):
-        raise CapsIEError(f"{name} holds {len(latent)} values, and other latents here hold {len(other)}. Replace it.")
-
-
-def refuse_unfinished_render(folder: Path) -> None:
+def split_files_in(folder: Path) -> dict[str, bytes]:
     # A render writes its split last. Without it, the objects would be split anew, with variants on both sides.
     if (folder / RENDER_RECORD).is_file() and not (folder / "val_images.npy").is_file():
         raise CapsIEError(f"{folder} is an unfinished render. Repeat the `capsie-train render` command to finish it.")
-
-
-def split_files_in(folder: Path) -> dict[str, bytes]:
-    refuse_unfinished_render(folder)
     return {name: (folder / name).read_bytes() for name in SPLIT_FILES if (folder / name).is_file()}
 
 

@@ -3,11 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 
 from capsie_hub.errors import CapsIEError
+from capsie_hub.images import Resize
 
 Split = Literal["train", "val", "all"]
 Scene = Literal["3diebench", "random", "mixed", "cluttered", "handheld", "handheld-mixed", "handheld-round"]
@@ -21,8 +22,6 @@ UNLABELLED = "unlabelled"  # the class folder of objects that have no class
 # Columns of a 3DIEBench latent.
 EULER_ANGLES = slice(0, 3)
 FLOOR_HUE = 3
-LIGHT_THETA = 4
-LIGHT_PHI = 5
 LIGHT_HUE = 6
 TRANSLATION = slice(7, 10)
 
@@ -32,6 +31,12 @@ POSITION = slice(1, 4)  # from the object's centre, in half widths of the pictur
 NORMAL = slice(4, 7)
 POINT = slice(7, 10)  # in the object's own frame, in its radii: the same in every view
 GEOMETRY_CHANNELS = 10
+
+
+def check_choices(**values: str) -> None:
+    for name, value in values.items():
+        if value not in (choices := get_args({"split": Split, "resize": Resize, "scene": Scene, "up": Up}[name])):
+            raise CapsIEError(f"{name} is {value!r}. Choose from: {', '.join(choices)}.")
 
 
 @dataclass(frozen=True)

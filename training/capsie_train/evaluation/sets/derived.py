@@ -77,11 +77,11 @@ class PrintedContainers(ViewSet):
         self.fingerprint = fingerprint_of("printed", PRINTED_OBJECTS, size, self.photographs.fingerprint)
 
     def read(self, index: int, views: Sequence[int] | None = None) -> Views:
-        from capsie_train.render.builtin.shapes import build_shape
+        from capsie_train.render.builtin import build
         from capsie_train.render.cluttered.printing import printed
         from capsie_train.render.turntable import turntable_views
 
         rng = np.random.default_rng(index)
-        mesh = printed(build_shape(self.classes[self.labels[index]], FIRST_SEED + index), self.photographs, rng)
+        mesh = printed(build(self.classes[self.labels[index]], FIRST_SEED + index), self.photographs, rng)
         turns = np.array([0, PRINTED_TURN])
         return turntable_views(mesh, turns if views is None else turns[list(views)], self.size, rng)

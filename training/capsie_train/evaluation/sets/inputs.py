@@ -11,8 +11,8 @@ from torch import Tensor
 
 from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.images.fit import DETAIL, Resize
-from capsie_train.data.readers import find_reader
-from capsie_train.data.readers.table import Table
+from capsie_train.data.readers import listed_photographs
+from capsie_train.data.readers.photographs import Table
 from capsie_train.data.sources import open_views, subset
 from capsie_train.data.views.view_set import Split, Up, ViewSet
 from capsie_train.evaluation.presets import Preset, choose
@@ -48,9 +48,7 @@ class Inputs:
 
 
 def first_table(data: Sequence[str | Path]) -> str | Path | None:
-    return next(
-        (source for source in data if (found := find_reader(Path(source).expanduser())) and found[0].table), None
-    )
+    return next(filter(listed_photographs, data), None)
 
 
 def open_inputs(
@@ -84,8 +82,8 @@ def open_inputs(
         pictures, inputs.left_out = open_photographs(model, photographs, size, config.resize)
         inputs.add("photographs", Cropped(pictures, model) if photographs.crop else pictures)
         inputs.add("upside-down", UpsideDown(inputs.sets["photographs"]))
-        reader, path = find_reader(Path(photographs.source).expanduser()) or (None, Path(photographs.source))
-        table = reader.table(path) if reader and reader.table else None
+        path = Path(photographs.source)
+        table = listed_photographs(path)
         inputs.gallery_views = _gallery_views(table, path, pictures, photographs.gallery_view)
         inputs.roles = _roles(table, path, pictures, photographs.references)
     else:

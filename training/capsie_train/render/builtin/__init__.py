@@ -4,32 +4,26 @@ import zlib
 
 import numpy as np
 
-from capsie_hub.errors import CapsIEError
-from capsie_train.render.builtin import animals, furniture, household, vehicles
+from capsie_train.render.builtin import animals, furniture, household, shapes, vehicles
 from capsie_train.render.builtin.sketch import Sketch
 from capsie_train.render.mesh import Mesh
 
-_BUILDERS = {
-    builder.__name__: builder
-    for group in (
-        (animals.bird, animals.cow, animals.dog, animals.elephant, animals.fish, animals.horse),
-        (furniture.bed, furniture.bookcase, furniture.chair, furniture.desk, furniture.lamp, furniture.piano),
-        (furniture.sofa, household.boot, household.camera, household.guitar, household.hammer, household.house),
-        (household.laptop, household.mug, household.teapot, household.watering_can, vehicles.airplane),
-        (vehicles.bicycle, vehicles.boat, vehicles.car, vehicles.helicopter, vehicles.locomotive, vehicles.truck),
-    )
-    for builder in group
-}
+_OBJECTS = (
+    *(animals.bird, animals.cow, animals.dog, animals.elephant, animals.fish, animals.horse),
+    *(furniture.bed, furniture.bookcase, furniture.chair, furniture.desk, furniture.lamp, furniture.piano),
+    *(furniture.sofa, household.boot, household.camera, household.guitar, household.hammer, household.house),
+    *(household.laptop, household.mug, household.teapot, household.watering_can, vehicles.airplane),
+    *(vehicles.bicycle, vehicles.boat, vehicles.car, vehicles.helicopter, vehicles.locomotive, vehicles.truck),
+)
+_SHAPES = (shapes.bottle, shapes.box, shapes.can, shapes.lump)
+_BUILDERS = {builder.__name__: builder for builder in (*_OBJECTS, *_SHAPES)}
 
-CLASSES: tuple[str, ...] = tuple(sorted(_BUILDERS))
+CLASSES = tuple(sorted(builder.__name__ for builder in _OBJECTS))
+SHAPES = tuple(builder.__name__ for builder in _SHAPES)
 
 
-def build(class_name: str, seed: int) -> Mesh:
-    """One object of a class. The seed decides its proportions, parts and colours."""
-    if class_name not in _BUILDERS:
-        raise CapsIEError(f"There is no built-in class {class_name!r}. Choose from: {', '.join(CLASSES)}.")
-    if seed < 0:
-        raise CapsIEError(f"The seed of a built-in object is {seed}. Give 0 or more.")
-    sketch = Sketch(np.random.default_rng([zlib.crc32(class_name.encode()), seed]))
-    _BUILDERS[class_name](sketch)
+def build(name: str, seed: int) -> Mesh:
+    """One object of a class or a shape. The seed decides its proportions, parts and colours."""
+    sketch = Sketch(np.random.default_rng([zlib.crc32(name.encode()), seed]))
+    _BUILDERS[name](sketch)
     return sketch.finish()

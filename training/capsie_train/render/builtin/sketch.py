@@ -34,17 +34,17 @@ def _ends(span: Span) -> tuple[float, float]:
 
 class Sketch:
     def __init__(self, rng: np.random.Generator) -> None:
-        self._rng = rng
+        self.rng = rng
         self._parts: list[tuple[solids.Solid, Colour]] = []
 
     def between(self, low: float, high: float) -> float:
-        return low + (high - low) * self._rng.random()
+        return low + (high - low) * self.rng.random()
 
     def count(self, least: int, most: int) -> int:
         return int(self.between(least, most + 1))
 
     def chance(self, probability: float = 0.5) -> bool:
-        return self._rng.random() < probability
+        return self.rng.random() < probability
 
     def paint(self) -> Colour:
         saturation = self.between(0, 0.12) if self.chance(0.2) else self.between(0.3, 0.9)

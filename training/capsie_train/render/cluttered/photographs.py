@@ -10,7 +10,7 @@ from PIL import Image
 
 from capsie_hub.images import read_image
 from capsie_hub.images.folders import image_files
-from capsie_train.data.views.file_digests import digest_of_files
+from capsie_train.data.views.fingerprints import digest_of_files
 from capsie_train.data.views.splits import held_out
 from capsie_train.data.views.view_set import Split
 from capsie_train.render.backgrounds import random_background

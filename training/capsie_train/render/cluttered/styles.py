@@ -11,10 +11,10 @@ class Style(NamedTuple):
     weathered: float  # the share of the others that get stains
     rolled: float  # the share of the objects whose views are not upright
     far_apart: float  # the share of the objects whose views lie all round them
-    hardly_turned: float  # the share of the objects whose views are only a few degrees apart
-    steady: float  # the share of the objects whose views have one background, light and lens, as real captures do
-    thickened: float  # the share of the objects whose thin axes are stretched, since panels and rods show little depth
-    missed: float  # the share of the objects whose last two training views show only noise or a plain background
+    hardly_turned: float = 0  # the share of the objects whose views are only a few degrees apart
+    steady: float = 0  # the share of the objects whose views have one background, light and lens, as real captures do
+    thickened: float = 0  # the share of the objects whose thin axes are stretched, since panels show little depth
+    missed: float = 0  # the share of the objects whose last two training views show only noise or a plain background
 
 
 STYLES = {
@@ -25,10 +25,6 @@ STYLES = {
         weathered=0.4,
         rolled=0.5,
         far_apart=0.2,
-        hardly_turned=0.0,
-        steady=0.0,
-        thickened=0.0,
-        missed=0.0,
     ),
     "handheld": Style(
         framings=((0.6, 0.76, 1.0), (0.14, 0.55, 0.8), (0.06, 0.34, 0.6), (0.03, 0.16, 0.34), (0.17, 1.0, 1.8)),

@@ -3,7 +3,8 @@
 import functools
 import hashlib
 import json
-from dataclasses import dataclass, field, fields
+from contextlib import suppress
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,50 +18,40 @@ from capsie_train.data.views.splits import MESH_READING
 from capsie_train.render.mesh import Mesh
 from capsie_train.render.meshes.entry import MeshEntry
 
-MISSING = "missing"
 _UNREADABLE = (OSError, SafetensorError, ValueError, KeyError)
-
-
-@dataclass(frozen=True)
-class Prepared:
-    digest: str = ""  # of the geometry and its look
-    problems: list[str] = field(default_factory=list)
-    error: str | None = None  # why there is no mesh
 
 
 def stamp(path: Path) -> str:
     try:
-        return f"{path.stat().st_size} {path.stat().st_mtime_ns}" if path.is_file() else MISSING
+        return f"{path.stat().st_size} {path.stat().st_mtime_ns}" if path.is_file() else "missing"
     except OSError:
-        return MISSING
+        return "missing"
 
 
-def look_up(entry: MeshEntry, image_size: int) -> Prepared | None:
-    try:
+def look_up(entry: MeshEntry, image_size: int) -> MeshEntry:
+    """With its digest and problems, if the cache has it as it is now."""
+    with suppress(*_UNREADABLE):
         record = _record(_path(entry, image_size))
-    except _UNREADABLE:
-        return None
-    if any(stamp(Path(asset)) != before for asset, before in record["assets"].items()):
-        return None
-    return Prepared(record["digest"], record["problems"])
+        if all(stamp(Path(asset)) == before for asset, before in record["assets"].items()):
+            return replace(entry, digest=record["digest"], problems=record["problems"])
+    return entry
 
 
-def prepare(entry: MeshEntry, image_size: int) -> Prepared:
-    """Parse the entry and store it."""
+def prepare(entry: MeshEntry, image_size: int) -> MeshEntry:
+    """Parse the entry and store it. It comes back with its digest and problems, or with an error."""
     try:
-        loaded = entry.load(_texture_side(image_size))
+        mesh, problems, assets = entry.load(_texture_side(image_size))
     except (CapsIEError, OSError) as error:
-        return Prepared(error=str(error))
+        return replace(entry, error=str(error))
     except MemoryError:
-        return Prepared(error="there is not enough memory to read it. Decimate it.")
-    values = vars(loaded.mesh).items()
+        return replace(entry, error="there is not enough memory to read it. Decimate it.")
+    values = vars(mesh).items()
     arrays = {name: np.ascontiguousarray(value) for name, value in values if value is not None and value is not False}
     digest = _digest(arrays)
-    assets = {asset: stamp(Path(asset)) for asset in loaded.assets}
-    record = {"digest": digest, "problems": loaded.problems, "assets": assets}
+    record = {"digest": digest, "problems": problems, "assets": {asset: stamp(Path(asset)) for asset in assets}}
     with atomic_path(_path(entry, image_size)) as partial:
         save_file(arrays, partial, metadata={"record": json.dumps(record)})
-    return Prepared(digest, loaded.problems)
+    return replace(entry, digest=digest, problems=problems)
 
 
 def read_mesh(entry: MeshEntry, image_size: int) -> Mesh:

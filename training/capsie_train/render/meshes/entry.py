@@ -1,7 +1,8 @@
-"""One object of a mesh source, before its geometry is read."""
+"""One object of a mesh source, without its geometry."""
 
-from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,27 +26,27 @@ class Credit:
     licence: str
 
 
-@dataclass(frozen=True)
-class Loaded:
+class Loaded(NamedTuple):
     mesh: Mesh
-    problems: list[str] = field(default_factory=list)  # missing textures and the like
-    assets: list[str] = field(default_factory=list)  # other files that were looked for, found or not
+    problems: Sequence[str] = ()  # missing textures and the like
+    assets: Sequence[str] = ()  # other files that were looked for, found or not
 
 
 @dataclass(frozen=True, kw_only=True)
-class MeshEntry(ABC):
+class MeshEntry:
     label: str  # the class; it and `identifier` are safe as folder names
     identifier: str
     group: str  # shared by the variants of one model
     origin: str  # for messages
+    load: Callable[[int], Loaded]  # takes the textures' side. Its `CapsIEError` is a clause that can follow the origin
     key: str  # changes when `load` would give another mesh, unless an asset on disk is the cause
     credit: Credit | None = None
     is_val: bool | None = None  # where the source has its own split
+    # The cache fills these in.
+    digest: str = ""  # of the geometry and its look
+    problems: Sequence[str] = ()
+    error: str | None = None  # why there is no mesh
 
     @property
     def name(self) -> str:
         return f"{self.label}/{self.identifier}"
-
-    @abstractmethod
-    def load(self, texture_side: int) -> Loaded:
-        """Raises `CapsIEError` with a clause that can follow the origin."""

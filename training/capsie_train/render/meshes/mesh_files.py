@@ -1,7 +1,7 @@
 """Mesh files in folders, ShapeNet's layout among them."""
 
 import re
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -24,21 +24,7 @@ SHAPENET_ORIENTATIONS = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class MeshFile(MeshEntry):
-    path: Path
-    orientation: np.ndarray
-
-    def load(self, texture_side: int) -> Loaded:
-        folder = Folder(self.path.parent)
-        assets = Assets(folder, self.path.name)
-        mesh = parse_mesh(read_file(self.path), assets, texture_side)
-        is_default = np.array_equal(self.orientation, ORIENTATIONS["y"])
-        orientation = ORIENTATIONS[assets.up_axis] if assets.up_axis and is_default else self.orientation
-        return Loaded(fit(mesh, orientation), assets.problems, [str(path) for path in folder.tried])
-
-
-def mesh_file(path: Path, root: Path, up: Up) -> MeshFile:
+def mesh_file(path: Path, root: Path, up: Up) -> MeshEntry:
     """The first folder below `root` is the class, unless it is the object's own."""
     absolute = path.absolute()
     parts = list(path.relative_to(root).with_suffix("").parts)
@@ -51,12 +37,20 @@ def mesh_file(path: Path, root: Path, up: Up) -> MeshFile:
         if len(parts) > 1 and parts[-1].lower() in (*GENERIC_STEMS, parts[-2].lower()):
             parts.pop()
         group = variant_group(parts[-1])
-    return MeshFile(
+    return MeshEntry(
         label=folder_name(parts.pop(0)) if len(parts) > 1 else UNLABELLED,
         identifier=folder_name("-".join(parts)),
         group=group,
         origin=str(path),
         key=f"{absolute} {stamp(path)} {orientation.tolist()}",
-        path=absolute,
-        orientation=orientation,
+        load=partial(_load, absolute, orientation),
     )
+
+
+def _load(path: Path, orientation: np.ndarray, texture_side: int) -> Loaded:
+    folder = Folder(path.parent)
+    assets = Assets(folder, path.name)
+    mesh = parse_mesh(read_file(path), assets, texture_side)
+    if assets.up_axis and np.array_equal(orientation, ORIENTATIONS["y"]):
+        orientation = ORIENTATIONS[assets.up_axis]
+    return Loaded(fit(mesh, orientation), assets.problems, [str(tried) for tried in folder.tried])

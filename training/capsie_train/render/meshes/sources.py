@@ -4,10 +4,11 @@ import hashlib
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from tqdm import tqdm
 
@@ -15,8 +16,9 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh.formats.table import OTHER_SUFFIXES, READERS
 from capsie_train.data.views.splits import held_out
 from capsie_train.data.views.view_set import BUILTIN, PROCEDURAL, SHAPES, Up
+from capsie_train.render import builtin
 from capsie_train.render.meshes import cache
-from capsie_train.render.meshes.entry import ORIENTATIONS, Loaded, MeshEntry
+from capsie_train.render.meshes.entry import Loaded, MeshEntry
 from capsie_train.render.meshes.mesh_files import SHAPENET, mesh_file
 from capsie_train.render.meshes.sweet_home import read_library
 from capsie_train.render.workers import Mapper
@@ -32,46 +34,27 @@ NAMED_FILES = 10  # in a message
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Collection:
-    entries: list[MeshEntry]  # sorted by name, with `is_val` set
-    digests: list[str]
+class Collection(NamedTuple):
+    entries: list[MeshEntry]  # sorted by name, with `digest` and `is_val` set
     skipped: list[str]  # a message for each unreadable mesh
     problems: list[str]  # and for each that is not drawn wholly as its file says
-    other_formats: list[Path] = field(default_factory=list)  # 3D files that are not read
+    other_formats: list[Path]  # 3D files that are not read
 
 
-@dataclass(frozen=True, kw_only=True)
-class Procedural(MeshEntry):
-    class_name: str
-    seed: int
-
-    def load(self, texture_side: int) -> Loaded:
-        from capsie_train.render.builtin import build, shapes
-
-        return Loaded((shapes.build_shape if self.class_name in shapes.SHAPES else build)(self.class_name, self.seed))
-
-
-def is_mesh_source(path: str | Path) -> bool:
-    """Whether this is the word "builtin", a mesh file, or a folder with meshes and without a data set's own files."""
-    if str(path) in PROCEDURAL:
-        return True
-    has_other_format = False
-    for file in _files(Path(path)):
-        if file.name in ("views.csv", "latent_0.npy"):  # also saves walking through millions of images
+def has_meshes(path: Path) -> bool:
+    """Files of other 3D formats count too, so that the refusal names them."""
+    for file in _files(path):
+        if file.name in ("views.csv", "latent_0.npy"):  # saves walking through a data set's millions of images
             return False
-        if file.suffix.lower() in (*READERS, LIBRARY_SUFFIX):
+        if file.suffix.lower() in (*READERS, LIBRARY_SUFFIX, *OTHER_SUFFIXES):
             return True
-        has_other_format |= file.suffix.lower() in OTHER_SUFFIXES  # so that the refusal names them
-    return has_other_format
+    return False
 
 
 def warn_if_up_is_unused(sources: Sequence[str | Path], up: Up) -> None:
-    if up == "y":
-        return
-    paths = [Path(source).expanduser() for source in sources]
-    files = [file for path in paths if is_mesh_source(path) for file in _files(path)]
-    if not any(file.suffix.lower() in READERS for file in files):
+    folders = [Path(source).expanduser() for source in sources if str(source) not in PROCEDURAL]
+    files = [file for path in filter(has_meshes, folders) for file in _files(path) if file.suffix.lower() in READERS]
+    if not files:
         logger.warning("--up %s has no effect: it applies to mesh files, and the data has none.", up)
     if fixed := [file for file in files if SHAPENET.search(file.absolute().as_posix())]:
         logger.warning(
@@ -84,38 +67,25 @@ def warn_if_up_is_unused(sources: Sequence[str | Path], up: Up) -> None:
 
 def collect(sources: Sequence[str | Path], *, image_size: int, up: Up, mapper: Mapper = map) -> Collection:
     """Find the objects and put them in the cache. Unreadable ones are reported and left out."""
-    if up not in ORIENTATIONS:
-        raise CapsIEError(f"up is {up!r}. Choose from: {', '.join(ORIENTATIONS)}.")
     skipped: list[str] = []
     other_formats: list[Path] = []
     entries = [entry for source in sources for entry in _find(source, up, skipped, other_formats)]
-    if other_formats and not entries and not skipped:
-        raise CapsIEError(f"No mesh could be read. {_about_other_formats(other_formats)}")
-    entries = list({entry.key: entry for entry in entries}.values())  # a file named twice is one object
-    known = {index: found for index, entry in enumerate(entries) if (found := cache.look_up(entry, image_size))}
-    missing = [index for index in range(len(entries)) if index not in known]
-    if missing:
-        parsed = mapper(partial(cache.prepare, image_size=image_size), [entries[index] for index in missing])
-        known.update(zip(missing, tqdm(parsed, "Reading meshes", len(missing), leave=False, disable=None), strict=True))
-
-    readable = []
-    problems = []
-    for index, entry in enumerate(_distinctly_named(entries)):
-        if known[index].error:
-            skipped.append(f"{entry.origin}: {known[index].error}")
-            continue
-        readable.append((entry, known[index].digest))
-        if known[index].problems:
-            problems.append(f"{entry.origin}: {'; '.join(known[index].problems)}.")
+    distinct = _distinctly_named({entry.key: entry for entry in entries}.values())  # a file named twice is one object
+    entries = [cache.look_up(entry, image_size) for entry in distinct]
+    if missing := [entry for entry in entries if not entry.digest]:
+        parsed = mapper(partial(cache.prepare, image_size=image_size), missing)
+        entries += tqdm(parsed, "Reading meshes", len(missing), leave=False, disable=None)
+    skipped += [f"{entry.origin}: {entry.error}" for entry in entries if entry.error]
+    readable = sorted((entry for entry in entries if entry.digest), key=lambda entry: entry.name)
     if not readable:
-        raise CapsIEError(f"No mesh could be read ({len(skipped)} skipped). The first is {skipped[0]}")
+        reason = f"The first of {len(skipped)} is {skipped[0]}" if skipped else _about_other_formats(other_formats)
+        raise CapsIEError(f"No mesh could be read. {reason}")
     for message in skipped:
         logger.warning("Skipped %s", message)
     if other_formats:
         logger.warning("%s", _about_other_formats(other_formats))
-    readable.sort(key=lambda pair: pair[0].name)
-    digests = [digest for _, digest in readable]
-    return Collection(_split([entry for entry, _ in readable]), digests, skipped, problems, other_formats)
+    problems = [f"{entry.origin}: {'; '.join(entry.problems)}." for entry in readable if entry.problems]
+    return Collection(_split(readable), skipped, problems, other_formats)
 
 
 def _about_other_formats(files: list[Path]) -> str:
@@ -163,30 +133,30 @@ def _files(path: Path) -> Iterator[Path]:
 
 
 def _procedural(source: str) -> list[MeshEntry]:
-    from capsie_train.render import builtin
-    from capsie_train.render.builtin import shapes
-
-    classes = sorted(shapes.SHAPES) if source == SHAPES else builtin.CLASSES
+    classes = builtin.SHAPES if source == SHAPES else builtin.CLASSES
     seeds = SHAPES_SEEDS if source == SHAPES else BUILTIN_SEEDS
     train_seeds = SHAPES_TRAIN_SEEDS if source == SHAPES else BUILTIN_TRAIN_SEEDS
     code = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(Path(builtin.__file__).parent.glob("*.py"))))
     return [
-        Procedural(
+        MeshEntry(
             label=name,
             identifier=f"{source}-{seed:02}",
             group=f"{name} {seed}",
             origin=f"{source} {name} {seed}",
             key=f"{code.hexdigest()} {name} {seed}",
             is_val=seed >= train_seeds,
-            class_name=name,
-            seed=seed,
+            load=partial(_build, name, seed),
         )
         for name in classes
         for seed in range(seeds)
     ]
 
 
-def _distinctly_named(entries: list[MeshEntry]) -> Iterator[MeshEntry]:
+def _build(name: str, seed: int, texture_side: int) -> Loaded:
+    return Loaded(builtin.build(name, seed))
+
+
+def _distinctly_named(entries: Iterable[MeshEntry]) -> Iterator[MeshEntry]:
     """Also on file systems that ignore case. `folder_name` never gives a plus sign."""
     seen: Counter[str] = Counter()
     for entry in entries:

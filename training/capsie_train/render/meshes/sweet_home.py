@@ -4,7 +4,7 @@ import hashlib
 import posixpath
 import re
 import zipfile
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -70,28 +70,6 @@ FAMILIES = (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
-class Furniture(MeshEntry):
-    library: Path
-    member: str
-    rotation: str  # nine numbers, row by row
-    extents: tuple[str, ...]  # width, depth and height, which the model is stretched to
-
-    def load(self, texture_side: int) -> Loaded:
-        try:
-            orientation = ORIENTATIONS["y"] @ np.array(self.rotation.split(), float).reshape(3, 3)
-            extents = [float(extent) for extent in self.extents] if all(self.extents) else None
-        except ValueError as error:
-            raise CapsIEError(f"its modelRotation or size is not made of numbers. Correct {CATALOGUE}.") from error
-        with zipfile.ZipFile(self.library) as archive:
-            if (content := read_member(archive, self.member)) is None:
-                raise CapsIEError(f"the library has no such member. Correct {CATALOGUE}.")
-            folder, name = posixpath.split(self.member)
-            assets = Assets(lambda path: read_member(archive, posixpath.join(folder, path)), name)
-            mesh = parse_mesh(content, assets, texture_side)
-        return Loaded(fit(mesh, orientation @ _to_y_up(assets.up_axis), extents), assets.problems)
-
-
 def read_library(path: Path) -> list[MeshEntry]:
     try:
         with path.open("rb") as file:
@@ -110,30 +88,41 @@ def read_library(path: Path) -> list[MeshEntry]:
     return [_furniture(path, key, properties, number) for number in numbers]
 
 
-def _furniture(path: Path, key: str, properties: dict[str, str], number: str) -> Furniture:
+def _furniture(path: Path, key: str, properties: dict[str, str], number: str) -> MeshEntry:
     def value(name: str, default: str = "") -> str:
         return properties.get(f"{name}#{number}") or default
 
     member = value("model").lstrip("/")
     stem = PurePosixPath(member).stem
+    extents = [value(side) for side in ("width", "depth", "height")]
     library = properties.get("name", path.stem)
     licence = value("license", LICENCES.get(library) or properties.get("license", "not stated"))
-    return Furniture(
+    return MeshEntry(
         label=folder_name(value("category", UNLABELLED)),
         identifier=folder_name(f"{PurePosixPath('', member).parts[0] if member else ''}-{stem}"),
         group=_family(stem),
         origin=f"{path}: {member}",
         key=f"{key} {number}",
         credit=Credit(value("creator", "not stated"), library, licence),
-        library=path,
-        member=member,
-        rotation=value("modelRotation", "1 0 0 0 1 0 0 0 1"),
-        extents=(value("width"), value("depth"), value("height")),
+        load=partial(_load, path, member, value("modelRotation", "1 0 0 0 1 0 0 0 1"), extents),
     )
 
 
-def _to_y_up(axis: str | None) -> np.ndarray:
-    return ORIENTATIONS["y"].T @ ORIENTATIONS[axis or "y"]
+def _load(library: Path, member: str, rotation: str, extents: list[str], texture_side: int) -> Loaded:
+    """The model is turned by the nine numbers of `rotation`, row by row, and stretched to its `extents`."""
+    try:
+        orientation = ORIENTATIONS["y"] @ np.array(rotation.split(), float).reshape(3, 3)
+        size = [float(extent) for extent in extents] if all(extents) else None
+    except ValueError as error:
+        raise CapsIEError(f"its modelRotation or size is not made of numbers. Correct {CATALOGUE}.") from error
+    with zipfile.ZipFile(library) as archive:
+        if (content := read_member(archive, member)) is None:
+            raise CapsIEError(f"the library has no such member. Correct {CATALOGUE}.")
+        folder, name = posixpath.split(member)
+        assets = Assets(lambda path: read_member(archive, posixpath.join(folder, path)), name)
+        mesh = parse_mesh(content, assets, texture_side)
+    to_y_up = ORIENTATIONS["y"].T @ ORIENTATIONS[assets.up_axis or "y"]
+    return Loaded(fit(mesh, orientation @ to_y_up, size), assets.problems)
 
 
 def _family(stem: str) -> str:
