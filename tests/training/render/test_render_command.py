@@ -160,11 +160,12 @@ def test_folders_that_are_not_ours_or_are_busy_are_refused(meshes, out, capsys):
     assert len(contents(meshes)) == 3
 
 
-def test_a_version_1_folder_resumes_and_its_pictures_are_still_drawn(out, capsys, caplog):
+def test_the_pictures_of_a_version_1_folder_are_still_drawn(out):
     """If the pictures differ, released weights and published scores no longer match the renderer."""
     shutil.copytree(FIXTURE / "rendered", out)
-    render(FIXTURE / "wedge.obj", out)
-    assert "Rendered 0 objects, 1 were already there" in capsys.readouterr().out and not caplog.text
+    stored = open_views([out], "all", image_size=32).read(0)
+    render(FIXTURE / "wedge.obj", out, "--overwrite")
+    assert np.abs(open_views([out], "all", image_size=32).read(0).images.astype(int) - stored.images).mean() < 0.1
 
     meshes, rng = open_meshes(FIXTURE / "wedge.obj", "all", image_size=32, scene="mixed"), np.random.default_rng(0)
     images = [meshes.read(0, [0, 1]).images] + [meshes.sample(0, 2, rng).images for _ in range(9)]
