@@ -36,8 +36,6 @@ MAX_SIZE = 4096
 WAITING_FILES = 256
 WAITING_BYTES = 64 << 20
 
-Waiting = tuple["SourceFile", Future[Prepared]]
-
 logger = logging.getLogger(__name__)
 
 
@@ -46,6 +44,9 @@ class SourceFile(NamedTuple):
     size: int
     stamp: str  # differs when the content does
     read: Callable[[], bytes]
+
+
+Waiting = tuple[SourceFile, Future[Prepared]]
 
 
 def pack(

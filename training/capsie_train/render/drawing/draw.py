@@ -56,19 +56,8 @@ def draw(mesh: Mesh, shot: Shot) -> Drawn:
     screen, nearness, nearest = look(matrix, shot.position, shot.focal, 2 * len(image))
     surface = mesh.vertices, mesh.faces, mesh.normals, mesh.colours, uv, textures, face_textures
     normal_matrix = rows(shot.rotation / shot.scale)
-    shade(
-        image,
-        nearest,
-        screen,
-        surface,
-        normal_matrix,
-        shot.focal,
-        shot.finish,
-        shot.floor,
-        shot.lights,
-        view,
-        shadow_map,
-    )
+    lighting = shot.floor, shot.lights, view, shadow_map
+    shade(image, nearest, screen, surface, normal_matrix, shot.focal, shot.finish, *lighting)
     return Drawn(image, nearness, nearest)
 
 
