@@ -1,13 +1,12 @@
 """The other files that a mesh names: materials, buffers and textures."""
 
+import os
 import posixpath
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
-
-from PIL import Image
 
 from capsie_hub.mesh.limits import check_bytes
 from capsie_hub.mesh.pictures import PICTURE_ERRORS, Picture
@@ -54,16 +53,13 @@ class Assets:
     def checked(self, picture: Picture) -> Picture | None:
         try:
             picture.open()
-        except Image.DecompressionBombError:
-            self.warn(f"{picture.name} has more pixels than Pillow decodes, so a plain colour stands in")
-            return None
         except PICTURE_ERRORS:
             self.warn_unreadable(picture)
             return None
         return picture
 
     def warn_unreadable(self, picture: Picture) -> None:
-        self.warn(f"{picture.name} is not a readable picture, so a plain colour stands in")
+        self.warn(f"{picture.name} is not a readable picture or has too many pixels, so a plain colour stands in")
 
 
 def _places(name: str, folder: str, elsewhere: tuple[str, ...]) -> Iterator[str]:
@@ -90,10 +86,10 @@ class Folder:
     def __call__(self, name: str) -> bytes | None:
         path = self.path / name
         self.tried.append(path)
-        if not _is_file(path):
+        if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises for a name that is too long)
             path = self._in_any_case(name)
             self.tried.append(path)
-        return read_file(path) if _is_file(path) else None
+        return read_file(path) if os.path.isfile(path) else None  # noqa: PTH113
 
     def _in_any_case(self, name: str) -> Path:
         """Meshes made on Windows often name Maps/Wood.JPG for maps/wood.jpg."""
@@ -110,10 +106,3 @@ class Folder:
 def read_file(path: Path) -> bytes:
     check_bytes(path.name, path.stat().st_size)
     return path.read_bytes()
-
-
-def _is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:  # such as a name that is too long
-        return False

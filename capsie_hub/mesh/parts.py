@@ -40,6 +40,18 @@ class Part:
         )
 
 
+@dataclass(frozen=True)
+class Material:
+    """Of OBJ and DAE, whose textures take the place of the colour."""
+
+    colour: np.ndarray
+    opacity: float = 1.0
+    texture: Texture | None = None
+    scale: tuple[float, ...] = (1.0, 1.0)  # of the UVs
+    offset: tuple[float, ...] = (0.0, 0.0)
+    uv_set: str | None = None
+
+
 def from_corners(
     vertices: np.ndarray,
     faces: np.ndarray,

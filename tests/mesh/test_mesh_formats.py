@@ -209,7 +209,7 @@ def test_a_missing_or_broken_texture_falls_back_to_the_colour_until_it_is_mended
         ("line.obj", "v 0 0 0\nv 1 0 0\nv 2 0 0\nf 1 2 3\n", "any area"),
         ("nan.obj", "v nan 0 0\nv 1 0 0\nv 0 1 0\nf 1 2 3\n", "not finite"),
         ("index.obj", "v 0 0 0\nv 1 0 0\nv 0 1 0\nf 1 2 9\n", "vertices that it does not have"),
-        ("text.glb", "hello", "not a readable GLB"),
+        ("text.glb", "hello", "not a readable glTF"),
         ("text.ply", "hello", "not a readable PLY"),
         ("pointer.stl", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("text.sh3f", "hello", "not a readable zip"),

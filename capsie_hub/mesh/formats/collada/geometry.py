@@ -8,11 +8,10 @@ import numpy as np
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh.formats.collada.document import Document, numbers
-from capsie_hub.mesh.formats.collada.materials import Material
-from capsie_hub.mesh.formats.common.polygons import ears, fan, ranks, strip, triangulate
+from capsie_hub.mesh.formats.common.polygons import ears, split_runs, triangulate
 from capsie_hub.mesh.formats.common.text import word_starts
 from capsie_hub.mesh.limits import check_faces
-from capsie_hub.mesh.parts import Part, check_indices, from_corners, unit_range
+from capsie_hub.mesh.parts import Material, Part, check_indices, from_corners, unit_range
 from capsie_hub.mesh.triangle_mesh import GREY
 
 PRIMITIVES = ("triangles", "polylist", "polygons", "tristrips", "trifans")
@@ -95,10 +94,7 @@ def _triangles(primitive: Element, width: int, vertices: np.ndarray, column: int
         check_faces(len(corners) // 3)
         return corners.reshape(-1, 3, width)
     if primitive.tag in ("tristrips", "trifans"):
-        counts = np.maximum(sizes - 2, 0)
-        check_faces(int(counts.sum()))
-        pattern = strip if primitive.tag == "tristrips" else fan
-        return corners[np.repeat(np.cumsum(sizes) - sizes, counts)[:, None] + pattern(ranks(counts))]
+        return corners[split_runs(sizes, as_strips=primitive.tag == "tristrips")]
     if primitive.tag == "polylist":
         sizes = numbers(primitive.find("vcount"), np.int64)
         if sizes.sum() != len(corners):

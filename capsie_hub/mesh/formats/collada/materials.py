@@ -1,29 +1,18 @@
 """The colour, opacity and texture of a material of COLLADA's common profile."""
 
-from dataclasses import dataclass
 from xml.etree.ElementTree import Element
 
 import numpy as np
 
 from capsie_hub.mesh.drawing.texture import CLAMP, MIRROR, REPEAT
 from capsie_hub.mesh.formats.collada.document import Document, numbers
-from capsie_hub.mesh.parts import eight_bit
+from capsie_hub.mesh.parts import Material, eight_bit
 from capsie_hub.mesh.pictures import Picture, Texture
 from capsie_hub.mesh.triangle_mesh import GREY
 
 SHADERS = ("phong", "blinn", "lambert", "constant")
 WRAPS = {"MIRROR": MIRROR, "CLAMP": CLAMP, "BORDER": CLAMP}
 LUMINANCE = (0.212671, 0.715160, 0.072169)
-
-
-@dataclass(frozen=True)
-class Material:
-    colour: np.ndarray
-    opacity: float = 1.0
-    texture: Texture | None = None
-    uv_set: str | None = None
-    scale: tuple[float, ...] = (1.0, 1.0)  # of the UVs
-    offset: tuple[float, ...] = (0.0, 0.0)
 
 
 def read_material(document: Document, binding: Element) -> Material | None:
@@ -53,14 +42,9 @@ def read_material(document: Document, binding: Element) -> Material | None:
     if _number(reference, ".//rotateUV", 0.0):
         document.assets.warn("the rotation of a texture (rotateUV) is ignored")
     sets = {each.get("semantic"): each.get("input_set") for each in binding.iter("bind_vertex_input")}
-    return Material(
-        shown,
-        opacity,
-        texture,
-        sets.get(reference.get("texcoord")),
-        tuple(_number(reference, f".//repeat{axis}", 1.0) for axis in "UV"),
-        tuple(_number(reference, f".//offset{axis}", 0.0) for axis in "UV"),
-    )
+    scale = tuple(_number(reference, f".//repeat{axis}", 1.0) for axis in "UV")
+    offset = tuple(_number(reference, f".//offset{axis}", 0.0) for axis in "UV")
+    return Material(shown, opacity, texture, scale, offset, sets.get(reference.get("texcoord")))
 
 
 def _number(parent: Element, path: str, default: float) -> float:

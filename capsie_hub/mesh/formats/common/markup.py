@@ -7,15 +7,7 @@ from charset_normalizer.utils import any_specified_encoding
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh import limits
-from capsie_hub.mesh.parts import truncated
 from capsie_hub.store.text import decode_text
-
-EARLY_ENDS = (
-    expat.errors.XML_ERROR_NO_ELEMENTS,
-    expat.errors.XML_ERROR_UNCLOSED_TOKEN,
-    expat.errors.XML_ERROR_PARTIAL_CHAR,
-    expat.errors.XML_ERROR_UNCLOSED_CDATA_SECTION,
-)
 
 
 def parse(parser: expat.XMLParserType, content: bytes) -> None:
@@ -25,9 +17,7 @@ def parse(parser: expat.XMLParserType, content: bytes) -> None:
     try:
         parser.Parse(text.strip("\0\x1a \t\n"), True)
     except expat.ExpatError as error:
-        if expat.errors.messages[error.code] in EARLY_ENDS:
-            raise truncated() from error
-        raise CapsIEError(f"it is not well-formed XML ({error}). Export it again.") from error
+        raise CapsIEError(f"it is truncated or is not well-formed XML ({error}). Copy or export it again.") from error
 
 
 def read_tree(content: bytes) -> Element:

@@ -12,13 +12,13 @@ def ranks(lengths: np.ndarray) -> np.ndarray:
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
 
 
-def strip(steps: np.ndarray) -> np.ndarray:
-    """The corners of the triangles at these steps along a strip, all wound alike."""
-    return np.stack([steps, steps + 1 + steps % 2, steps + 2 - steps % 2], axis=1)
-
-
-def fan(steps: np.ndarray) -> np.ndarray:
-    return np.stack([0 * steps, steps + 1, steps + 2], axis=1)
+def split_runs(sizes: np.ndarray, *, as_strips: bool) -> np.ndarray:
+    """(F, 3) places among corners that come in runs of these sizes, each a strip or a fan. All are wound alike."""
+    counts = np.maximum(sizes - 2, 0)
+    check_faces(int(counts.sum()))
+    steps = ranks(counts)
+    corners = [steps, steps + 1 + steps % 2, steps + 2 - steps % 2] if as_strips else [0 * steps, steps + 1, steps + 2]
+    return np.repeat(np.cumsum(sizes) - sizes, counts)[:, None] + np.stack(corners, axis=1)
 
 
 def triangulate(vertices: np.ndarray, corners: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -26,12 +26,11 @@ def triangulate(vertices: np.ndarray, corners: np.ndarray, sizes: np.ndarray) ->
 
     Returns the triangles as (F, 3) places in `corners`, wound as their polygons are, and the polygon of each.
     """
+    triangles = split_runs(sizes, as_strips=False)
     counts = np.maximum(sizes - 2, 0)
-    check_faces(int(counts.sum()))
     check_indices(corners, len(vertices))
     starts = np.cumsum(sizes) - sizes
     polygons = np.repeat(np.arange(len(sizes)), counts)
-    triangles = starts[polygons, None] + fan(ranks(counts))
     if sizes.max(initial=0) <= 3:
         return triangles, polygons
 

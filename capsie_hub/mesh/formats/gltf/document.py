@@ -3,7 +3,6 @@
 import base64
 import json
 import struct
-from codecs import BOM_UTF8
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ Json = dict[str, Any]
 
 COMPONENTS = {5120: "i1", 5121: "u1", 5122: "<i2", 5123: "<u2", 5124: "<i4", 5125: "<u4", 5126: "<f4"}
 WIDTHS = {"SCALAR": 1, "VEC2": 2, "VEC3": 3, "VEC4": 4, "MAT4": 16}
+FIRST_VERSION = "it is glTF 1.0, which is not read. Convert it to glTF 2.0."
 
 
 class Document:
@@ -26,11 +26,9 @@ class Document:
         try:
             self.json: Json = json.loads(text, parse_float=_number)
         except (json.JSONDecodeError, UnicodeDecodeError) as error:
-            if text.removeprefix(BOM_UTF8).lstrip().startswith(b"{") and text.count(b"{") > text.count(b"}"):
-                raise truncated() from error
-            raise
+            raise CapsIEError(f"it is truncated or is not a readable glTF file ({error}). Export it again.") from None
         if str(self.json.get("asset", {}).get("version", "2")).startswith("1"):
-            raise _first_version()
+            raise CapsIEError(FIRST_VERSION)
         self._buffers: dict[int, memoryview] = {}
 
     def get(self, kind: str, index: int) -> Json:
@@ -127,13 +125,9 @@ def _chunks(content: bytes) -> tuple[bytes, memoryview | None]:
         raise truncated()
     version, length, text_length = struct.unpack_from("<III", content, 4)
     if version == 1:
-        raise _first_version()
+        raise CapsIEError(FIRST_VERSION)
     if len(content) < max(length - 3, 20 + text_length):
         raise truncated()
     rest = memoryview(content)[20 + text_length :]
     binary = rest[8 : 8 + int.from_bytes(rest[:4], "little")] if rest[4:8] == b"BIN\0" else None
     return content[20 : 20 + text_length].rstrip(b"\0"), binary
-
-
-def _first_version() -> CapsIEError:
-    return CapsIEError("it is glTF 1.0, which is not read. Convert it to glTF 2.0.")

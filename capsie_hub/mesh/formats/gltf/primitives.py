@@ -4,7 +4,7 @@ import DracoPy
 import numpy as np
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.mesh.formats.common.polygons import fan, strip
+from capsie_hub.mesh.formats.common.polygons import split_runs
 from capsie_hub.mesh.formats.gltf.document import Document, Json, extension
 
 TRIANGLES, STRIP, FAN = 4, 5, 6
@@ -50,8 +50,7 @@ class Primitive:
         mode = self.json.get("mode", TRIANGLES)
         if mode == TRIANGLES:
             return corners[: len(corners) // 3 * 3].reshape(-1, 3)
-        steps = np.arange(len(corners) - 2)
-        return corners[strip(steps) if mode == STRIP else fan(steps)]
+        return corners[split_runs(np.array([len(corners)]), as_strips=mode == STRIP)]
 
     def _decode(self, draco: Json) -> np.ndarray:
         try:

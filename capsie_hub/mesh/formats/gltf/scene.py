@@ -30,7 +30,7 @@ def read_gltf(content: bytes, assets: Assets) -> list[Part]:
         if name not in READ and not name.startswith(HARMLESS):
             raise CapsIEError(f"it needs the extension {name}, which is not read. Export it without that.")
     nodes = document.json.get("nodes", [])
-    worlds = _world_matrices(document)
+    worlds = _world_matrices(document, _roots(document), hidden_too=True)
     shown = [index for index in _shown_nodes(document) if "mesh" in nodes[index]]
     check_faces(sum(_face_count(document, nodes[index]) for index in shown))
     check_copies(sum(_copy_count(document, nodes[index]) for index in shown))
@@ -76,37 +76,26 @@ def _roots(document: Document) -> list[int]:
     return [index for index in range(len(nodes)) if index not in children]
 
 
-def _descend(document: Document, roots: list[int], *, hidden_too: bool) -> dict[int, int | None]:
-    """The parent of each node at or below the roots, parents first."""
-    parents: dict[int, int | None] = {}
-    waiting: list[tuple[int, int | None]] = [(root, None) for root in dict.fromkeys(roots)]
+def _world_matrices(document: Document, roots: list[int], *, hidden_too: bool) -> dict[int, np.ndarray]:
+    """Of each node at or below the roots."""
+    worlds = {}
+    waiting = [(root, np.eye(4)) for root in dict.fromkeys(roots)]
     while waiting:
         index, parent = waiting.pop()
-        if index in parents:
+        if index in worlds:
             raise CapsIEError(f"its node {index} has two parents, or is its own ancestor. Export it again.")
         node = document.get("nodes", index)
         if hidden_too or extension(node, "KHR_node_visibility").get("visible", True):
-            parents[index] = parent
-            waiting += [(child, index) for child in node.get("children", ())]
-    return parents
+            moves = {name: np.array([node[name]], float) for name in MOVES if name in node}
+            worlds[index] = parent @ (np.reshape(node["matrix"], (4, 4)).T if "matrix" in node else _matrices(moves)[0])
+            waiting += [(child, worlds[index]) for child in node.get("children", ())]
+    return worlds
 
 
 def _shown_nodes(document: Document) -> list[int]:
     has_scenes = bool(document.json.get("scenes"))
     roots = document.get("scenes", document.json.get("scene", 0)).get("nodes", []) if has_scenes else _roots(document)
-    return list(_descend(document, roots, hidden_too=False))
-
-
-def _world_matrices(document: Document) -> dict[int, np.ndarray]:
-    worlds: dict[int, np.ndarray] = {}
-    for index, parent in _descend(document, _roots(document), hidden_too=True).items():
-        node = document.get("nodes", index)
-        if "matrix" in node:
-            local = np.array(node["matrix"], float).reshape(4, 4).T
-        else:
-            local = _matrices({name: np.array([node[name]], float) for name in MOVES if name in node})[0]
-        worlds[index] = local if parent is None else worlds[parent] @ local
-    return worlds
+    return list(_world_matrices(document, roots, hidden_too=False))
 
 
 def _instances(document: Document, node: Json) -> np.ndarray:

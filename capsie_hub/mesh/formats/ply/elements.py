@@ -17,9 +17,7 @@ from capsie_hub.store.text import decode_text
 TYPES = {"char": "b", "uchar": "B", "short": "h", "ushort": "H", "int": "i", "uint": "I", "float": "f", "double": "d"}
 TYPES |= {np.dtype(code).name: code for code in "bBhHiIqQefd"}
 BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
-BINARY_ROW = re.compile(
-    rb"[\x01-\x08]"
-)  # the length of a face's list, which neither padding nor a closing remark holds
+BINARY_ROW = re.compile(rb"[\x01-\x08]")  # a list's length, which neither padding nor a closing remark holds
 
 
 class Property(NamedTuple):

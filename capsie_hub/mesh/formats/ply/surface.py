@@ -6,7 +6,7 @@ import numpy as np
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh.assets import Assets
-from capsie_hub.mesh.formats.common.polygons import ranks, strip, triangulate
+from capsie_hub.mesh.formats.common.polygons import split_runs, triangulate
 from capsie_hub.mesh.formats.common.text import Rows
 from capsie_hub.mesh.formats.ply.elements import Element, read_elements, read_header
 from capsie_hub.mesh.limits import check_faces
@@ -94,9 +94,7 @@ def _strip_faces(rows: Rows) -> np.ndarray:
     corners = np.insert(rows.values, rows.starts, -1)
     breaks = np.flatnonzero(corners < 0)
     lengths = np.diff(breaks, append=len(corners)) - 1
-    counts = np.maximum(lengths - 2, 0)
-    check_faces(int(counts.sum()))
-    return corners[np.repeat(breaks + 1, counts)[:, None] + strip(ranks(counts))]
+    return corners[corners >= 0][split_runs(lengths, as_strips=True)]
 
 
 def _columns(element: Element, choices: tuple[str, ...]) -> np.ndarray | None:

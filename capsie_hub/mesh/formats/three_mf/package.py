@@ -17,7 +17,7 @@ from capsie_hub.mesh.formats.common.markup import read_tree
 from capsie_hub.mesh.formats.three_mf.model import Model, Object, Resource
 from capsie_hub.mesh.formats.three_mf.slicers import keep_printed_volumes
 from capsie_hub.mesh.limits import check_bytes, check_faces, check_members
-from capsie_hub.mesh.parts import Part, check_indices, from_corners, groups, truncated
+from capsie_hub.mesh.parts import Part, check_indices, from_corners, groups
 from capsie_hub.mesh.pictures import Picture, Texture
 
 WRAPS = {"wrap": REPEAT, "mirror": MIRROR, "clamp": CLAMP, "none": CLAMP}
@@ -31,9 +31,7 @@ def read_3mf(content: bytes, assets: Assets) -> list[Part]:
     try:
         archive = zipfile.ZipFile(io.BytesIO(content))
     except ZIP_ERRORS as error:
-        if content.startswith(b"PK\x03\x04"[: len(content)]):
-            raise truncated() from error
-        raise CapsIEError("it is not a readable 3MF file, which is a zip file. Export it again.") from error
+        raise CapsIEError("it is truncated or is not a readable 3MF file, which is a zip. Export it again.") from error
     package = _Package(archive, assets)
     root = package.root()
     assets.unit = package.model(root).unit

@@ -3,7 +3,6 @@
 import posixpath
 import re
 import shlex
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from capsie_hub.mesh.assets import Assets
 from capsie_hub.mesh.drawing.texture import CLAMP, REPEAT
 from capsie_hub.mesh.formats.common.text import joined_lines, plain_text
-from capsie_hub.mesh.parts import eight_bit
+from capsie_hub.mesh.parts import Material, unit_range
 from capsie_hub.mesh.pictures import Texture
 from capsie_hub.mesh.triangle_mesh import GREY
 
@@ -21,15 +20,6 @@ OPTION = re.compile(
     rf"-(blend[uv]|cc|clamp|imfchan|type|texres|colorspace)\s+(\S+)\s+|-(s|o|t|mm|bm|boost)\s+((?:{NUMBER}\s+){{1,3}})"
 )
 UNNAMED = ("(null)", "none", "default")  # what exporters call the lack of a material
-
-
-@dataclass(frozen=True)
-class Material:
-    colour: np.ndarray
-    opacity: float
-    texture: Texture | None = None
-    scale: tuple[float, ...] = (1.0, 1.0)  # of the UVs
-    offset: tuple[float, ...] = (0.0, 0.0)
 
 
 class _Definition(NamedTuple):
@@ -117,8 +107,7 @@ class Library:
         if len(values) in (0, 2) or statement.startswith(("spectral", "xyz")):
             self.assets.warn(f"the colour {shlex.quote(statement)} is not RGB, so grey stands in")
             return GREY
-        colour = np.array(values[:3] if len(values) >= 3 else values[:1] * 3)
-        return eight_bit(colour / 255 if colour.max() >= 2 else colour)
+        return unit_range(np.array(values[:3] if len(values) >= 3 else values[:1] * 3))
 
 
 def _numbers(text: str) -> list[float]:

@@ -11,9 +11,9 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh.assets import Assets
 from capsie_hub.mesh.formats.common.polygons import triangulate
 from capsie_hub.mesh.formats.common.text import Rows, joined_lines, plain_text, read_rows, word_starts
-from capsie_hub.mesh.formats.wavefront.mtl import Library, Material
+from capsie_hub.mesh.formats.wavefront.mtl import Library
 from capsie_hub.mesh.limits import check_faces
-from capsie_hub.mesh.parts import Part, groups, truncated, unit_range
+from capsie_hub.mesh.parts import Material, Part, groups, truncated, unit_range
 from capsie_hub.mesh.triangle_mesh import GREY
 
 
