@@ -120,17 +120,14 @@ def dispatch(
         sys.stdout.reconfigure(errors="backslashreplace")  # a redirected stream may lack the letters of a file's name
     try:
         run_subcommand(commands, CommandLine.read(program, sys.argv[1:] if argv is None else argv), runners or {})
-    except (CapsIEError, OSError) as error:
-        message = (
-            f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and error.filename else str(error)
-        )
-        print(f"{program}: error: {' '.join(message.splitlines())}", file=sys.stderr)
-        raise SystemExit(1) from None
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not TORCH_OUT_OF_MEMORY.search(str(error)):
-            raise
-        kind = "GPU memory" if re.search("CUDA|MPS", str(error)) else "memory"
-        print(f"{program}: error: Out of {kind}. Use smaller images or batches, or free some.", file=sys.stderr)
+    except (CapsIEError, OSError, MemoryError, RuntimeError) as error:
+        message = f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and error.filename else error
+        if isinstance(error, MemoryError | RuntimeError):
+            if isinstance(error, RuntimeError) and not TORCH_OUT_OF_MEMORY.search(str(error)):
+                raise
+            kind = "GPU memory" if re.search("CUDA|MPS", str(error)) else "memory"
+            message = f"Out of {kind}. Use smaller images or batches, or free some."
+        print(f"{program}: error: {' '.join(str(message).splitlines())}", file=sys.stderr)
         raise SystemExit(1) from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None

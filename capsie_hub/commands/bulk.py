@@ -12,9 +12,8 @@ from tqdm import tqdm
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images.folders import SUFFIXES, image_files
 from capsie_hub.images.rendered import is_contact_sheet
-from capsie_hub.layers.precision import Precision
 from capsie_hub.matching.running import model_batches
-from capsie_hub.model import CapsIE, Encoding
+from capsie_hub.model import CapsIE
 from capsie_hub.store.files import atomic_path, refuse_existing
 
 # Control characters, and the surrogates that stand for a file name's bytes that are not UTF-8.
@@ -68,19 +67,6 @@ def stream_files(
             yield batch
 
     return names, pixels()
-
-
-def encode_files(
-    model: CapsIE,
-    paths: Sequence[Path],
-    *,
-    skip_unreadable: bool,
-    crop: bool = False,
-    batch_size: int = 64,
-    precision: Precision = "full",
-) -> tuple[list[str], Encoding]:
-    names, pixels = stream_files(model, paths, skip_unreadable=skip_unreadable, crop=crop, batch_size=batch_size)
-    return names, model.encode(pixels, batch_size=batch_size, precision=precision)
 
 
 def printable(text: str) -> str:

@@ -45,7 +45,7 @@ def embed(
         skip_unreadable: Report and skip files that are damaged or are not images, instead of stopping.
         overwrite: Replace an earlier output of this command.
     """
-    from capsie_hub.commands.bulk import encode_files
+    from capsie_hub.commands.bulk import stream_files
     from capsie_hub.model import CapsIE
 
     if out.suffix not in SUFFIXES or out.is_dir():
@@ -58,9 +58,8 @@ def embed(
         )
     loaded = CapsIE.from_pretrained(model, device=device)
     with atomic_path(out, overwrite=overwrite) as partial:  # first, so that an unwritable place fails before the work
-        names, encoding = encode_files(
-            loaded, images, skip_unreadable=skip_unreadable, crop=crop, batch_size=batch_size, precision=precision
-        )
+        names, pixels = stream_files(loaded, images, skip_unreadable=skip_unreadable, crop=crop, batch_size=batch_size)
+        encoding = loaded.encode(pixels, batch_size=batch_size, precision=precision)
         arrays = {
             name: values.contiguous().numpy() for name, values in encoding._asdict().items() if values is not None
         }

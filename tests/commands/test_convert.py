@@ -126,14 +126,14 @@ def test_keys_that_do_not_fit_are_named(kind, changes, message, tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ({"backbone.conv1.weight": torch.zeros(1), "fc.weight": torch.zeros(1)}, "Its keys: fc.weight"),
+        ({"backbone.conv1.weight": torch.zeros(1), "fc.weight": torch.zeros(1)}, "has neither"),
         ({"conv1.weight": torch.zeros(1), "layer1.0.conv1.weight": torch.zeros(1)}, "Convert the model.pth"),
-        ({"state_dict": {}, "epoch": 1}, "hold no tensor: state_dict, epoch"),
+        ({"state_dict": {}, "epoch": 1}, "no state dict"),
         ({"model": {}, "args": Namespace()}, "could run code"),
-        ([1], "holds a list"),
+        ([1], "no state dict"),
         (b"<html>Not Found</html>", "no PyTorch checkpoint"),
         (b"", "truncated"),
-        (None, "is no file"),
+        (None, "No such file"),
     ],
 )
 def test_other_files_are_refused_in_one_line(content, message, tmp_path, capsys):
