@@ -5,14 +5,14 @@ from pathlib import Path
 
 import timm
 import torch
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from timm.layers import resample_abs_pos_embed
 from timm.models import PretrainedCfg
 from torch import Tensor
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.layers.encoders.backbones import size_arguments
+from capsie_hub.layers.encoders.backbones import check_encoder_name, size_arguments
 from capsie_hub.store.files import sha256
 from capsie_hub.store.hub import reported_as
 from capsie_hub.store.zoo import BACKBONES, Backbone
@@ -36,9 +36,7 @@ RENAMED = {
 
 def pretrained_settings(architecture: str, tag: str) -> PretrainedCfg:
     """timm's record of a set of weights, with its input size, mean and std. An empty tag means timm's default."""
-    # timm also takes "hf-hub:" and "local-dir:" names, which are no architectures.
-    if ":" in architecture or not timm.is_model(architecture):
-        raise CapsIEError(f"timm has no architecture {architecture!r}. Name one like resnet18.")
+    check_encoder_name(architecture)
     tags = [name.partition(".")[2] for name in timm.list_pretrained(f"{architecture}.*")]
     if not tags or (tag and tag not in tags):
         known = ", ".join(tags) or "none"
@@ -78,31 +76,19 @@ def backbone_weights(
 
 
 def _checked_file(backbone: Backbone, alternative: str) -> Path:
+    address = f"https://huggingface.co/{backbone.repo_id}/resolve/{backbone.revision}/{backbone.file}"
     if local := os.environ.get(LOCAL_COPY_VARIABLE):
         path = Path(local).expanduser()
         path = path / backbone.file if path.is_dir() else path
-        remedy = f"Set {LOCAL_COPY_VARIABLE} to a copy of {_address(backbone)}, or unset it."
+        remedy = f"Set {LOCAL_COPY_VARIABLE} to a copy of {address}, or unset it."
     else:
-        path = _download(backbone, alternative)
+        with reported_as(
+            f"{backbone.repo_id} ({backbone.size / 1e6:.0f} MB) is not cached and could not be downloaded",
+            f"Check the connection, HF_HUB_OFFLINE and the cache in HF_HOME, or download {address} elsewhere, "
+            f"and set {LOCAL_COPY_VARIABLE} to that file or its folder. {alternative}",
+        ):  # since the revision is a commit, a cached file is found without the network
+            path = Path(hf_hub_download(backbone.repo_id, backbone.file, revision=backbone.revision))
         remedy = f"Delete {path.resolve()}, and it will be downloaded again."
-    if not path.is_file():
-        raise CapsIEError(f"{path} does not exist. {remedy}")
-    if sha256(path) != backbone.sha256:
-        raise CapsIEError(f"{path} does not have the checksum of {backbone.repo_id}'s weights. {remedy}")
+    if not path.is_file() or sha256(path) != backbone.sha256:
+        raise CapsIEError(f"{path} is missing, or does not have the checksum of {backbone.repo_id}'s weights. {remedy}")
     return path
-
-
-def _download(backbone: Backbone, alternative: str) -> Path:
-    if isinstance(cached := try_to_load_from_cache(backbone.repo_id, backbone.file, revision=backbone.revision), str):
-        return Path(cached)
-    failure = f"{backbone.repo_id} ({backbone.size / 1e6:.0f} MB) is not cached and could not be downloaded"
-    remedy = (
-        f"Check the connection, HF_HUB_OFFLINE and the cache in HF_HOME, or download {_address(backbone)} elsewhere, "
-        f"and set {LOCAL_COPY_VARIABLE} to that file or its folder. {alternative}"
-    )
-    with reported_as(failure, remedy):
-        return Path(hf_hub_download(backbone.repo_id, backbone.file, revision=backbone.revision))  # shows its progress
-
-
-def _address(backbone: Backbone) -> str:
-    return f"https://huggingface.co/{backbone.repo_id}/resolve/{backbone.revision}/{backbone.file}"

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from capsie_hub.config import ModelConfig
 from capsie_hub.errors import CapsIEError
 from capsie_hub.store.backbones import backbone_weights
-from capsie_hub.store.storage import RESTORE, Manifest, Shapes, describe_mismatch, read_tensors
+from capsie_hub.store.storage import RESTORE, Manifest, Shapes, read_tensors
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -32,13 +32,10 @@ def load_model(
     others = others or {}
     with torch.device("meta"):  # no memory is taken until the files are known to fit
         shapes = {name: tensor.shape for name, tensor in build(config).state_dict().items()}
-    downloaded = {name: shapes.pop(name) for name in list(shapes) if manifest.backbone and name.startswith(ENCODER)}
-    tensors = read_tensors(manifest, {**shapes, **others})
+    stored = {name: shape for name, shape in shapes.items() if not (manifest.backbone and name.startswith(ENCODER))}
+    tensors = read_tensors(manifest, {**stored, **others})
     if backbone := manifest.backbone:
-        encoder = {ENCODER + name: tensor for name, tensor in backbone_weights(backbone, config.encoder_size).items()}
-        if problems := describe_mismatch({name: tensor.shape for name, tensor in encoder.items()}, downloaded):
-            raise CapsIEError(f"{backbone.repo_id} does not fit {manifest.path}: {problems}. Install capsie again.")
-        tensors |= encoder
+        tensors |= {ENCODER + name: tensor for name, tensor in backbone_weights(backbone, config.encoder_size).items()}
     extras = {name: tensors.pop(name) for name in others}
     if broken := first_non_finite(tensors):
         raise CapsIEError(f"{broken} in {manifest.path.parent} holds NaN or infinity. {RESTORE}")

@@ -40,7 +40,7 @@ def reported_as(failure: str, remedy: str) -> Iterator[None]:
     """The Hub's client raises the errors of its HTTP library and its downloader, which have no common base."""
     try:
         yield
+    except CapsIEError:
+        raise
     except Exception as error:
-        if isinstance(error, CapsIEError):
-            raise
         raise CapsIEError(f"{failure} ({type(error).__name__}: {' '.join(str(error).split())}). {remedy}") from error

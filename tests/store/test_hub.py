@@ -193,7 +193,7 @@ def on_a_backbone(hub, tmp_path, monkeypatch):
     content = in_transformers_layout(model.encoder)
     hub.commits["1" * 40] = {"model.safetensors": content}
     checksum = hashlib.sha256(content).hexdigest()
-    backbone = Backbone(repo_id="org/name", revision="1" * 40, sha256=checksum, size=len(content), terms="")
+    backbone = Backbone(repo_id="org/name", revision="1" * 40, sha256=checksum, size=len(content))
     weights = replace(ZOO["capsie-dino.v1"], name="capsie-test.v1", backbone=backbone)
     monkeypatch.setitem(ZOO, weights.name, weights)
     monkeypatch.setattr("capsie_hub.store.registry.WEIGHTS_FOLDER", tmp_path / "weights")

@@ -15,10 +15,11 @@ from capsie_hub import CapsIE, CapsIEError, Gallery, list_models
 from capsie_hub.cli import main
 from capsie_hub.commands.embed import read_embedded
 from capsie_hub.commands.probe.encoded import stored_encoding
-from capsie_hub.store.zoo import resolve_name
-from capsie_release import bundle
+from capsie_hub.store.zoo import ZOO, resolve_name
+from capsie_release import bundle, cards
 from capsie_train.recipe import Recipe
-from capsie_train.run.state import read_state, write_state
+from capsie_train.recipes import RECIPES
+from capsie_train.run.state import STORED_MODELS, read_state, write_state
 from helpers.tiny import random_images, tiny_model
 from helpers.zoo import add_to_zoo
 
@@ -102,3 +103,20 @@ def test_a_new_tag_stores_only_the_layers_that_it_changes_adds_or_drops(layers, 
     assert_close(CapsIE.from_pretrained("capsie-test").state_dict(), new.state_dict(), rtol=0, atol=0)
     images = random_images(2)
     assert torch.equal(CapsIE.from_pretrained("capsie-test.v1").poses(images), new.eval().poses(images))
+
+
+def test_a_run_is_bundled_with_its_golden_outputs_and_without_the_old_scores(tmp_path, monkeypatch):
+    add_to_zoo(monkeypatch, tmp_path, {"capsie-test.v1": tiny_model(seed=1)})
+    monkeypatch.setitem(ZOO, "capsie-test.v1", replace(ZOO["capsie-test.v1"], recipe="quick"))
+    monkeypatch.setattr(bundle, "WEIGHTS_FOLDER", tmp_path)
+    monkeypatch.setattr(bundle, "GOLDEN_FOLDER", tmp_path)
+    monkeypatch.setattr(cards, "RESULTS_FILE", tmp_path / "results.json")
+    cards.write_results({"capsie-test.v1": {"eth80": {}}})
+    model = tiny_model(seed=2)
+    tensors = {f"{STORED_MODELS}0.{name}": tensor for name, tensor in model.state_dict().items()}
+    state = {"step": 1, "steps": 1, "seconds": 1, "inputs": {"objects": 1, "data": []}, "method": tensors}
+    write_state(tmp_path, state | {"recipe": RECIPES["quick"].to_dict(), "models": [model.config.to_dict()]})
+    bundle.bundle(tmp_path, "quick", overwrite=True)
+    golden = np.load(tmp_path / "quick-golden.npz")
+    assert_close(torch.from_numpy(golden["capsie-test.v1/poses"]), model.poses(golden["images"]))
+    assert list(cards.read_results()["capsie-test.v1"]) == ["recipe"]

@@ -33,7 +33,7 @@ def create_encoder(name: str, image_size: int | None) -> nn.Module:
     return encoder.to(memory_format=torch.channels_last)
 
 
-def _check_name(name: str) -> None:
+def check_encoder_name(name: str) -> None:
     # timm also takes "hf-hub:" and "local-dir:" names, which would let a config start a download or read files.
     if not name.replace("_", "").isalnum() or not timm.is_model(name):
         raise CapsIEError(f"encoder is {name!r}; it must be an architecture of timm.list_models(), such as 'resnet18'.")
@@ -42,7 +42,7 @@ def _check_name(name: str) -> None:
 @functools.cache
 def size_arguments(name: str, image_size: int) -> dict[str, Any]:
     """What timm must be told for this size: nothing, unless the network has weights for each position."""
-    _check_name(name)
+    check_encoder_name(name)
     errors = []
     choices: list[dict[str, Any]] = [{}, {"img_size": image_size}]
     for arguments in choices:

@@ -37,9 +37,7 @@ class DynamicRouting(AgreementRouter):
         return (squashed_length / squashed_length.sum(1, keepdim=True)).squeeze(2), routed, couplings
 
     def vote_shares(self, activations: Tensor, poses: Tensor) -> Tensor:
-        return activations.unsqueeze(1) * super().vote_shares(
-            activations, poses
-        )  # here the votes carry the activations
+        return activations.unsqueeze(1) * self.agree(activations, poses)[2]  # here the votes carry the activations
 
 
 def _length(vectors: Tensor) -> Tensor:

@@ -231,7 +231,7 @@ def test_a_timm_encoder_is_a_baseline(photographs, monkeypatch):
         ({"preset": "slow"}, "no preset"),
         ({"image_size": 64}, "32 px only"),
         ({"gallery_view": "045"}, "thing0 .* has no view '045'"),
-        ({"model": "timm:resnet19"}, "no architecture"),
+        ({"model": "timm:resnet19"}, "must be an architecture"),
     ],
 )
 def test_bad_arguments(model, photographs, options, message):
