@@ -81,7 +81,8 @@ def test_a_models_maps_lie_as_the_picture_does_and_sum_to_its_activations():
 
 
 def test_the_geometric_heads_maps_share_out_each_cells_vote():
-    model, images = tiny_model(projector="geometric", projector_width=32, image_size=64), random_images(2, 64)
+    model = tiny_model(projector="geometric", projector_width=32, image_size=64, routed_activations=False)
+    images = random_images(2, 64)
     maps = model.capsule_maps(images)
     parts = model.projector.parts(model.features(model.normalize(torch.from_numpy(images))).maps)
     votes = model.masks(images) * parts.confidence.view(2, 4, 4)
