@@ -109,7 +109,7 @@ def test_a_stopped_run_resumes_to_the_same_heads_on_one_trunk(recipe, photograph
 
 @pytest.mark.slow
 def test_a_transformer_learns_its_teachers_outputs_from_stored_pictures(recipe, tmp_path):
-    model = replace(recipe.model, encoder="test_vit", blocks=(1,), pair_layers=0)
+    model = replace(recipe.model, encoder="test_vit", blocks=(1,), pair_layers=0, ranks_rotations=False)
     teacher_alone = replace(recipe.objective, equivariance=0, rotation=0, identity=0)
     recipe = replace(recipe, model=model, objective=teacher_alone, extra_capsules=(), steps=12, learning_rate=0.03)
     train(write_views(tmp_path / "data"), tmp_path / "run", recipe)
