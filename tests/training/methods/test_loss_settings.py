@@ -24,7 +24,7 @@ def made_up_step(model):
     return Encoding(torch.randn(4, 2, model.embedding_size), torch.randn(4, 2, 3).softmax(2), poses), batch
 
 
-@pytest.mark.parametrize("name", [name for name in METHODS if name != "distillation"])
+@pytest.mark.parametrize("name", [name for name in METHODS if name not in ("distillation", "pair-stage")])
 @torch.no_grad()
 def test_each_setting_changes_the_loss(name):
     recipe = next(recipe for recipe in RECIPES.values() if recipe.method == name)

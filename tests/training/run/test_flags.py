@@ -221,6 +221,7 @@ def test_the_command_names_its_unused_flags_and_no_others(stored, tmp_path, capl
         ({"frozen": ("all",)}, "cache_gigabytes", "cpu"),  # no view is seen twice
         ({"follows": "zoo"}, "encoder_weights", "cpu"),
         ({"precision": "fast"}, "precision", "meta"),
+        ({"method": "pair-stage"}, "objective.identity", "cpu"),
         ({"warmup": 0.001}, "warmup", "cpu"),
         ({"method": "supervised-class", "views_per_object": 1}, "same_rotation", "cpu"),
     ],

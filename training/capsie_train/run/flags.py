@@ -169,7 +169,9 @@ def _unused_in_objective(recipe: Recipe, *, has_meshes: bool) -> Unused:
     values = asdict(recipe.objective)
     for name in values:
         weights = [weight for weight in SHAPED_TERMS.get(name, ()) if weight in values]
-        if name in ("rotation", "rotation_temperature") and recipe.model.predictor != "wigner":
+        if recipe.method == "pair-stage":
+            yield f"objective.{name}", "only the pair stage trains, and its losses have no settings"
+        elif name in ("rotation", "rotation_temperature") and recipe.model.predictor != "wigner":
             yield f"objective.{name}", "the rotation term needs the wigner predictor"
         elif name in GEOMETRY_SETTINGS and not recipe.teacher and not (has_meshes and recipe.scene in CLUTTERED_SCENES):
             yield f"objective.{name}", "the terms on geometry need fresh views of meshes in the cluttered scene"
