@@ -60,9 +60,11 @@ def users_files(tmp_path_factory):
     for label, images in (("cups", chair), ("plates", fan)):
         pictures |= {f"photos/{label}/{view}.jpg": images[view] for view in range(3)}
         labels += [f"photos/{label}/{view}.jpg,{label}" for view in range(3)]
+    pictures |= {f"references/{view}.jpg": fan[view] for view in range(2)}
     for name, pixels in pictures.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(folder / name)
+    (folder / "references/views.csv").write_text("file,azimuth,elevation\n0.jpg,0,20\n1.jpg,40,20")
     (folder / "labels.csv").write_text("\n".join(labels))
     views = [f"{row},{20 * number},{number // 2}" for number, row in enumerate(labels[1:])]
     (folder / "views.csv").write_text("\n".join(["file,kind,azimuth,object", *views]))
