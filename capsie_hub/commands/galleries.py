@@ -59,7 +59,8 @@ def open_gallery(
         saved = Gallery.load(source, device=device)
         saved.model.name = saved.metadata.get("model", f"the model saved in {source}")
     if saved is not None and not reindex:
-        _refuse_stale(gallery := saved, source)
+        gallery = saved
+        _refuse_stale(gallery, source)
         if indexing.needs_rotations and saved.rotations is None:
             raise CapsIEError(f"The gallery in {source} {NO_ROTATIONS} Then add --reindex.")
     else:
@@ -89,6 +90,8 @@ def _views_in(source: Path, turntable: bool) -> KnownViews:
 def _index(source: Path, indexing: Indexing, model: CapsIE | None, device: str) -> Gallery:
     views = _views_in(source, indexing.turntable)
     has_rotations = indexing.turntable or views.rotations is not None
+    if not has_rotations and (table := find_table(source)):
+        note(f"Warning: {table} is not used, since it has no columns azimuth and elevation, or qx, qy, qz and qw.")
     if indexing.needs_rotations and not has_rotations:
         raise CapsIEError(f"{source} {NO_ROTATIONS}")
     if views.record:

@@ -52,6 +52,7 @@ def _from_table(source: Path) -> KnownViews | None:
 
 
 def _from_transforms(source: Path) -> KnownViews | None:
-    candidates = [source] if source.suffix.lower() == ".json" else [source / name for name in TRANSFORMS_NAMES]
-    path = next((path for path in candidates if path.is_file()), None)
+    present = {path.name.lower(): path for path in source.glob("*")}
+    named = source if source.suffix.lower() == ".json" and source.is_file() else None
+    path = next((present[name] for name in TRANSFORMS_NAMES if name in present), named)
     return None if path is None else KnownViews(*read_transforms(path), record=path)
