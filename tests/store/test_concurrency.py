@@ -128,7 +128,7 @@ def test_threads_add_to_search_and_save_one_gallery(tmp_path):
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(add, (range(first, 4 * RACES, 4) for first in range(4))))
     assert sorted(gallery.keys) == list(range(4 * RACES))
-    for whole in (pickle.loads(pickle.dumps(gallery)), Gallery.load(tmp_path / "40"), Gallery.load(tmp_path / "200")):
+    for whole in (pickle.loads(pickle.dumps(gallery)), Gallery.load(tmp_path / "40"), Gallery.load(tmp_path / "0")):
         assert_close(whole.rotations, rotations[whole.keys])
-        stored = torch.cat([block["embedding"] for block in whole._entries().blocks])
+        stored = torch.cat([block["embedding"] for block in whole._snapshot()[0]])
         assert_close(stored, torch.nn.functional.normalize(entries.embedding[whole.keys]))
