@@ -86,9 +86,9 @@ def read_labels(labels: Any) -> tuple[Labels, int]:
 
 
 def targets_for(labels: Labels, task: Task | None, period: Period) -> Targets:
+    if task == "classification" and period and (not isinstance(period, Mapping) or len(period) == len(labels)):
+        raise CapsIEError("period is for angles, which are regressed. Leave out period or task.")
     if isinstance(labels, list):
-        if period is not None and task == "classification":
-            raise CapsIEError("period is for angles, which are regressed. Leave out period or task.")
         return _column_for(labels, task, period)
     periods = period if isinstance(period, Mapping) else dict.fromkeys(labels, period)
     if unknown := [name for name in periods if name not in labels]:
@@ -125,11 +125,7 @@ def class_columns(kind: Targets, targets: Tensor) -> list[Tensor]:
 def stored_targets(stored: dict[str, Any]) -> Targets:
     """From what `describe` gave."""
     if "columns" in stored:
-        return Columns({column["name"]: _stored_column(column) for column in stored["columns"]})
-    return _stored_column(stored)
-
-
-def _stored_column(stored: dict[str, Any]) -> Column:
+        return Columns({column["name"]: cast(Column, stored_targets(column)) for column in stored["columns"]})
     if "classes" in stored:
         return Classes([*map(from_json, stored["classes"])])
     shape = tuple(stored["label_shape"])

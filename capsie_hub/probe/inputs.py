@@ -11,7 +11,7 @@ from tqdm import tqdm
 from capsie_hub.errors import CapsIEError
 from capsie_hub.layers.projector import CAPSULE_GRID
 from capsie_hub.matching.features import ViewFeatures
-from capsie_hub.matching.provenance import check_origin, was_cropped
+from capsie_hub.matching.provenance import check_origin
 from capsie_hub.matching.running import model_batches, run_batches
 from capsie_hub.model import CapsIE, Encoding, Views
 from capsie_hub.probe.features import read_features
@@ -21,10 +21,6 @@ PRIMARY_FEATURES = ("primary", CAPSULE_GRID)
 
 Extracted: TypeAlias = Encoding | ViewFeatures
 Side: TypeAlias = Iterable[Tensor] | Extracted  # one view of every example: batches of pixels, or their features
-
-
-def crop_of(images: Views) -> bool:
-    return isinstance(images, Extracted) and bool(was_cropped(images.embedding))
 
 
 def read_sides(model: CapsIE, images: Views, second: Views | None, crop: bool | None) -> list[Side]:

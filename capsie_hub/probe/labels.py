@@ -16,17 +16,9 @@ Task = Literal["classification", "regression"]
 
 def as_list(labels: Iterable[Any]) -> list[Any]:
     """Tensors and arrays become Python's numbers and lists, since a tensor hashes by identity."""
-    if isinstance(labels, str | bytes | Mapping | set | frozenset) or not _is_iterable(labels):
+    if isinstance(labels, str | bytes | Mapping | set | frozenset) or not np.iterable(labels):
         raise CapsIEError(f"labels is of type {type(labels).__name__}. Give a list, with one label for each image.")
     return [_plain(label) for label in labels]
-
-
-def _is_iterable(labels: Any) -> bool:
-    try:
-        iter(labels)
-    except TypeError:
-        return False
-    return True
 
 
 def _plain(label: Any) -> Any:

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from capsie_hub.errors import CapsIEError
 from capsie_hub.layers.precision import resolve_device
 from capsie_hub.layers.projector import CAPSULE_GRID
-from capsie_hub.matching.provenance import WeightSample
+from capsie_hub.matching.provenance import WeightSample, was_cropped
 from capsie_hub.model import CapsIE, Views, checked_model
 from capsie_hub.probe.columns import (
     Columns,
@@ -28,18 +28,16 @@ from capsie_hub.probe.columns import (
 )
 from capsie_hub.probe.fitting import seeded
 from capsie_hub.probe.heads import HeadKind, create_head
-from capsie_hub.probe.inputs import BATCH, Extracted, crop_of, extract, read_sides
+from capsie_hub.probe.inputs import BATCH, Extracted, extract, read_sides
 from capsie_hub.probe.labels import Task, as_list
-from capsie_hub.probe.losses import CAPSULE_LOSSES, CapsuleLoss, Loss, standard_loss
+from capsie_hub.probe.losses import CAPSULE_LOSSES, CapsuleLoss, standard_loss
 from capsie_hub.probe.targets import Classes
-from capsie_hub.probe.training import finetune_copy, fit_head
+from capsie_hub.probe.training import Settings, finetune_copy, fit_head
 from capsie_hub.probe.validation import held_examples, read_groups
 from capsie_hub.store.checkpoint import first_non_finite, load_model
 from capsie_hub.store.storage import RESTORE, read_manifest, write_folder
 
 Features = Literal["embedding", "activations", "poses", "primary"]
-
-CAPSULE_HEAD_USE = "The capsule head routes the primary capsules to classes. For other uses, pass head='mlp'."
 
 
 class Probe:
@@ -122,19 +120,18 @@ class Probe:
         Returns:
             The fitted probe.
         """
-        crop = crop_of(images) if crop is None else crop
+        if crop is None:
+            crop = isinstance(images, Extracted) and bool(was_cropped(images.embedding))
         model = checked_model(model)
         labels, count = read_labels(labels)
         features = features or ("primary" if head == "capsule" else "embedding")
         _check_numbers(count, epochs, learning_rate, validation)
-        _check_choices(task, features, head)
+        _check_choices(features, head, task, loss)
         feature = _feature_name(features, head)
-        criterion = _named_loss(loss, head)
         with seeded(seed):
             kind = targets_for(labels, task, period)
-            if head == "capsule" and not isinstance(kind, Classes):
-                raise CapsIEError(CAPSULE_HEAD_USE)
-            criterion = kind.loss if isinstance(kind, Columns) else criterion
+            if head == "capsule" and not (features == "primary" and isinstance(kind, Classes)):
+                raise CapsIEError("The capsule head routes primary capsules to classes. Otherwise pass head='mlp'.")
             targets = encode_labels(kind, labels)
             groups = None if groups is None else read_groups(groups, count)
             held = held_examples(class_columns(kind, targets), count, validation, groups)
@@ -145,15 +142,15 @@ class Probe:
                 sides = [list(side) for side in sides]
             inputs = extract(model, feature, sides, count, progress)
 
-            shared: dict[str, Any] = {"loss": criterion, "progress": progress}
-            options: dict[str, Any] = shared | {"epochs": epochs, "learning_rate": learning_rate}
-            frozen: dict[str, Any] = {"device": model.device, **(shared if finetune else options)}
-            network = fit_head(head, inputs[~held], targets[~held], kind.outputs, **frozen)
+            criterion = kind.loss if isinstance(kind, Columns) else CAPSULE_LOSSES[loss] if loss else standard_loss
+            settings = Settings(criterion, progress, epochs, learning_rate)
+            for_head = Settings(criterion, progress) if finetune else settings
+            network = fit_head(head, inputs[~held], targets[~held], kind.outputs, model.device, for_head)
             checked = inputs[held]
             if finetune:
                 pixels = torch.stack([torch.cat(list(side)) for side in sides], dim=1)
                 del sides
-                model = finetune_copy(model, feature, network, pixels[~held], targets[~held], **options)
+                model = finetune_copy(model, feature, network, pixels[~held], targets[~held], settings)
                 if held.any():
                     checked = extract(model, feature, [side.split(BATCH) for side in pixels[held].unbind(1)])
 
@@ -166,7 +163,7 @@ class Probe:
                 if isinstance(kind, Classes):
                     probe.held_out = list(zip(compress(labels, held.tolist()), kind.decode(outputs), strict=True))
                 if not finetune:  # a head is cheap, so the final one learns from every example
-                    probe._head = fit_head(head, inputs, targets, kind.outputs, **frozen)
+                    probe._head = fit_head(head, inputs, targets, kind.outputs, model.device, settings)
         if progress and probe.validation:
             tqdm.write("Validation: " + ", ".join(f"{name} {round(v, 3)}" for name, v in probe.validation.items()))
         return probe
@@ -260,8 +257,10 @@ class Probe:
         manifest = read_manifest(folder, "probe")
         stored = manifest.field("probe", dict)
         try:
+            _check_choices(stored["features"], stored["head"])
             with torch.device("meta"):  # no memory is taken until the files are known to fit
-                head, kind = _rebuild(stored)
+                kind = stored_targets(stored)
+                head = create_head(stored["head"], stored["shape"], kind.outputs)
         except (LookupError, TypeError, ValueError, RuntimeError) as error:
             raise CapsIEError(f"{manifest.path} is damaged: it describes no probe ({error}). {RESTORE}") from None
         parts = _parts(head, kind)
@@ -277,10 +276,11 @@ class Probe:
         return probe
 
     def _classifier(self) -> Classes:
-        if isinstance(self._targets, Columns):
-            raise CapsIEError("This probe has named columns. For classes and probabilities, fit one on a single list.")
         if not isinstance(self._targets, Classes):
-            raise CapsIEError("This probe predicts numbers and has no classes. Fit with task='classification'.")
+            raise CapsIEError(
+                "This probe predicts numbers or named columns. For classes and their probabilities, fit one on a "
+                "single list of labels, with task='classification'."
+            )
         return self._targets
 
     def _run(self, images: Views, second: Views | None, crop: bool | None, labels: int | None = None) -> Tensor:
@@ -309,29 +309,14 @@ def _parts(head: nn.Module, targets: nn.Module) -> nn.Module:
     return nn.ModuleDict({"head": head, "targets": targets})
 
 
-def _rebuild(stored: dict[str, Any]) -> tuple[nn.Module, Targets]:
-    if stored["head"] not in get_args(HeadKind) or stored["features"] not in get_args(Features):
-        raise ValueError("unknown head or features")
-    kind = stored_targets(stored)
-    return create_head(stored["head"], stored["shape"], kind.outputs), kind
-
-
-def _check_choices(task: str | None, features: str, head: str) -> None:
-    for name, value, kind in (("task", task, Task), ("features", features, Features), ("head", head, HeadKind)):
-        if value not in get_args(kind) and (name, value) != ("task", None):
+def _check_choices(features: str, head: str, task: str | None = None, loss: str | None = None) -> None:
+    optional = [("task", task, Task), ("loss", loss, CapsuleLoss)]
+    given = [choice for choice in optional if choice[1] is not None]
+    for name, value, kind in [("features", features, Features), ("head", head, HeadKind), *given]:
+        if value not in get_args(kind):
             raise CapsIEError(f"{name} is {value!r}. Choose from: {', '.join(get_args(kind))}.")
-    if head == "capsule" and features != "primary":
-        raise CapsIEError(CAPSULE_HEAD_USE)
-
-
-def _named_loss(loss: CapsuleLoss | None, head: str) -> Loss:
-    if loss is None:
-        return standard_loss
-    if loss not in get_args(CapsuleLoss):
-        raise CapsIEError(f"loss is {loss!r}. Choose from: {', '.join(CAPSULE_LOSSES)}; or leave it out.")
-    if head != "capsule":
+    if loss and head != "capsule":
         raise CapsIEError(f"The {loss} loss compares the activations of class capsules. Pass head='capsule'.")
-    return CAPSULE_LOSSES[loss]
 
 
 def _check_numbers(examples: int, epochs: int | None, learning_rate: float | None, validation: float) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from capsie_hub.model import CapsIE
 from capsie_hub.probe.features import read_features
 from capsie_hub.probe.fitting import fit
 from capsie_hub.probe.heads import HeadKind, head_for
-from capsie_hub.probe.losses import Loss, standard_loss
+from capsie_hub.probe.losses import Loss
 
 BATCH_SIZE = 32
 HEAD_RATES = {"linear": 1e-2, "mlp": 1e-3, "capsule": 3e-2}
@@ -21,17 +22,15 @@ FINETUNE_RATE = 1e-4
 FINETUNE_EPOCHS = 10
 
 
+class Settings(NamedTuple):
+    loss: Loss
+    progress: bool
+    epochs: int | None = None
+    learning_rate: float | None = None
+
+
 def fit_head(
-    kind: HeadKind,
-    features: Tensor,
-    targets: Tensor,
-    outputs: int,
-    *,
-    device: torch.device,
-    loss: Loss = standard_loss,
-    epochs: int | None = None,
-    learning_rate: float | None = None,
-    progress: bool,
+    kind: HeadKind, features: Tensor, targets: Tensor, outputs: int, device: torch.device, settings: Settings
 ) -> nn.Module:
     head = head_for(kind, features, outputs).to(device)
     count = len(features)
@@ -39,13 +38,13 @@ def fit_head(
         head,
         lambda indices: (features[indices], targets[indices]),
         count,
-        epochs=epochs or max(HEAD_EPOCHS, math.ceil(HEAD_STEPS / math.ceil(count / BATCH_SIZE))),
+        epochs=settings.epochs or max(HEAD_EPOCHS, math.ceil(HEAD_STEPS / math.ceil(count / BATCH_SIZE))),
         batch_size=BATCH_SIZE,
-        learning_rate=learning_rate or HEAD_RATES[kind],
-        loss=loss,
+        learning_rate=settings.learning_rate or HEAD_RATES[kind],
+        loss=settings.loss,
         weight_decay=1 / count if kind == "linear" else 0,  # a unit Gaussian prior, as in ridge regression
         anneal=True,
-        progress="Fitting the head" if progress else None,
+        progress="Fitting the head" if settings.progress else None,
     )
     return head
 
@@ -63,16 +62,7 @@ class _EndToEnd(nn.Module):
 
 
 def finetune_copy(
-    model: CapsIE,
-    feature: str,
-    head: nn.Module,
-    pixels: Tensor,
-    targets: Tensor,
-    *,
-    loss: Loss,
-    epochs: int | None,
-    learning_rate: float | None,
-    progress: bool,
+    model: CapsIE, feature: str, head: nn.Module, pixels: Tensor, targets: Tensor, settings: Settings
 ) -> CapsIE:
     """Train a copy of the model, and the head in place, on uint8 (N, views, S, S, 3)."""
     # Eval mode keeps the batch norm statistics, which a few small batches would only spoil.
@@ -81,11 +71,11 @@ def finetune_copy(
         _EndToEnd(tuned, feature, head),
         lambda indices: (pixels[indices], targets[indices]),
         len(pixels),
-        epochs=epochs or FINETUNE_EPOCHS,
+        epochs=settings.epochs or FINETUNE_EPOCHS,
         batch_size=BATCH_SIZE,
-        learning_rate=learning_rate or FINETUNE_RATE,
-        loss=loss,
+        learning_rate=settings.learning_rate or FINETUNE_RATE,
+        loss=settings.loss,
         anneal=True,
-        progress="Fine-tuning" if progress else None,
+        progress="Fine-tuning" if settings.progress else None,
     )
     return tuned

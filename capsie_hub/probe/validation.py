@@ -10,36 +10,14 @@ from capsie_hub.probe.labels import as_list, distinct_classes
 
 
 def held_examples(columns: Sequence[Tensor], examples: int, share: float, groups: list[Hashable] | None) -> Tensor:
-    """A mask of the examples to score on. `columns` holds the class numbers of each target that has classes."""
+    """A mask of about that share of each class, which takes whole groups and leaves every class some to learn from.
+
+    `columns` holds the class numbers of each target that has classes. Without groups, each example is its own.
+    """
+    members: dict[Hashable, list[int]] = {}
+    for index, name in enumerate(range(examples) if groups is None else groups):
+        members.setdefault(name, []).append(index)
     columns = columns or [torch.zeros(examples, dtype=torch.int64)]
-    if groups is not None:
-        members: dict[Hashable, list[int]] = {}
-        for index, name in enumerate(groups):
-            members.setdefault(name, []).append(index)
-        held = _hold_out_groups(columns, [torch.tensor(indices) for indices in members.values()], share)
-        if share and not held.any():
-            raise CapsIEError(
-                "No group can be held out, since each is needed to learn from. A group is one object or one session, "
-                "and a class needs two or more. Give finer groups, or set validation to 0."
-            )
-        return held
-    if len(columns) > 1:
-        return _hold_out_groups(columns, torch.arange(examples).split(1), share)
-    return hold_out(columns[0], share)
-
-
-def hold_out(classes: Tensor, share: float) -> Tensor:
-    """A mask of about that share of each class, which always leaves the class an example to learn from."""
-    held = torch.zeros(len(classes), dtype=torch.bool)
-    for number in classes.unique():
-        members = (classes == number).nonzero()[:, 0]
-        count = min(round(share * len(members)), len(members) - 1)
-        held[members[torch.randperm(len(members))[:count]]] = True
-    return held
-
-
-def _hold_out_groups(columns: Sequence[Tensor], members: Sequence[Tensor], share: float) -> Tensor:
-    """As `hold_out`, for the classes of several columns at once, and taking each group's `members` all or none."""
     starts = torch.tensor([0, *(int(column.max()) + 1 for column in columns)]).cumsum(0)
     classes = torch.stack(list(columns), dim=1) + starts[:-1]  # (N, columns), with no number in two columns
     totals = classes.flatten().bincount()
@@ -47,7 +25,8 @@ def _hold_out_groups(columns: Sequence[Tensor], members: Sequence[Tensor], share
     counts = torch.zeros_like(totals)
     held = torch.zeros(len(classes), dtype=torch.bool)
 
-    shuffled = [members[index] for index in torch.randperm(len(members))]
+    listed = [torch.tensor(indices) for indices in members.values()]
+    shuffled = [listed[index] for index in torch.randperm(len(listed))]
     # First the groups that bring the counts nearer the share; then the smallest for any class that still has none.
     for is_first_pass, candidates in ((True, shuffled), (False, sorted(shuffled, key=len))):
         for group in candidates:
@@ -57,6 +36,11 @@ def _hold_out_groups(columns: Sequence[Tensor], members: Sequence[Tensor], share
             if share and helps and not held[group[0]] and (after < totals).all():
                 held[group] = True
                 counts = after
+    if groups is not None and share and not held.any():
+        raise CapsIEError(
+            "No group can be held out, since each is needed to learn from. A group is one object or one session, "
+            "and a class needs two or more. Give finer groups, or set validation to 0."
+        )
     return held
 
 

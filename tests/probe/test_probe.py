@@ -12,7 +12,7 @@ from capsie_hub import CapsIEError, Probe
 from capsie_hub.layers.routing import SelfRouting
 from capsie_hub.probe import losses, training
 from capsie_hub.probe.heads import ClassCapsules
-from capsie_hub.probe.validation import hold_out
+from capsie_hub.probe.validation import held_examples
 from helpers.paths import FIXTURES
 from helpers.tiny import random_images, tiny_model
 
@@ -105,7 +105,7 @@ def test_validation_is_not_learned_from(model):
 
 
 def test_a_class_with_one_example_is_never_held_out():
-    held = hold_out(torch.tensor([0, 1, 1, 2, 2, 2, 2]), 0.9)
+    held = held_examples([torch.tensor([0, 1, 1, 2, 2, 2, 2])], 7, 0.9, None)
     assert [held[:1].sum(), held[1:3].sum(), held[3:].sum()] == [0, 1, 3]
 
 

@@ -17,9 +17,7 @@ def read_columns(
 ) -> tuple[list[Path], Labels, Period]:
     """The images, with their labels and periods as `Probe.fit` takes them. Only several columns have names."""
     spellings = {name.strip().casefold(): name for name in names}
-    if len(spellings) < len(names):
-        raise CapsIEError("--label-column names one column twice. Name each once.")
-    columns: list[Any] = [*names] or [None]
+    columns: list[Any] = [*spellings.values()] or [None]
     period_of: dict[Any, float] = {}
     for text in periods:
         name, is_named, number = text.rpartition("=")
@@ -30,8 +28,6 @@ def read_columns(
         for column in [spellings[name.strip().casefold()]] if is_named else columns:
             if period_of.setdefault(column, period) != period:
                 raise CapsIEError("--period gives one column two periods. Give each its own, as in azimuth=360.")
-    if task == "classification" and len(period_of) == len(columns):
-        raise CapsIEError("--period is for angles, which are regressed. Leave out --period or --task.")
 
     read = {
         column: read_examples(source, column, "regression" if column in period_of else task, without=without)
