@@ -250,8 +250,7 @@ def test_the_benchmark_takes_a_step_with_every_router(capsys, monkeypatch):
     monkeypatch.setattr("capsie_train.benchmarks.speed.ENCODER", "test_resnet")
     monkeypatch.setattr("gc.collect", lambda: None)  # slow, with torch loaded
     results = benchmark_routers(images=4, size=32, capsules=2, repeats=1, device="cpu")
-    assert list(results) == list(ROUTERS) == [line.split()[0] for line in capsys.readouterr().out.splitlines()[3:]]
-    assert results["self"].parameters == 2 * 2 * (16 * 16 + 16 + 1)
+    assert list(results) == list(ROUTERS) == [line.split()[0] for line in capsys.readouterr().out.splitlines()[2:]]
     with pytest.raises(SystemExit):
         main(["benchmark", "routers", "--images", "5"])
     assert "even number of images" in capsys.readouterr().err

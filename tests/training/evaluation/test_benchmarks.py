@@ -1,9 +1,6 @@
 import gc
-import math
 import platform
 import re
-import runpy
-import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -16,7 +13,7 @@ from capsie_hub.images import read_image
 from capsie_hub.layers.routing import SelfRouting
 from capsie_hub.mesh import render
 from capsie_hub.pose.sample import load_pose_sample
-from capsie_train.benchmarks import gpu, measure, pose, speed
+from capsie_train.benchmarks import gpu, pose, speed
 from capsie_train.benchmarks.measure import cost
 from capsie_train.cli import main
 from helpers.tiny import tiny_model
@@ -51,7 +48,7 @@ def test_speed_measures_every_comparison_and_prints_what_it_measured(capsys, mon
     encoders = record_calls(monkeypatch, speed.timm, "create_model", lambda name, **_: name)
     results = speed.benchmark_speed(images=4, size=32, repeats=1, device="cpu")
     printed = [float(seconds) for seconds in re.findall(r"(?m)^  \S.*?  +(\d\S+)", capsys.readouterr().out)]
-    assert [len(costs) for costs in results.values()] == [2, 4, 4, 4] and set(encoders) == {"test_resnet"}
+    assert [len(costs) for costs in results.values()] == [2, 4, 3, 3] and set(encoders) == {"test_resnet"}
     assert printed == pytest.approx([one.seconds for costs in results.values() for one in costs.values()], abs=6e-4)
 
 
@@ -75,15 +72,6 @@ def test_the_gpu_benchmark_halves_a_batch_that_does_not_fit(capsys):
     assert re.fullmatch(r"  routing +10 .* is too slow\n", capsys.readouterr().out)
 
 
-def test_our_encoder_alone_takes_the_path_of_poses(monkeypatch):
-    model = tiny_model()
-    passes = record_calls(monkeypatch, CapsIE, "features", lambda _, batch, **how: (batch.shape, batch.stride(), how))
-    works = speed._inference_works(model, 4)
-    works["our encoder alone"]()
-    works["poses(precision='full')"]()
-    assert len(passes) == 2 and passes[0] == passes[1]
-
-
 def test_the_bare_backbone_runs_only_the_blocks_that_poses_does(monkeypatch):
     model = tiny_model(encoder="test_vit", blocks=(1, 2))
     blocks = record_calls(monkeypatch, type(model.encoder.blocks[0]), "forward", lambda *_, **__: None)
@@ -91,13 +79,6 @@ def test_the_bare_backbone_runs_only_the_blocks_that_poses_does(monkeypatch):
         blocks.clear()
         work()
         assert len(blocks) == 2 < len(model.encoder.blocks)
-
-
-def test_the_gallery_benchmark_needs_no_unix_module(monkeypatch):
-    monkeypatch.setitem(sys.modules, "resource", None)
-    peak_gigabytes = runpy.run_path(measure.__file__)["peak_gigabytes"]
-    monkeypatch.setattr(sys, "platform", "win32")
-    assert math.isnan(peak_gigabytes())
 
 
 def test_the_pose_benchmark_times_a_large_mesh_and_a_large_picture(monkeypatch, capsys):

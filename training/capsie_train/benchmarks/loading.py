@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import default_collate
@@ -18,13 +17,13 @@ from tqdm import tqdm
 
 from capsie_hub.config import PAPER_MODEL
 from capsie_hub.errors import CapsIEError
+from capsie_train.benchmarks.measure import printed
 from capsie_train.data.loading import read_ahead
 from capsie_train.data.pack.command import pack
 from capsie_train.data.sources import open_views
 from capsie_train.methods.batches import Batch, StepBatches
 from capsie_train.recipes import RECIPES
 
-MEAN, STD = PAPER_MODEL.mean, PAPER_MODEL.std
 VIEWS = 8
 
 
@@ -45,18 +44,11 @@ def benchmark_loading(
         raise CapsIEError("objects, batches and repeats must be at least 1, batch_size 2, and workers 0.")
     with tempfile.TemporaryDirectory() as folder:
         from_pack = pack_loader(Path(folder), objects, size, batch_size)
-        files = Path(folder) / "files"
-        sides: dict[str, Callable[[int], object]] = {
-            "files": partial(_from_files, sorted(files.glob("objects/*")), batch_size),
-            "pack": from_pack,
-            "pack, normalised on the CPU": partial(_normalised, from_pack),
-        }
+        from_files = partial(_from_files, sorted(Path(folder).glob("files/objects/*")), batch_size)
+        sides: dict[str, Callable[[int], object]] = {"files": from_files, "pack": from_pack}
         rates = [{name: batches_a_second(sides[name], batches, workers) for name in sides} for _ in range(repeats)]
-        figures = {"KB an image": statistics.mean(path.stat().st_size for path in files.rglob("*.jpg")) / 1000}
-    figures |= {f"{name}, pairs/s": batch_size * statistics.median(one[name] for one in rates) for name in sides}
-    figures["speed-up"] = figures["pack, pairs/s"] / figures["files, pairs/s"]
-    print("\n".join(f"{name:<40}{value:.4g}" for name, value in figures.items()))
-    return figures
+    figures = {f"{name}, pairs/s": batch_size * statistics.median(one[name] for one in rates) for name in sides}
+    return printed(figures | {"speed-up": figures["pack, pairs/s"] / figures["files, pairs/s"]})
 
 
 def pack_loader(folder: Path, objects: int, size: int, pairs: int) -> Callable[[int], Batch]:
@@ -88,7 +80,7 @@ def _render(root: Path, objects: int, size: int) -> None:
 
 def _from_files(folders: list[Path], pairs: int, step: int) -> list[Tensor]:
     """The usual way. It is spared working out the rotation, which the pack delivers."""
-    transform = Compose([ToTensor(), Normalize(MEAN, STD)])
+    transform = Compose([ToTensor(), Normalize(PAPER_MODEL.mean, PAPER_MODEL.std)])
     samples = []
     for index in range(step * pairs, (step + 1) * pairs):
         folder = folders[index % len(folders)]
@@ -96,8 +88,3 @@ def _from_files(folders: list[Path], pairs: int, step: int) -> list[Tensor]:
         images = [transform(Image.open(folder / f"image_{view}.jpg").convert("RGB")) for view in views]
         samples.append([*images, *(np.load(folder / f"latent_{view}.npy") for view in views)])
     return default_collate(samples)
-
-
-def _normalised(load: Callable[[int], Batch], step: int) -> Tensor:
-    mean, std = (255 * torch.tensor(values).view(3, 1, 1) for values in (MEAN, STD))
-    return load(step).images.flatten(0, 1).permute(0, 3, 1, 2).contiguous().float().sub_(mean).div_(std)

@@ -6,13 +6,16 @@ import math
 import platform
 import re
 import statistics
-import sys
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
+
+CPU = torch.device("cpu")
+
+Result = TypeVar("Result")
 
 
 class Cost(NamedTuple):
@@ -37,13 +40,19 @@ def cost(work: Callable[[], object], device: torch.device) -> Cost:
     return Cost(time.perf_counter() - start, (peak_bytes(device) - before) / 1e9)
 
 
-def peak_gigabytes() -> float:
-    """The most that this whole process has held so far. Windows has no such count in the standard library."""
-    if sys.platform == "win32":
-        return math.nan
-    import resource
+def timed(work: Callable[[], Result], repeats: int = 1) -> tuple[Result, float]:
+    """The last result, and the median of the seconds. Unlike `cost`, this leaves the process's peak memory alone."""
+    seconds = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        result = work()
+        seconds.append(time.perf_counter() - start)
+    return result, statistics.median(seconds)
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+def printed(figures: dict[str, float]) -> dict[str, float]:
+    print("\n".join(f"{name:<40}{value:.4g}" for name, value in figures.items()))
+    return figures
 
 
 def _restart_peak(device: torch.device) -> float:
@@ -56,7 +65,7 @@ def _restart_peak(device: torch.device) -> float:
     return peak_bytes(device)
 
 
-def peak_bytes(device: torch.device) -> float:
+def peak_bytes(device: torch.device = CPU) -> float:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":

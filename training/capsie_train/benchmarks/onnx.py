@@ -1,8 +1,6 @@
 """An exported model's speed under ONNX Runtime, beside PyTorch's."""
 
-import statistics
 import tempfile
-import timeit
 from functools import partial
 
 import numpy as np
@@ -10,6 +8,7 @@ import torch
 
 from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.onnx_export import write_onnx
+from capsie_train.benchmarks.measure import printed, timed
 
 
 def benchmark_onnx(*, model: str = "capsie-32", batch_size: int = 64, repeats: int = 10) -> dict[str, float]:
@@ -42,10 +41,9 @@ def benchmark_onnx(*, model: str = "capsie-32", batch_size: int = 64, repeats: i
             "ONNX Runtime": partial(session.run, None, {"pixels": pixels[:count]}),
         }
         for name, run in runs.items():
-            seconds = timeit.repeat(run, repeat=repeats + 1, number=1)[1:]  # the first pass warms up
-            figures[f"{name}, batch {count}, images/s"] = count / statistics.median(seconds)
+            run()  # warms up
+            figures[f"{name}, batch {count}, images/s"] = count / timed(run, repeats)[1]
     expected = [values.numpy() for values in loaded.encode(pixels) if values is not None]
     pairs = zip(session.run(None, {"pixels": pixels}), expected, strict=True)
     figures["largest difference"] = max(float(np.abs(found - wanted).max()) for found, wanted in pairs)
-    print("\n".join(f"{name:<36}{value:.4g}" for name, value in figures.items()))
-    return figures
+    return printed(figures)

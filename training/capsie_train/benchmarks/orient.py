@@ -4,7 +4,7 @@ import torch
 
 from capsie_hub import CapsIE, CapsIEError, Gallery
 from capsie_hub.samples import load_samples
-from capsie_train.benchmarks.measure import side_by_side
+from capsie_train.benchmarks.measure import printed, side_by_side
 
 
 def benchmark_orient(
@@ -26,6 +26,4 @@ def benchmark_orient(
     gallery = Gallery(loaded, loaded.extract(images[:-1])[rows], rotations=rotations[rows.numpy()])
     works = {"extract": lambda: loaded.extract(images[-1]), "orient": lambda: gallery.orient(images[-1])}
     figures = {f"{name} seconds": cost.seconds for name, cost in side_by_side(works, loaded.device, repeats).items()}
-    figures["orient / extract"] = figures["orient seconds"] / figures["extract seconds"]
-    print("\n".join(f"{name:<20}{value:.3g}" for name, value in figures.items()))
-    return figures
+    return printed(figures | {"orient / extract": figures["orient seconds"] / figures["extract seconds"]})

@@ -1,12 +1,9 @@
 """The time and memory that the pose estimator takes, on the demo's sample and on much larger inputs."""
 
 import math
-import statistics
 import tempfile
-import time
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -16,13 +13,11 @@ from capsie_hub import CapsIE, CapsIEError, PoseEstimator
 from capsie_hub.mesh import TriangleMesh
 from capsie_hub.pose.cameras.geometry import degrees_between
 from capsie_hub.pose.sample import PoseSample, load_pose_sample
-from capsie_train.benchmarks.measure import peak_gigabytes
+from capsie_train.benchmarks.measure import peak_bytes, timed
 from capsie_train.evaluation.report import format_table
 
 USUAL_FACES = 20_000
 HEADINGS = ["Faces", "Picture", "Prepare", "With a box", "Without", "Object absent", "Degrees off"]
-
-Result = TypeVar("Result")
 
 
 def benchmark_pose(
@@ -46,14 +41,14 @@ def benchmark_pose(
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         for count, scales in ((USUAL_FACES, (1, enlargement)), (faces, (1,))):
-            estimator, seconds = _timed(1, PoseEstimator, loaded, _subdivided(sample.mesh, count))
+            estimator, seconds = timed(partial(PoseEstimator, loaded, _subdivided(sample.mesh, count)))
             for scale in scales:
                 size, *cells = _estimates(estimator, sample, scale, Path(folder), repeats)
                 rows.append([f"{len(estimator.mesh.faces):,}", size, f"{seconds:.1f}", *cells])
     print(f"{model} on {loaded.device}, with {torch.get_num_threads()} threads. Times are in seconds.")
     print("\n".join(format_table(HEADINGS, rows)))
     print("The last column is the larger error of the two estimates that have an answer.")
-    print(f"The whole process held at most {peak_gigabytes():.2f} GB.")
+    print(f"The whole process held at most {peak_bytes() / 1e9:.2f} GB.")
 
 
 def _estimates(estimator: PoseEstimator, sample: PoseSample, scale: float, folder: Path, repeats: int) -> list[str]:
@@ -65,18 +60,9 @@ def _estimates(estimator: PoseEstimator, sample: PoseSample, scale: float, folde
     sample.image.resize((width, height), box=(0, 0, sample.image.width, sample.box[1])).save(absent, quality=92)
     camera = np.array([[scale, 0, (scale - 1) / 2], [0, scale, (scale - 1) / 2], [0, 0, 1]]) @ sample.intrinsics
     cases = (present, scale * np.array(sample.box)), (present, None), (absent, None)
-    timed = [_timed(repeats, estimator.estimate, path, box=box, intrinsics=camera) for path, box in cases]
-    degrees = max(float(degrees_between(found.matrix, sample.pose)) for found, _ in timed[:2])
-    return [f"{width} x {height}", *(f"{seconds:.2f}" for _, seconds in timed), f"{degrees:.1f}"]
-
-
-def _timed(repeats: int, work: Callable[..., Result], *args: object, **options: object) -> tuple[Result, float]:
-    seconds = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        result = work(*args, **options)
-        seconds.append(time.perf_counter() - start)
-    return result, statistics.median(seconds)
+    results = [timed(partial(estimator.estimate, path, box=box, intrinsics=camera), repeats) for path, box in cases]
+    degrees = max(float(degrees_between(found.matrix, sample.pose)) for found, _ in results[:2])
+    return [f"{width} x {height}", *(f"{seconds:.2f}" for _, seconds in results), f"{degrees:.1f}"]
 
 
 def _subdivided(mesh: TriangleMesh, faces: int) -> TriangleMesh:

@@ -1,11 +1,11 @@
 """How many views a second the renderer draws."""
 
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from capsie_train.benchmarks.measure import timed
 from capsie_train.render.live import MeshViews, Settings
 from capsie_train.render.meshes.entry import MeshEntry
 from capsie_train.render.meshes.sources import collect
@@ -41,6 +41,4 @@ def _draw(entry: MeshEntry, *, settings: Settings) -> None:
 
 
 def _seconds(mapper: Mapper, job: Callable[[MeshEntry], None], entries: list[MeshEntry]) -> float:
-    start = time.perf_counter()
-    list(mapper(job, entries))
-    return time.perf_counter() - start
+    return timed(lambda: list(mapper(job, entries)))[1]

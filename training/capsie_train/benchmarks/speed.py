@@ -7,12 +7,11 @@ from typing import Any, Literal
 
 import timm
 import torch
-from torch import nn
 from torch.nn.functional import normalize
 
-from capsie_hub import CapsIE, CapsIEError, ModelConfig
+from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.layers.encoders.backbones import create_encoder
-from capsie_hub.layers.precision import Precision, autocast, compute_dtype, resolve_device
+from capsie_hub.layers.precision import autocast, compute_dtype, resolve_device
 from capsie_hub.layers.routing import SelfRouting
 from capsie_train.benchmarks.measure import Cost, side_by_side
 from capsie_train.benchmarks.plain import PlainHypernetwork, PlainRouting
@@ -56,31 +55,32 @@ def benchmark_speed(
     fast = str(compute_dtype(target, "fast")).removeprefix("torch.")
     print(f"{images} images on {target}, {torch.get_num_threads()} threads; the fast precision here is {fast}.")
     results = {}
-
-    def compare(title: str, works: Mapping[str, Work]) -> None:
-        results[title] = costs = side_by_side(works, target, repeats)
-        first = next(iter(costs.values()))
-        print(f"\n{title:<46}{'seconds':>9}{'peak GB':>9}{'x time':>9}{'x speed':>9}")
-        for name, (seconds, gigabytes) in costs.items():
-            ratio = seconds / first.seconds
-            print(f"  {name:<44}{seconds:>9.3f}{gigabytes:>9.2f}{ratio:>9.2f}{1 / ratio:>9.2f}", flush=True)
-
     if "routing" in parts:
         layer = SelfRouting((size // ENCODER_STRIDE) ** 2 * 32, 32).to(target)
         works = {"plain": routing_work(PlainRouting(layer), images), "ours": routing_work(layer, images)}
-        compare(f"Routing forward and backward, {size} px", works)
+        results["routing"] = compare(f"Routing forward and backward, {size} px", works, target, repeats)
     if "step" in parts:
         works = {"bare ResNet-18, channels last": bare_step_work(size, images, target)}
         works |= {f"{count} capsules": step_work(paper_recipe(count, size), images, target) for count in (32, 64)}
         in_fp32 = replace(paper_recipe(32, size), precision="full")
         works["32 capsules, plain, fp32"] = step_work(in_fp32, images, target, plain=True)
-        compare(f"Training step, {size} px", works)
+        results["step"] = compare(f"Training step, {size} px", works, target, repeats)
     if "poses" in parts:
         chosen = [CapsIE.from_pretrained(name) for name in models]
         for model in chosen or [CapsIE(paper_recipe(32, size).model), CapsIE.from_pretrained("capsie-64")]:
             title = f"Inference, {model.config.image_size} px, {model.config.capsules} capsules"
-            compare(title, _inference_works(model.eval().to(target), images))
+            results[title] = compare(title, _inference_works(model.eval().to(target), images), target, repeats)
     return results
+
+
+def compare(title: str, works: Mapping[str, Work], device: torch.device, repeats: int) -> dict[str, Cost]:
+    """Prints a table of the costs, with the times also as multiples of the first."""
+    costs = side_by_side(works, device, repeats)
+    first = next(iter(costs.values()))
+    print(f"\n{title:<46}{'seconds':>9}{'peak GB':>9}{'x time':>9}")
+    for name, (seconds, gigabytes) in costs.items():
+        print(f"  {name:<44}{seconds:>9.3f}{gigabytes:>9.2f}{seconds / first.seconds:>9.2f}", flush=True)
+    return costs
 
 
 def paper_recipe(capsules: int, size: int) -> Recipe:
@@ -133,23 +133,16 @@ def bare_step_work(size: int, images: int, device: torch.device) -> Work:
     return work
 
 
-def _bare_backbone(config: ModelConfig) -> nn.Module:
-    """timm's own network, without the blocks after the last that the head reads."""
+def _inference_works(model: CapsIE, images: int) -> dict[str, Work]:
+    """The baseline is timm's own network, without the blocks after the last that the head reads."""
+    config = model.config
     backbone: Any = create_encoder(config.encoder, config.encoder_size)
-    backbone.to(memory_format=torch.contiguous_format)
+    backbone.eval().to(model.device, memory_format=torch.contiguous_format)
     if config.blocks:
         backbone.blocks = backbone.blocks[: max(config.blocks)]
-    return backbone.eval()
-
-
-def _inference_works(model: CapsIE, images: int) -> dict[str, Work]:
-    size = model.config.image_size
-    pixels = torch.randint(256, (images, size, size, 3), dtype=torch.uint8)
-    batch = model.normalize(pixels)
-    bare = torch.no_grad()(_bare_backbone(model.config).to(model.device))
-    works: dict[str, Work] = {
-        "bare timm backbone, fp32": partial(bare, batch.contiguous()),
-        "our encoder alone": partial(torch.no_grad()(model.features), batch, embed=False),
+    pixels = torch.randint(256, (images, config.image_size, config.image_size, 3), dtype=torch.uint8)
+    return {
+        "bare timm backbone, fp32": partial(torch.no_grad()(backbone), model.normalize(pixels).contiguous()),
+        "poses()": partial(model.poses, pixels),
+        "poses(precision='fast')": partial(model.poses, pixels, precision="fast"),
     }
-    precisions: tuple[Precision, ...] = ("full", "fast")
-    return works | {f"poses(precision={name!r})": partial(model.poses, pixels, precision=name) for name in precisions}

@@ -1,7 +1,7 @@
 """Tracking and `estimate_all` on renders of objects that the model never saw."""
 
-import time
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from capsie_hub import CapsIE, CapsIEError, PoseEstimator
 from capsie_hub.mesh import load_mesh
 from capsie_hub.pose.cameras.geometry import degrees_between
 from capsie_hub.pose.found import Pose
+from capsie_train.benchmarks.measure import timed
 from capsie_train.benchmarks.scenes import INTRINSICS, WALL, Instance, Scene, as_triangle_mesh, bin_scene, video
 from capsie_train.evaluation.report import format_table
 from capsie_train.render.builtin import build
@@ -63,9 +64,8 @@ def benchmark_tracking(
                 if pose.is_confident:
                     scores[f"{name}: precision"].append(_is_near(pose, scene.instances[0], 15, diameter))
         seconds.append(taken)
-        start = time.perf_counter()
-        estimator.estimate(clip[0].image, box=clip[0].instances[0].box, intrinsics=INTRINSICS)
-        boxed.append(time.perf_counter() - start)
+        box = clip[0].instances[0].box
+        boxed.append(timed(partial(estimator.estimate, clip[0].image, box=box, intrinsics=INTRINSICS))[1])
 
         scene = bin_scene(mesh, others, photographs, rng)
         without_wall = np.where(scene.depth < WALL - 1, scene.depth, 0)
@@ -93,8 +93,7 @@ def _tracked(estimator: PoseEstimator, clip: list[Scene], depth: list[np.ndarray
     first = clip[0].instances[0].camera_from_mesh
     poses = estimator.track([scene.image for scene in clip], pose=first, intrinsics=INTRINSICS, depth=depth)
     next(poses)
-    start = time.perf_counter()
-    return list(poses), time.perf_counter() - start
+    return timed(lambda: list(poses))
 
 
 def _is_near(pose: Pose, truth: Instance, degrees: float, diameter: float) -> bool:
