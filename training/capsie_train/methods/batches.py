@@ -1,6 +1,7 @@
 """Training batches. Each depends only on the seed and its step, so a run resumes exactly, on any number of ranks."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -64,6 +65,7 @@ class Slot(NamedTuple):
     rng: np.random.Generator
 
 
+@dataclass
 class StepBatches:
     """Walks through one shuffle of the objects after another, so that no step is short.
 
@@ -71,20 +73,14 @@ class StepBatches:
     `photographs` are those from which a teacher teaches, each folder as often as any other.
     """
 
-    def __init__(
-        self,
-        views: ViewSet,
-        recipe: Recipe,
-        slots: range,
-        grid: tuple[int, int] | None = None,
-        photographs: Sequence[PhotographPool] = (),
-    ) -> None:
-        self.photographs = photographs
-        self.views = views
-        self.recipe = recipe
-        self.slots = slots
-        self.grid = grid
-        self.steps = recipe.total_steps(len(views))
+    views: ViewSet
+    recipe: Recipe
+    slots: range
+    grid: tuple[int, int] | None = None
+    photographs: Sequence[PhotographPool] = ()
+
+    def __post_init__(self) -> None:
+        self.steps = self.recipe.total_steps(len(self.views))
 
     def __getitem__(self, step: int) -> Batch:
         return self.join([self.sample(slot) for slot in self.plan(step)], step)
@@ -156,11 +152,9 @@ class StepBatches:
         def stacked(name: str) -> Tensor | None:
             """Stored images have no geometry. Zeros, which mark no object at all, stand in and teach nothing."""
             like = next((sample[name] for sample in samples if name in sample), None)
-            return (
-                like
-                if like is None
-                else torch.stack([s.get(name, like.new_zeros(()).expand_as(like)) for s in samples])
-            )
+            if like is None:
+                return None
+            return torch.stack([sample.get(name, like.new_zeros(()).expand_as(like)) for sample in samples])
 
         objects = [slot.index for slot in self.plan(step)]
         shared_columns = min(sample["latents"].shape[1] for sample in samples)

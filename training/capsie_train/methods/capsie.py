@@ -6,7 +6,7 @@ from capsie_hub import CapsIE, Encoding
 from capsie_train.methods import losses
 from capsie_train.methods.base import Terms
 from capsie_train.methods.batches import Batch
-from capsie_train.methods.pairs import PairMethod, predict_second
+from capsie_train.methods.pairs import PairMethod, prediction_terms, variance_terms
 from capsie_train.objectives import ActivationObjective, CapsIEObjective, ramp
 
 
@@ -18,16 +18,10 @@ class CapsIEMethod(PairMethod):
 
     def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
         weights = self.objective
-        poses, other_poses = outputs.poses.unbind(1)
-        predicted = predict_second(model, poses, batch)
-        return activation_terms(outputs.activations, weights, batch.progress) | {
-            "equivariance": (weights.equivariance, losses.squared_error(predicted, other_poses)),
-            "variance": (weights.variance, (losses.variance_hinge(poses) + losses.variance_hinge(other_poses)) / 2),
-            "prediction_variance": (weights.prediction_variance, losses.variance_hinge(predicted)),
-            "covariance": (
-                weights.covariance,
-                losses.covariance_penalty(poses) + losses.covariance_penalty(other_poses),
-            ),
+        return {
+            **activation_terms(outputs.activations, weights, batch.progress),
+            **prediction_terms(model, outputs.poses, batch, weights),
+            **variance_terms(weights, outputs.poses),
         }
 
 

@@ -30,11 +30,6 @@ def entropy_deficit(probabilities: Tensor) -> Tensor:
     return math.log(len(mean)) + (mean * mean.clamp_min(SMALLEST_PROBABILITY).log()).sum()
 
 
-def squared_error(predicted: Tensor, target: Tensor) -> Tensor:
-    """Equation 7, as a mean over all elements."""
-    return functional.mse_loss(predicted, target)
-
-
 def variance_hinge(embeddings: Tensor) -> Tensor:
     """V of equation 5."""
     return (1 - (embeddings.flatten(1).var(0) + VARIANCE_EPSILON).sqrt()).relu().mean()
@@ -62,10 +57,7 @@ def info_nce(
 
 def paired_info_nce(first: Tensor, second: Tensor, temperature: float) -> Tensor:
     """SimCLR's: each of the 2N rows picks its partner among all the others."""
-    rows = torch.cat([first, second])
-    itself = torch.eye(len(rows), dtype=torch.bool, device=rows.device)
-    partners = torch.arange(len(rows), device=rows.device).roll(len(first))
-    return functional.cross_entropy(cosine_logits(rows, rows, temperature).masked_fill(itself, -math.inf), partners)
+    return identity_contrast(torch.stack([first, second], dim=1).flatten(2), first.new_zeros(len(first)), temperature)
 
 
 def identity_contrast(

@@ -12,15 +12,11 @@ NO_SCENE = -1  # of the places that no step has filled yet
 class Memory(nn.Module):
     """Buffers hold everything, so a run resumes exactly."""
 
-    embeddings: Tensor
-    scenes: Tensor
-    objects: Tensor
-
     def __init__(self, objects: int, views: int, width: int) -> None:
         super().__init__()
-        self.register_buffer("embeddings", torch.zeros(objects, views, width))
-        self.register_buffer("scenes", torch.full((objects,), NO_SCENE))
-        self.register_buffer("objects", torch.zeros(objects, dtype=torch.int64))
+        self.embeddings = nn.Buffer(torch.zeros(objects, views, width))
+        self.scenes = nn.Buffer(torch.full((objects,), NO_SCENE))
+        self.objects = nn.Buffer(torch.zeros(objects, dtype=torch.int64))
 
     def forward(self, embeddings: Tensor, scenes: Tensor, objects: Tensor) -> tuple[Tensor, Tensor]:
         """Takes in a step's (N, views, D) embeddings, and each object's scene and number.

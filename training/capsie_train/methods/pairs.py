@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import mse_loss
 
 from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.config import Frame
@@ -62,6 +63,6 @@ def prediction_terms(model: CapsIE, poses: Tensor, batch: Batch, weights: Predic
     first, second = poses.unbind(1)
     predicted = predict_second(model, first, batch)
     return {
-        "equivariance": (weights.equivariance, losses.squared_error(predicted, second)),
+        "equivariance": (weights.equivariance, mse_loss(predicted, second)),
         "prediction_variance": (weights.prediction_variance, losses.variance_hinge(predicted)),
     }

@@ -2,12 +2,12 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import mse_loss
 
 from capsie_hub import CapsIE, CapsIEError, Encoding
 from capsie_hub.rotations import to_matrix
 from capsie_train.data.views.latents import WORLD_TO_CAMERA
 from capsie_train.data.views.view_set import TRANSLATION
-from capsie_train.methods import losses
 from capsie_train.methods.base import Terms
 from capsie_train.methods.batches import Batch, to_device
 from capsie_train.methods.capsie import activation_terms
@@ -29,7 +29,7 @@ class EquiCaps(PairMethod):
         predicted = model.comparable(model.predictor(poses[:, 0], rotation_change(batch, "object"), shifts))
         return {
             **activation_terms(outputs.activations, weights, batch.progress),
-            "equivariance": (weights.equivariance, losses.squared_error(predicted, poses[:, 1])),
+            "equivariance": (weights.equivariance, mse_loss(predicted, poses[:, 1])),
             **variance_terms(weights, outputs.activations, poses),
         }
 

@@ -1,7 +1,8 @@
 """SIE (Garrido et al., 2023), its equivariant branch alone, and VICReg (Bardes et al., 2022), which it extends."""
 
+from torch.nn.functional import mse_loss
+
 from capsie_hub import CapsIE, Encoding
-from capsie_train.methods import losses
 from capsie_train.methods.base import Terms
 from capsie_train.methods.batches import Batch
 from capsie_train.methods.pairs import PairMethod, prediction_terms, variance_terms
@@ -17,7 +18,7 @@ class VICReg(PairMethod):
     def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
         weights = self.objective
         _, invariant, _ = outputs
-        error = losses.squared_error(invariant[:, 0], invariant[:, 1])
+        error = mse_loss(invariant[:, 0], invariant[:, 1])
         return {"invariance": (weights.invariance, error)} | variance_terms(weights, invariant)
 
 
@@ -33,7 +34,7 @@ class SIE(PairMethod):
         weights = self.objective
         _, invariant, poses = outputs
         return {
-            "invariance": (weights.invariance, losses.squared_error(invariant[:, 0], invariant[:, 1])),
+            "invariance": (weights.invariance, mse_loss(invariant[:, 0], invariant[:, 1])),
             **prediction_terms(model, poses, batch, weights),
             **variance_terms(weights, invariant, poses),
         }

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from torch.nn.functional import mse_loss
+
 from capsie_hub import CapsIE, Encoding
 from capsie_train.methods import losses
 from capsie_train.methods.base import Terms
@@ -37,7 +39,7 @@ class AugSelf(SimCLR):
 
     def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
         predicted = self.readout(outputs.embedding.flatten(1))
-        error = losses.squared_error(predicted, rotation_change(batch, model.config.frame))
+        error = mse_loss(predicted, rotation_change(batch, model.config.frame))
         return super().terms(model, outputs, batch) | {"equivariance": (self.objective.equivariance, error)}
 
 

@@ -62,7 +62,7 @@ class SupervisedRotation(Supervised, PairMethod):
 
     def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
         target = rotation_change(batch, model.config.frame)
-        return {"rotation": (1.0, losses.squared_error(self.readout(_pair_features(outputs)), target))}
+        return {"rotation": (1.0, functional.mse_loss(self.readout(_pair_features(outputs)), target))}
 
 
 class SupervisedColour(Supervised, PairMethod):
@@ -71,7 +71,7 @@ class SupervisedColour(Supervised, PairMethod):
         self.readout = nn.Linear(_pair_width(models[0]), 2)
 
     def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
-        return {"colour": (1.0, losses.squared_error(self.readout(_pair_features(outputs)), hue_change(batch)))}
+        return {"colour": (1.0, functional.mse_loss(self.readout(_pair_features(outputs)), hue_change(batch)))}
 
 
 def _pair_width(model: CapsIE) -> int:
