@@ -49,13 +49,13 @@ def run_with_recipe(function: Callable[..., object], line: CommandLine) -> objec
     from capsie_hub.layers.routing import ROUTERS
     from capsie_train.methods import METHODS
     from capsie_train.recipe import Recipe
-    from capsie_train.recipes import RECIPES, named_recipe
+    from capsie_train.recipes import RECIPES
     from capsie_train.run.flags import apply_overrides, with_method
     from capsie_train.run.options import Flags, RunOptions
 
     name = line.subcommand or _default_recipe_name(line.value("init"))
     default_options = RunOptions(out=Path("runs") / name)
-    default_recipe = with_method(named_recipe(name), line.value("method"))
+    default_recipe = with_method(RECIPES[name], line.value("method"))
 
     def command(
         options: Annotated[RunOptions, tyro.conf.arg(name="")] = default_options,

@@ -120,7 +120,7 @@ def train(tmp_path, monkeypatch):
         monkeypatch.setattr(f"{module}.create_encoder", StandInEncoder)
     monkeypatch.setattr("capsie_train.methods.capsie_contrastive.NEGATIVE_STEPS", 2)
     monkeypatch.setattr(pretrain, "finish", finish)
-    monkeypatch.setattr(pretrain, "write_state", lambda *_: None)
+    monkeypatch.setattr("capsie_train.run.trainer.write_state", lambda *_: None)
     monkeypatch.setattr(pretrain, "write_text", lambda *_: None)
     monkeypatch.setattr(pretrain, "open_views", functools.cache(open_views))
     monkeypatch.setattr(pretrain, "pretrained_encoder_weights", lambda name, *_: StandInEncoder(name, 16).state_dict())

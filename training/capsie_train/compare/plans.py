@@ -14,7 +14,7 @@ import tyro
 from capsie_hub import CapsIEError
 from capsie_hub.store.backbones import pretrained_settings
 from capsie_train.recipe import Recipe
-from capsie_train.recipes import named_recipe
+from capsie_train.recipes import RECIPES
 from capsie_train.run.flags import apply_overrides, unused_in_model, warn_of_unused, with_method
 
 SIZES = ("encoder", "image_size", "capsules", "projector_width")  # the flags that set fields of the model
@@ -61,7 +61,7 @@ def plan_runs(
 
 def _at_budget(name: str, training: Mapping[str, Any], *, keep_start: bool) -> Recipe:
     """With `keep_start`, the recipe's own starting weights and frozen parts hold unless a flag replaces them."""
-    recipe = named_recipe(name)
+    recipe = RECIPES[name]
     changes: dict[str, Any] = {"classes": (), "rotation_range": 90.0}  # all learn from the data they are scored on
     changes |= {"extra_capsules": (), "follows": None, "grows_from": None}
     if (images := training["images_per_step"]) is not None:

@@ -15,9 +15,6 @@ from capsie_train.recipe import Recipe
 from capsie_train.recipes.baselines import BASELINES, PAPER
 from capsie_train.recipes.frozen import ON_FROZEN_DINO
 
-# A first stage must see no classes or rotations that the second leaves out.
-SHARED_BY_STAGES = ("classes", "scene", "rotation_range", "precision")
-
 FAST = Recipe(
     method="capsie-contrastive",
     model=ModelConfig(capsules=16, standardize_poses=True),
@@ -205,10 +202,6 @@ BUILT_IN = {
 RECIPES = Registry("recipe", lambda entry: isinstance(entry, Recipe), BUILT_IN)
 
 
-def named_recipe(name: str) -> Recipe:
-    return RECIPES[name]
-
-
 def stored_recipe(settings: Mapping[str, Any]) -> Recipe:
     """From `Recipe.to_dict` of any release. Earlier ones stored the loss settings of all methods."""
     if unknown := sorted(settings.keys() - {field.name for field in fields(Recipe)}):
@@ -218,7 +211,3 @@ def stored_recipe(settings: Mapping[str, Any]) -> Recipe:
     losses = {"identity": 0.0} | settings["objective"]  # the first runs predate that term
     values["objective"] = METHODS[settings["method"]].default_objective().with_values(losses)
     return Recipe(**values)
-
-
-def first_stage(recipe: Recipe) -> Recipe:
-    return replace(named_recipe(recipe.follows or ""), **{name: getattr(recipe, name) for name in SHARED_BY_STAGES})

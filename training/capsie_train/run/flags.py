@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict, replace
 
 import torch
@@ -44,6 +44,7 @@ SHAPED_TERMS = {
     "final_target_sharpening": ("invariance",),
 }
 GEOMETRY_SETTINGS = ("mask", "position", "normal", "correspondence", "correspondence_temperature")
+REPLACED_BY_INIT = [*(f"model.{name}" for name in asdict(ModelConfig())), "encoder_weights", "follows", "grows_from"]
 METHODS_WITHOUT_ROTATIONS = ("vicreg", "simclr", "supervised-class", "supervised-colour")
 
 logger = logging.getLogger(__name__)
@@ -61,10 +62,6 @@ def apply_overrides(recipe: Recipe, typed: Collection[str]) -> Recipe:
     return replace(recipe, steps=None) if "epochs" in typed and "steps" not in typed else recipe
 
 
-def replaced_by_init() -> list[str]:
-    return [*(f"model.{name}" for name in asdict(ModelConfig())), "encoder_weights", "follows", "grows_from"]
-
-
 def review_flags(recipe: Recipe, options: RunOptions, views: ViewSet, device: torch.device) -> None:
     """Warn of each typed flag that has no effect on this run, and of a missing --backgrounds or --init."""
     drawn = [views.draws_afresh(index) for index in range(len(views))]
@@ -78,9 +75,7 @@ def review_flags(recipe: Recipe, options: RunOptions, views: ViewSet, device: to
         logger.warning("The encoder is frozen with random weights. Give --init or --encoder-weights.")
     if options.flags is not None:
         reasons = [
-            *_unused_in_schedule(recipe, options, len(views)),
-            *_unused_in_encoder(recipe, device),
-            *_unused_in_data(recipe, drawn),
+            *_unused_in_run(recipe, options, drawn, device),
             *_unused_in_objective(recipe, has_meshes=has_meshes and not recipe.fixed_views),
             *unused_in_model(recipe),
             *_replaced_by_start(recipe, options),  # last, since a later reason replaces an earlier one
@@ -114,55 +109,41 @@ def unused_in_model(recipe: Recipe) -> Unused:
 
 def _replaced_by_start(recipe: Recipe, options: RunOptions) -> Unused:
     if options.init:
-        names = replaced_by_init()
-        for name in names if recipe.extra_capsules else [*names, "routing_noise", "hypernetwork_scale"]:
+        for name in REPLACED_BY_INIT + ([] if recipe.extra_capsules else ["routing_noise", "hypernetwork_scale"]):
             yield name, "--init gives the model and its weights"
     elif recipe.follows:
         yield "encoder_weights", f"the encoder comes from the first stage, {recipe.follows} (--follows None skips it)"
 
 
-def _unused_in_schedule(recipe: Recipe, options: RunOptions, objects: int) -> Unused:
-    if recipe.steps is not None:
-        yield "epochs", f"the run's length is set in steps, to {recipe.steps:,}"
-    if 0 < recipe.warmup * recipe.total_steps(objects) <= 1:
-        yield "warmup", "that share of the run is at most one step"
-    if not options.hold_out:
-        for name in ("evaluate_every", "evaluate_objects"):
-            yield name, "--no-hold-out leaves no objects to score"
-    elif options.evaluate_objects <= 0:
-        yield "evaluate_every", "--evaluate-objects 0 skips all scores"
-
-
-def _unused_in_encoder(recipe: Recipe, device: torch.device) -> Unused:
-    if recipe.freezes_encoder:
-        yield "encoder_rate", "the whole encoder is frozen"
-    elif recipe.teacher is None:
-        yield "cache_gigabytes", "features are cached only with --frozen all or a --teacher"
-    if recipe.teacher is None:
-        yield "taught_views", "the run has no --teacher"
-    if recipe.precision == "fast" and recipe.compute_dtype(device) == torch.float32:
-        yield "precision", "this hardware has no fast bf16 or fp16 for pictures of this size"
-    if recipe.int8_encoder and not runs_int8(device):
-        yield "int8_encoder", "it needs an x86 CPU as the device"
-    elif recipe.int8_encoder and not _has_linear_layers(recipe.model):
-        yield "int8_encoder", f"{recipe.model.encoder} has no linear layers"
+def _unused_in_run(recipe: Recipe, options: RunOptions, drawn: list[bool], device: torch.device) -> Unused:
+    """`drawn` says of each object whether it is a mesh."""
+    frozen, int8 = recipe.freezes_encoder, recipe.int8_encoder
+    repeats_views = recipe.renders_per_object or recipe.pool or recipe.fixed_views or not all(drawn)
+    lacks_fast_dtype = recipe.precision == "fast" and recipe.compute_dtype(device) == torch.float32
+    on_images = "the data is stored images, and no meshes are drawn"
+    rules = [  # a setting, whether it has no effect, and why
+        ("epochs", recipe.steps, f"the run's length is set in steps, to {recipe.steps}"),
+        ("warmup", 0 < recipe.warmup * recipe.total_steps(len(drawn)) <= 1, "that share is at most one step"),
+        ("evaluate_every", options.evaluate_objects <= 0, "--evaluate-objects 0 skips all scores"),
+        ("evaluate_every", not options.hold_out, "--no-hold-out leaves no objects to score"),
+        ("evaluate_objects", not options.hold_out, "--no-hold-out leaves no objects to score"),
+        ("encoder_rate", frozen, "the whole encoder is frozen"),
+        ("cache_gigabytes", not (frozen or recipe.teacher), "only --frozen all and a --teacher cache features"),
+        ("cache_gigabytes", frozen and not repeats_views, "only --renders-per-object and --pool repeat a mesh's views"),
+        ("taught_views", not recipe.teacher, "the run has no --teacher"),
+        ("precision", lacks_fast_dtype, "this hardware has no fast bf16 or fp16 for pictures of this size"),
+        ("int8_encoder", int8 and not _has_linear_layers(recipe.model), f"{recipe.model.encoder} has no linear layers"),
+        ("int8_encoder", int8 and not runs_int8(device), "it needs an x86 CPU as the device"),
+        ("pool_uses", not recipe.pool, "the run has no --pool"),
+        *((name, not any(drawn), on_images) for name in ("scene", "backgrounds", "renders_per_object")),
+        ("same_rotation", recipe.views_per_object == 1, "a step has one view of each object"),
+    ]
+    return ((name, reason) for name, is_unused, reason in rules if is_unused)
 
 
 def _has_linear_layers(config: ModelConfig) -> bool:
     with torch.device("meta"):
         return any(type(layer) is nn.Linear for layer in create_encoder(config.encoder, config.image_size).modules())
-
-
-def _unused_in_data(recipe: Recipe, drawn: Sequence[bool]) -> Unused:
-    if all(drawn) and recipe.freezes_encoder and not (recipe.renders_per_object or recipe.pool or recipe.fixed_views):
-        yield "cache_gigabytes", "without --renders-per-object or --pool no view of a mesh is seen twice"
-    if recipe.pool is None:
-        yield "pool_uses", "the run has no --pool"
-    if not any(drawn):
-        for name in ("scene", "backgrounds", "renders_per_object"):
-            yield name, "the data is stored images, and no meshes are drawn"
-    if recipe.views_per_object == 1:
-        yield "same_rotation", "a step has one view of each object"
 
 
 def _unused_in_objective(recipe: Recipe, *, has_meshes: bool) -> Unused:

@@ -2,10 +2,9 @@
 
 import json
 import logging
-import time
 from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -29,7 +28,7 @@ from capsie_train.evaluation.sets.trained_objects import read_trained_objects
 from capsie_train.methods import create_method
 from capsie_train.methods.batches import StepBatches
 from capsie_train.recipe import Recipe
-from capsie_train.recipes import SHARED_BY_STAGES, first_stage
+from capsie_train.recipes import RECIPES
 from capsie_train.render.cluttered.photographs import PhotographPool
 from capsie_train.run.feature_cache import CachedBatches
 from capsie_train.run.flags import review_flags, with_method
@@ -38,38 +37,35 @@ from capsie_train.run.growing import grow_head
 from capsie_train.run.logs import RunLog
 from capsie_train.run.loop import run_loop
 from capsie_train.run.options import Flags, RunOptions
-from capsie_train.run.results import finish, validate
+from capsie_train.run.results import finish
 from capsie_train.run.resume import model_fingerprint, resumed_inputs, resumed_recipe
-from capsie_train.run.state import STATE_NAME, read_state, write_state
+from capsie_train.run.state import STATE_NAME, read_state
 from capsie_train.run.teacher import TaughtBatches
 from capsie_train.run.trainer import Trainer
 
 STOPPED_STATUS = 75  # EX_TEMPFAIL: the state is saved, and the same command goes on
 TIMM_RESNET = "resnet18"
+# A first stage must see no classes or rotations that the second leaves out.
+SHARED_BY_STAGES = ("classes", "scene", "rotation_range", "precision")
 
 logger = logging.getLogger(__name__)
-
-
-class RunEnding(NamedTuple):
-    finished: bool
-    signalled: bool  # in the last step, a run is both
 
 
 def pretrain(recipe: Recipe, options: RunOptions) -> None:
     """Train, or resume the run in `options.out`. A signal saves the state and exits with status 75."""
     with join_world(options.device) as world:
-        finished = _run(recipe, options, world).finished
-    if not finished:
+        is_done = _run(recipe, options, world)
+    if not is_done:
         raise SystemExit(STOPPED_STATUS)
 
 
-def _run(recipe: Recipe, options: RunOptions, world: World, second_stage: Recipe | None = None) -> RunEnding:
-    """The flags are those of any `second_stage`, and a useless one should not be named only after the first."""
+def _run(recipe: Recipe, options: RunOptions, world: World, second_stage: Recipe | None = None) -> bool:
+    """Returns False if a signal left work undone. The flags are those of any `second_stage`, and are reviewed now."""
     with claim(options.out) if world.is_first else nullcontext():
         is_new = world.from_first(not (options.out / STATE_NAME).exists())
         has_first_stage = is_new and recipe.follows and not options.init
         if has_first_stage and not _run_first_stage(recipe, options, world):
-            return RunEnding(finished=False, signalled=True)
+            return False
 
         with world.first_rank_first():  # the first rank downloads and fills caches for the others
             state = None if is_new else read_state(options.out)
@@ -81,7 +77,9 @@ def _run(recipe: Recipe, options: RunOptions, world: World, second_stage: Recipe
             teacher = CapsIE.from_pretrained(recipe.teacher) if recipe.teacher else None
             split: Split = "train" if options.hold_out else "all"
             opened = _open_split(recipe, options, split, teacher)
-            photographs = _open_photographs(recipe, options)
+            if options.photographs and teacher is None:
+                raise CapsIEError("--photographs have no poses, so they need a --teacher. Use the recipe distil.")
+            photographs = [PhotographPool(folder, split) for folder in options.photographs]
             views = subset(opened, range(len(opened)), recipe.fixed_views) if recipe.fixed_views else opened
             inputs = _identify_data(options, views, teacher, photographs)
             inputs = inputs | _identify_start(options) if state is None else resumed_inputs(inputs, options, state)
@@ -101,18 +99,20 @@ def _run(recipe: Recipe, options: RunOptions, world: World, second_stage: Recipe
         if state is not None:  # a run keeps its length, even where an upgrade reads more of its meshes
             batches.steps = state["steps"]
         trainer = Trainer(method, world, batches.steps, compiled=options.compile)
+        trainer.inputs = inputs
         if state is not None:
             trainer.restore(state)
-        earlier_seconds = 0.0 if state is None else state["seconds"]
         del state  # it holds a second copy of the weights
+        workers = default_workers(world.device) if options.workers is None else max(0, options.workers)
         source = _with_cache(batches, trainer, options, teacher)
 
-        with closing(_open_log(trainer, inputs, options)) if world.is_first else nullcontext() as log:
-            signalled = _train(trainer, source, monitor, log, inputs, earlier_seconds, options)
+        with closing(_open_log(trainer, options)) if world.is_first else nullcontext() as log:
+            loaded = source.load(trainer.step, workers=workers, device=world.device)
+            signalled = run_loop(trainer, loaded, log, monitor, options)
             world.barrier()  # a launcher kills the other ranks when one exits, so none may leave before the save
             if log is not None:
-                finish(trainer, monitor, log, options.out, inputs["trained_objects"])
-    return RunEnding(finished=trainer.step == trainer.steps, signalled=signalled)
+                finish(trainer, monitor, log, options.out)
+    return trainer.step == trainer.steps and not (signalled and second_stage)
 
 
 def _resolve_recipe(recipe: Recipe, options: RunOptions, state: dict[str, Any] | None) -> Recipe:
@@ -130,7 +130,7 @@ def _resolve_recipe(recipe: Recipe, options: RunOptions, state: dict[str, Any] |
 def _run_first_stage(recipe: Recipe, options: RunOptions, world: World) -> bool:
     """Returns whether the second stage can go ahead. A model that lies there without a run is taken as it is."""
     name = str(recipe.follows)
-    first = first_stage(recipe)
+    first = replace(RECIPES[name], **{setting: getattr(recipe, setting) for setting in SHARED_BY_STAGES})
     folder = options.out / name
     with torch.device("meta"):  # a mistake in the second stage should not show only after the first
         create_method(recipe, classes=2)
@@ -151,7 +151,7 @@ def _run_first_stage(recipe: Recipe, options: RunOptions, world: World) -> bool:
         print(own_settings, flush=True)
     flags = options.flags and Flags(frozenset(SHARED_BY_STAGES) if has_begun else options.flags.typed, name)
     try:
-        return not _run(first, replace(options, out=folder, flags=flags), world, recipe).signalled
+        return _run(first, replace(options, out=folder, flags=flags), world, recipe)
     except CapsIEError as error:
         raise CapsIEError(f"{error} {own_settings}") from None
 
@@ -168,14 +168,6 @@ def _open_split(recipe: Recipe, options: RunOptions, split: Split, teacher: Caps
         backgrounds=options.backgrounds,
         up=options.up,
     )
-
-
-def _open_photographs(recipe: Recipe, options: RunOptions) -> list[PhotographPool]:
-    if options.photographs and recipe.teacher is None:
-        raise CapsIEError(
-            "--photographs have no poses, so they need a --teacher. Use the recipe distil, or leave them out."
-        )
-    return [PhotographPool(folder, "train" if options.hold_out else "all") for folder in options.photographs]
 
 
 def _identify_data(
@@ -226,47 +218,6 @@ def _create_monitor(recipe: Recipe, options: RunOptions, views: ViewSet) -> Moni
     return Monitor(views, held_out, options.evaluate_objects, frozen_encoder=recipe.freezes_encoder)
 
 
-def _open_log(trainer: Trainer, inputs: dict[str, Any], options: RunOptions) -> RunLog:
-    print(_describe(trainer, inputs["objects"]), flush=True)
-    record = {"recipe": trainer.recipe.to_dict(), **inputs, "steps": trainer.steps}
-    write_text(options.out / RECIPE_NAME, json.dumps(record, indent=2) + "\n")
-    return RunLog(options.out, trainer.step, trainer.steps, tensorboard=options.tensorboard)
-
-
-def _train(
-    trainer: Trainer,
-    batches: StepBatches | CachedBatches,
-    monitor: Monitor | None,
-    log: RunLog | None,
-    inputs: dict[str, Any],
-    earlier_seconds: float,
-    options: RunOptions,
-) -> bool:
-    """Returns whether a signal arrived."""
-    started = time.monotonic() - earlier_seconds
-
-    def save() -> None:
-        write_state(options.out, trainer.state() | {"inputs": inputs, "seconds": time.monotonic() - started})
-
-    def evaluate() -> None:
-        if monitor is not None:
-            validate(monitor, trainer.method.models[0], log, trainer.step, final=False)
-
-    if monitor is not None and options.init and trainer.step == 0:  # on the final score's objects, so the two compare
-        validate(monitor, trainer.method.models[0], log, 0, final=True)
-    device = trainer.world.device
-    workers = default_workers(device) if options.workers is None else max(0, options.workers)
-    return run_loop(
-        trainer,
-        batches.load(trainer.step, workers=workers, device=device),
-        log,
-        save=save,
-        save_seconds=60 * options.save_minutes,
-        evaluate=evaluate,
-        evaluate_every=max(200, trainer.steps // 10) if options.evaluate_every is None else options.evaluate_every,
-    )
-
-
 def _with_cache(
     batches: StepBatches, trainer: Trainer, options: RunOptions, teacher: CapsIE | None
 ) -> StepBatches | CachedBatches:
@@ -283,18 +234,20 @@ def _with_cache(
     return cached
 
 
-def _describe(trainer: Trainer, objects: int) -> str:
-    recipe = trainer.recipe
-    world = trainer.world
-    lines = [
-        f"Training {recipe.method} on {objects:,} objects: {trainer.steps:,} steps of {recipe.objects_per_step:,} "
-        f"objects x {recipe.views_per_object} views at {recipe.model.image_size} px, on {world.device.type} in "
-        f"{str(trainer.dtype).removeprefix('torch.')}."
-    ]
+def _open_log(trainer: Trainer, options: RunOptions) -> RunLog:
+    """Says what the run does, on the screen and in its folder."""
+    recipe, world = trainer.recipe, trainer.world
+    print(
+        f"Training {recipe.method} on {trainer.inputs['objects']:,} objects: {trainer.steps:,} steps of "
+        f"{recipe.objects_per_step:,} objects x {recipe.views_per_object} views at {recipe.model.image_size} px, "
+        f"on {world.device.type} in {str(trainer.dtype).removeprefix('torch.')}.",
+        flush=True,
+    )
     if world.size > 1:
         shares = ", ".join(str(len(world.share(recipe.objects_per_step, rank))) for rank in range(world.size))
-        mode = "gloo, summed over ranks" if trainer.sync_on_cpu else "NCCL, SyncBatchNorm"
-        lines.append(f"{world.size} ranks take {shares} objects a step. Batch norm ({mode}) and losses see them all.")
+        print(f"{world.size} ranks take {shares} objects a step. Batch norms and losses see them all.", flush=True)
     if trainer.step:
-        lines.append(f"Resuming after step {trainer.step:,}.")
-    return "\n".join(lines)
+        print(f"Resuming after step {trainer.step:,}.", flush=True)
+    record = {"recipe": recipe.to_dict(), **trainer.inputs, "steps": trainer.steps}
+    write_text(options.out / RECIPE_NAME, json.dumps(record, indent=2) + "\n")
+    return RunLog(options.out, trainer.step, trainer.steps, tensorboard=options.tensorboard)

@@ -15,7 +15,7 @@ from capsie_train.run.logs import RunLog
 from capsie_train.run.trainer import Trainer
 
 
-def finish(trainer: Trainer, monitor: Monitor | None, log: RunLog, out: Path, trained_objects: list[str]) -> None:
+def finish(trainer: Trainer, monitor: Monitor | None, log: RunLog, out: Path) -> None:
     log.bar.close()
     if trainer.step < trainer.steps:
         print(f"Stopped at step {trainer.step:,} and saved. The same command resumes.")
@@ -24,23 +24,19 @@ def finish(trainer: Trainer, monitor: Monitor | None, log: RunLog, out: Path, tr
     for index, model in enumerate(models_in(trainer.state())):
         folder = out / ("model" if index == 0 else f"model-{model.config.capsules}")
         _save_once(model, folder)
-        write_trained_objects(folder, trained_objects)
+        write_trained_objects(folder, trainer.inputs["trained_objects"])
         print(f"Model: {folder}")
         if monitor is not None:
             model.to(trainer.world.device)
             scores[folder.name] = validate(monitor, model, log if index == 0 else None, trainer.step, final=True)
-    if gains := _gains(log, scores.get("model", {})):
+    start = next((record for record in log.records if record["step"] == 0), {})  # only an adapted model has one
+    final = scores.get("model", {})
+    if shared := [name for name in TITLES if name in final and f"val/{name}" in start]:
+        gains = (f"{TITLES[name]} {start[f'val/{name}']:.3f} to {final[name]:.3f}" for name in shared)
         print(f"From the starting model to the adapted one: {', '.join(gains)}")
     if scores:
         write_text(out / SCORES_NAME, json.dumps(scores, indent=2) + "\n")
     log.draw_curves()
-
-
-def _gains(log: RunLog, final: dict[str, float]) -> list[str]:
-    """Only a run that adapts a model has scores at step 0."""
-    start = next((record for record in log.records if record["step"] == 0), {})
-    shared = [name for name in TITLES if name in final and f"val/{name}" in start]
-    return [f"{TITLES[name]} {start[f'val/{name}']:.3f} to {final[name]:.3f}" for name in shared]
 
 
 def _save_once(model: CapsIE, folder: Path) -> None:

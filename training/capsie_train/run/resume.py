@@ -11,7 +11,7 @@ from capsie_hub.store.zoo import ZOO
 from capsie_train.data.views.splits import MESH_READING
 from capsie_train.recipe import Recipe
 from capsie_train.recipes import stored_recipe
-from capsie_train.run.flags import replaced_by_init
+from capsie_train.run.flags import REPLACED_BY_INIT
 from capsie_train.run.options import RunOptions
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ def resumed_recipe(wanted: Recipe, options: RunOptions, state: dict[str, Any]) -
     if "precision" in typed and state["step"] < state["steps"]:
         # The weights are in fp32 either way, and a run that overflows may go on in full precision.
         recipe = replace(recipe, precision=wanted.precision)
-    ignored = replaced_by_init() if state["inputs"]["init"] else []
+    ignored = REPLACED_BY_INIT if state["inputs"]["init"] else []
     changes = wanted.differences(recipe.to_dict(), set(wanted.setting_names()).difference(ignored))
     if changes and flags is not None and flags.names_recipe:
         began_as = state["inputs"].get("recipe_name")

@@ -1,7 +1,9 @@
 """A method with its optimiser: one step at a time, and the state needed to go on later."""
 
+import time
 from collections import defaultdict
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -16,7 +18,7 @@ from capsie_train.methods.base import share_trunk
 from capsie_train.methods.batches import Batch
 from capsie_train.run.bad_steps import BadSteps
 from capsie_train.run.muon import MuonAndAdam
-from capsie_train.run.state import STORED_MODELS
+from capsie_train.run.state import STORED_MODELS, write_state
 
 
 def synchronize_batch_norms(method: Method) -> None:
@@ -33,6 +35,8 @@ class Trainer:
         self.recipe = method.recipe
         self.steps = steps
         self.step = 0
+        self.inputs: dict[str, Any] = {}  # the run's data and starting model, which are saved with its state
+        self.started = time.monotonic()
         self.dtype = self.recipe.compute_dtype(world.device)
         on_gpus = world.device.type == "cuda"
         self.sync_on_cpu = world.size > 1 and not on_gpus
@@ -104,8 +108,13 @@ class Trainer:
             "skipped_steps": int(self.bad_steps.total),
         }
 
+    def save(self, folder: Path) -> None:
+        if self.world.is_first:
+            write_state(folder, self.state() | {"inputs": self.inputs, "seconds": time.monotonic() - self.started})
+
     def restore(self, state: dict[str, Any]) -> None:
         self.step = state["step"]
+        self.started -= state.get("seconds", 0)
         self.bad_steps.total.fill_(state.get("skipped_steps", 0))
         self.method.load_state_dict(_renamed(state["method"], STORED_MODELS, "models."))
         groups = [group | {"fused": True} for group in state["optimizer"]["param_groups"]]  # 0.3.0's Muon was not
