@@ -7,13 +7,13 @@ from torch.nn.functional import normalize
 from capsie_hub.gallery.columns import from_columns
 from capsie_hub.gallery.vector_blocks import SCORES_AT_ONCE, Block, all_products, take_rows
 from capsie_hub.matching.references import fuse_orientations
-from capsie_hub.matching.uncertainty import NARROWEST_WIDE_BOUND
 from capsie_hub.model import CapsIE
 from capsie_hub.rotations import angle_between, turn
 from capsie_hub.viewpoints.angles import about_axis
 
 SHORTLIST = 6
 ROLLS = 12  # a turn about the camera's axis hides nothing, so the shortlist tries the query at each
+BEST_SPREAD = 5  # degrees that the best fitting estimate counts as having, without a pair stage
 PAIRS_AT_ONCE = 128
 
 
@@ -23,12 +23,14 @@ def orient_queries(
     """Each query's rotation, uncertainty and nearest reference. `objects` numbers the object of each entry."""
     indices, is_own = _shortlist(model, blocks, objects, queries)
     estimates, bounds = estimates_from(model, blocks, rotations, queries, indices)
-    # Without a pair stage every bound is wide, and only the part above that floor tells the estimates apart.
-    floor = 0 if "cells" in queries and "cells" in blocks[0] else NARROWEST_WIDE_BOUND
-    fused, spread = fuse_orientations(estimates, (bounds - floor).where(is_own, torch.inf))
+    bounds = bounds.where(is_own, torch.inf)
+    # Without a pair stage every bound is wide, and only their differences tell the estimates apart.
+    has_pair_stage = "cells" in queries and "cells" in blocks[0]
+    floor = torch.zeros(len(bounds)) if has_pair_stage else bounds.amin(1) - BEST_SPREAD
+    fused, spread = fuse_orientations(estimates, bounds - floor.unsqueeze(1))
     # Where objects have no names, a reference that disagrees may show another.
     distances = angle_between(rotations[indices], fused.unsqueeze(1)) + angle_between(estimates, fused.unsqueeze(1))
-    nearest = (distances + bounds).where(is_own, torch.inf).argmin(1, keepdim=True)
+    nearest = (distances + bounds).argmin(1, keepdim=True)
     return fused, (floor + spread).clamp_max(180), indices.gather(1, nearest)[:, 0]
 
 

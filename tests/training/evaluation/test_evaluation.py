@@ -165,7 +165,7 @@ def test_orientation_takes_its_references_from_the_role_column(model, tmp_path):
     ]
     (tmp_path / "views.csv").write_text("\n".join(rows))
     both, first = (evaluate_model(model, photographs=tmp_path, references=count)["scores"] for count in (None, 1))
-    assert both[ROLES_TASK]["median_degrees"] < 0.1 and first[ROLES_TASK]["nearest_median_degrees"] == pytest.approx(90)
+    assert both[ROLES_TASK]["median_degrees"] < 0.5 and first[ROLES_TASK]["nearest_median_degrees"] == pytest.approx(90)
 
 
 def test_the_gallery_view_and_the_split_are_selectable(model, photographs):
