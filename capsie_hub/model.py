@@ -41,11 +41,19 @@ Views: TypeAlias = Images | ViewFeatures | Encoding
 
 
 class CapsIE(Architecture):
-    """`CapsIE.from_pretrained(name)` loads trained weights; `CapsIE(config)` has random ones.
+    """A pose-aware image model: an encoder, a capsule projector, and a predictor that turns poses by a rotation.
 
-    `images` is a path, a folder, a PIL image, an array, a tensor, or a sequence or iterator of those. The calls that
-    take them resize, normalise and batch, run in eval mode without gradients, and return float32 tensors on the CPU.
-    With `crop=True`, a model that has `masks` first finds the object in each picture, and then looks at it alone.
+    The calls on images resize, normalise and batch, run in eval mode without gradients, and return float32 tensors on
+    the CPU. They share the arguments of `encode`. For gradients, call the model itself.
+
+    Args:
+        config: The architecture, which gets random weights. `from_pretrained` loads trained ones.
+
+    Example:
+        >>> model = CapsIE.from_pretrained("capsie-32")
+        >>> turn = model.relative_rotation(chair.images[0], chair.images[1])
+        >>> model.predict(model.poses(chair.images[0]), turn).shape
+        torch.Size([1, 32, 4, 4])
     """
 
     name: str | None = None  # what `from_pretrained` loaded; a zoo name has its tag
@@ -54,9 +62,16 @@ class CapsIE(Architecture):
     def from_pretrained(
         cls, source: str | Path, *, device: str | torch.device = "cpu", revision: str | None = None
     ) -> "CapsIE":
-        """Load a zoo name (see `list_models`), a folder or a Hub id, strictly and in eval mode.
+        """Load trained weights.
 
-        A name with a tag, such as "capsie-32.v1", is one set of weights for good. A plain name means its newest tag.
+        Args:
+            source: A zoo name (see `list_models`), a folder or a Hub id. A name with a tag, such as "capsie-32.v1", is
+                one set of weights for good. A plain name means its newest tag.
+            device: Such as "cpu", "cuda" or "auto".
+            revision: A commit, branch or tag of a Hub repository.
+
+        Returns:
+            The model, in eval mode.
         """
         target = resolve_device(device)
         model, _ = load_model(cls, find_model(source, revision))
@@ -66,7 +81,17 @@ class CapsIE(Architecture):
     def save_pretrained(
         self, folder: str | Path, *, overwrite: bool = False, dtype: Literal["float32", "float16", "int8"] = "float32"
     ) -> Path:
-        """Write config.json and model.safetensors. `dtype` is how the weights are stored; they load as float32."""
+        """Write config.json and model.safetensors, and return the folder.
+
+        Args:
+            folder: It is made if need be.
+            overwrite: Replace a model that is there.
+            dtype: How the weights are stored. They load as float32.
+
+        Example:
+            >>> CapsIE.from_pretrained(model.save_pretrained("saved", dtype="float16")).config == model.config
+            True
+        """
         tensors = reduce_precision(self.state_dict(), dtype)
         if broken := first_non_finite(tensors):
             raise CapsIEError(f"{broken} holds NaN or infinity as {dtype}, so nothing was saved. Check the training.")
@@ -75,8 +100,10 @@ class CapsIE(Architecture):
     def push_to_hub(self, repo_id: str, *, card: str | Path | None = None, private: bool | None = None) -> str:
         """Upload weights, config and card in one commit. Returns its id, for `from_pretrained(revision=...)`.
 
-        `card` is the path of a Markdown file. Without it, the card only lists the config.
-        `private` applies to a new repository, and None leaves it to the Hub. True refuses an existing public one.
+        Args:
+            repo_id: Such as "org/name".
+            card: The path of a Markdown file. Without it, the card only lists the config.
+            private: For a new repository; None leaves it to the Hub. True refuses an existing public one.
         """
         from capsie_hub.store.hub import upload_model
 
@@ -92,7 +119,12 @@ class CapsIE(Architecture):
         return Transform(self.config.image_size, self.config.resize, self.config.mean, self.config.std)
 
     def forward(self, batch: Tensor) -> Encoding:
-        """The differentiable pass, over a normalised (N, 3, S, S) batch."""
+        """The differentiable pass, over a normalised (N, 3, S, S) batch from `transform` or `normalize`.
+
+        Example:
+            >>> model(model.transform(chair.images[0]).unsqueeze(0)).poses.requires_grad
+            True
+        """
         size = self.config.image_size
         if batch.shape[1:] != (3, size, size) or not batch.is_floating_point():
             raise CapsIEError(
@@ -106,10 +138,17 @@ class CapsIE(Architecture):
     def extract(
         self, images: Images, *, batch_size: int = 64, precision: Precision = "full", crop: bool | None = None
     ) -> ViewFeatures:
-        """Everything that the model finds in each picture, for any number of calls to `relative_rotation`.
+        """Run the model once on each picture, for any number of calls to `relative_rotation`.
 
-        >>> model.extract(chair.images[:3])[1:].poses.shape
-        torch.Size([2, 32, 4, 4])
+        The arguments are those of `encode`, but by default a model that can crop does so.
+
+        Returns:
+            The outputs of `encode`, each crop's box and, with geometric votes, the dense outputs.
+
+        Example:
+            >>> views = model.extract(chair.images[:3])
+            >>> model.relative_rotation(views[0], views[1:]).shape
+            torch.Size([2, 4])
         """
         views = extract_features(self, model_batches(self, images, batch_size=batch_size, crop=crop), precision)
         note_crop(views.embedding, self.projector.finds_object if crop is None else crop)
@@ -118,7 +157,21 @@ class CapsIE(Architecture):
     def encode(
         self, images: Images, *, batch_size: int = 64, precision: Precision = "full", crop: bool = False
     ) -> Encoding:
-        """Embedding, activations and poses from one pass. precision="fast" uses bf16 or fp16 where hardware has it."""
+        """Run the model once for all three of its outputs.
+
+        Args:
+            images: A path, a folder, a PIL image, an array, a tensor, or a sequence or iterator of those.
+            batch_size: The number of images in one pass of the model.
+            precision: "fast" uses bf16 or fp16 where the hardware has it.
+            crop: Find the object in each picture, and crop to it. The model must have `masks`.
+
+        Returns:
+            What `embed`, `activations` and `poses` return, as a named tuple.
+
+        Example:
+            >>> [tuple(output.shape) for output in model.encode(chair.images[:2])]
+            [(2, 512), (2, 32), (2, 32, 4, 4)]
+        """
         outputs = run_batches(
             self, self._pixels(images, batch_size, crop), lambda model, batch: model(batch), precision
         )
@@ -171,9 +224,19 @@ class CapsIE(Architecture):
 
     @torch.no_grad()
     def predict(self, poses: Tensor, rotation: RotationLike) -> Tensor:
-        """The poses expected after a rotation in `config.frame`: an xyzw quaternion, 3x3 matrix or SciPy Rotation.
+        """Turn poses by a rotation in `config.frame`.
 
-        Give one rotation for all the poses, one for each, or many for a single sample's poses.
+        Args:
+            poses: What `poses` returned.
+            rotation: An xyzw quaternion, a 3x3 matrix or a SciPy Rotation. Give one for all the poses, one for each,
+                or many for a single sample's poses.
+
+        Returns:
+            The poses expected after each rotation.
+
+        Example:
+            >>> model.predict(model.poses(chair.images[0]), [[0, 0.26, 0, 0.97], [0, 0.5, 0, 0.87]]).shape
+            torch.Size([2, 32, 4, 4])
         """
         predictor = self._rotation_predictor()
         shape = self.projector.pose_shape
@@ -203,10 +266,22 @@ class CapsIE(Architecture):
     def relative_rotation(
         self, a: Views, b: Views, *, modes: int | None = None, crop: bool | None = None
     ) -> Tensor | RelativeRotations:
-        """(N, 4) xyzw: the rotation in `config.frame` that takes view a to view b. Either side may be one image.
+        """Find the rotation in `config.frame` that takes view a to view b.
 
-        A symmetric object has several answers: `modes=k` returns the best k as (N, k, 4), with their (N, k) scores
-        and `uncertainty`: the angle in degrees that the best one's error stays below in about two cases of three.
+        Args:
+            a: Images, or what `extract` or `encode` returned. An `Encoding` has too little for the pair stage.
+            b: As many views as in `a`. Either side may instead be a single view.
+            modes: Return this many answers for each pair, as a symmetric object needs, and the uncertainty.
+            crop: Whether to crop images to their object. By default a model that can crop does so.
+
+        Returns:
+            (N, 4) xyzw quaternions. With `modes=k`, the (N, k, 4) `rotations`, their (N, k) `scores`, and the (N,)
+            `uncertainty`: the degrees that the best one's error stays below in about two cases of three.
+
+        Example:
+            >>> found = model.relative_rotation(chair.images[0], chair.images[:2], modes=3)
+            >>> found.rotations.shape, round(found.rotations[0, 0, 3].item(), 3)
+            (torch.Size([2, 3, 4]), 1.0)
         """
         self._rotation_predictor()
         if crop is not None and all(isinstance(side, ViewFeatures | Encoding) for side in (a, b)):

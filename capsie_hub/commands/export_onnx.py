@@ -4,11 +4,11 @@ from pathlib import Path
 
 
 def export_onnx(model: str, folder: Path, /, *, overwrite: bool = False) -> None:
-    """Write a model, with its normalisation, and its predictor for ONNX Runtime.
+    """Write a model for ONNX Runtime, with a script that finds embeddings and rotations without PyTorch.
 
     Args:
         model: A zoo name, a folder or a Hub id.
-        folder: Where model.onnx and predictor.onnx go.
+        folder: Where the graphs and capsie_onnx.py go.
         overwrite: Replace those files if they exist.
     """
     from capsie_hub.model import CapsIE

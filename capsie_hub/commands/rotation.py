@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from tyro.conf import DisallowNone
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.store.files import atomic_path
@@ -23,7 +24,7 @@ def rotation(
     model: str = DEFAULT_MODEL,
     modes: int = 1,
     sheet: Path | None = None,
-    crop: bool = True,
+    crop: DisallowNone[bool | None] = None,
     device: str = "cpu",
     overwrite: bool = False,
 ) -> None:
@@ -35,7 +36,7 @@ def rotation(
         model: A zoo name, a folder or a Hub id.
         modes: List up to this many answers, best first. A symmetric object has several.
         sheet: Draw both crops, with a set of axes before and after the turn, into this .png, .jpg or .webp file.
-        crop: Crop each picture to its object, if the model can find it.
+        crop: Crop each picture to its object. By default a model that can find it does so.
         device: Such as cpu, cuda or auto.
         overwrite: Replace the sheet if it exists.
     """
@@ -54,12 +55,10 @@ def rotation(
     loaded = CapsIE.from_pretrained(model, device=device)
     if sheet and loaded.config.frame != "camera":
         raise CapsIEError("This model's rotations are in the object's frame, so --sheet cannot draw them. Use another.")
-    cannot_crop = crop and not loaded.projector.finds_object
-    views = loaded.extract([a, b], crop=crop and not cannot_crop)
+    views = loaded.extract([a, b], crop=crop)
     found = loaded.relative_rotation(views[0], views[1], modes=modes)
 
-    remark = ", which cannot crop," if cannot_crop else ""
-    print(printable(f"Rotation by {loaded.name}{remark} in {_FRAMES[loaded.config.frame]}:"))
+    print(printable(f"Rotation by {loaded.name} in {_FRAMES[loaded.config.frame]}:"))
     print(f"{'score':>6}  {'degrees':>7}  {'axis x y z':<20}  quaternion x y z w")
     angles = angle_between(found.rotations[0], torch.tensor([0.0, 0, 0, 1]))
     for quaternion, score, degrees in zip(found.rotations[0], found.scores[0], angles, strict=True):

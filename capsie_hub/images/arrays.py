@@ -37,7 +37,7 @@ def as_batch(array: Array, name: str) -> Array:
 
 def to_bytes(array: Array, name: str) -> np.ndarray:
     """The same shape in uint8: integers span their type's range, and floats 0 to 1."""
-    if isinstance(array, torch.Tensor):
+    if not isinstance(array, np.ndarray):
         array = array.detach().cpu()
         array = (array.float() if array.is_floating_point() else array).numpy()
     if array.dtype == np.uint8:

@@ -1,26 +1,24 @@
-"""Decoding one picture, in whatever form it comes, to upright RGB."""
+"""Decoding one picture, in whatever form it comes, to upright sRGB."""
 
 import io
 import os
 import struct
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO
 
 import numpy as np
-import torch
 from PIL import ExifTags, Image
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images.arrays import Array, as_batch, to_bytes
+from capsie_hub.images.colours import to_srgb
 
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | Array
 
 MAX_PIXELS = 300_000_000
-BACKGROUND = (255, 255, 255)  # what shows through transparency
 FULL_SIZE = "full size"  # in the `info` of a decoded file: its upright width and height before any reduction
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
@@ -34,7 +32,6 @@ _TRANSPOSE_FOR_ORIENTATION = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_NEAR_WHITE = 240
 _HUGE_PIXELS = 50_000_000
 _one_huge_image_at_a_time = threading.Lock()
 
@@ -53,9 +50,9 @@ def read_image(source: ImageSource, *, name: str | None = None, min_size: int | 
     if isinstance(source, Image.Image):
         _check_size(source.size, name)
         with _refusing_damage(name):
-            image = _to_rgb(_upright(source), name)
+            image = to_srgb(_upright(source), name)
             return image.copy() if image is source else image
-    if isinstance(source, np.ndarray | torch.Tensor):
+    if isinstance(source, Array):
         batch = as_batch(source, name)
         if len(batch) != 1:
             raise CapsIEError(f"{name} is a batch of {len(batch)} images. Give one.")
@@ -93,7 +90,7 @@ def read_values(image: Image.Image, name: str) -> np.ndarray:
 def from_channels_last(array: Array, name: str) -> Image.Image:
     _check_size((array.shape[1], array.shape[0]), name)
     pixels = to_bytes(array, name)
-    return _to_rgb(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), name)
+    return to_srgb(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), name)
 
 
 def _decode(file: IO[bytes], name: str, min_size: int | None) -> Image.Image:
@@ -111,7 +108,7 @@ def _decode(file: IO[bytes], name: str, min_size: int | None) -> Image.Image:
                 stored_size = tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength]
                 image.im = Image.new(image.mode, stored_size).im
             image = _upright(image)
-            image = _to_rgb(image, name)
+            image = to_srgb(image, name)
             if huge and min_size:
                 image = image.reduce(max(1, min(image.size) // min_size))
             image.info[FULL_SIZE] = full_sides[::-1] if image.width > image.height else full_sides
@@ -180,37 +177,3 @@ def _check_size(size: tuple[int, int], name: str) -> None:
         raise CapsIEError(
             f"{name} is {width} x {height}, over the limit of {MAX_PIXELS // 10**6} megapixels. Reduce it first."
         )
-
-
-def _to_rgb(image: Image.Image, name: str) -> Image.Image:
-    if image.mode[0] in "IF":
-        image = _deep_grey_to_bytes(image, name)
-    if image.has_transparency_data:
-        layer = image.convert("LA" if image.mode == "La" else "RGBA")
-        image = Image.new("RGB", image.size, BACKGROUND)
-        image.paste(layer, mask=layer)
-        _warn_if_vanished(image, layer.getchannel("A"), name)
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _warn_if_vanished(composite: Image.Image, alpha: Image.Image, name: str) -> None:
-    if alpha.histogram()[0] < 0.1 * alpha.width * alpha.height:  # no cut-out
-        return
-    greys = composite.convert("L").histogram(mask=alpha)
-    if sum(greys[_NEAR_WHITE:]) >= 0.95 * sum(greys):
-        warnings.warn(
-            f"{name} is a white cut-out, and transparency is shown as white, so the object all but vanishes. "
-            "Put it on a darker background.",
-            stacklevel=1,
-        )
-
-
-def _deep_grey_to_bytes(image: Image.Image, name: str) -> Image.Image:
-    """Pillow's own conversion clips 16-bit and float values at 255."""
-    values = np.asarray(image)
-    if image.mode == "I" and values.min() >= 0 and (image.format == "PPM" or 255 < values.max() < 2**16):
-        values = values.astype(np.uint16)  # Pillow holds some 16-bit files in 32 bits
-    grey = Image.fromarray(to_bytes(values, name))
-    if "transparency" in image.info:
-        grey.putalpha(Image.fromarray(values != image.info["transparency"]))
-    return grey

@@ -93,11 +93,15 @@ class GeometricProjector(Projector):
     def forward(self, maps: Tensor, embedding: Tensor | None = None) -> tuple[Tensor, Tensor]:
         return self.route(self.parts(maps))
 
-    def parts(self, maps: Tensor) -> Parts:
+    def _decode(self, maps: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The normalised tokens, the neck's output, and the (N, tokens, 2, 2, values) of each token's cells."""
         tokens = maps.permute(0, 2, 3, 1).flatten(1, 2)
         tokens = self.input_norm(tokens.flatten(0, 1)).view_as(tokens)
-        hidden = self.neck(self.reduce(tokens) + self.position_embedding)
-        cells = self.cells(hidden).unflatten(2, (CELLS_A_SIDE, CELLS_A_SIDE, -1))
+        hidden = self.neck(self.reduce(tokens) + positions)
+        return tokens, hidden, self.cells(hidden).unflatten(2, (CELLS_A_SIDE, CELLS_A_SIDE, -1))
+
+    def parts(self, maps: Tensor) -> Parts:
+        tokens, hidden, cells = self._decode(maps, self.position_embedding)
         seen = at_least_float32(cells[..., 0]).detach().sigmoid().sum((2, 3))
         weights = _shares(seen).unsqueeze(1).to(hidden.dtype)
         appearance = torch.cat([weights @ tokens, weights @ hidden], dim=2).squeeze(1)
@@ -161,7 +165,11 @@ class GeometricProjector(Projector):
         return self.routed_weights(self.parts(maps)).mT.unflatten(2, self.grid)
 
     def masks(self, maps: Tensor) -> Tensor:
-        return self.parts(maps).foreground.sigmoid().unflatten(1, self.grid)
+        """(N, 2 h, 2 w). The maps may be smaller than in training."""
+        positions = self.position_embedding.T.unflatten(1, [side // CELLS_A_SIDE for side in self.grid])
+        positions = nn.functional.interpolate(positions.unsqueeze(0), maps.shape[2:], mode="bilinear")
+        logits = at_least_float32(self._decode(maps, positions.flatten(2).mT)[2][..., 0])
+        return logits.unflatten(1, maps.shape[2:]).transpose(2, 3).flatten(3).flatten(1, 2).sigmoid()
 
     def for_pairs(self, maps: Tensor, embedding: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         parts = self.parts(maps)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize, pad
 
 from capsie_hub.config import NECK_HEAD_WIDTH
+from capsie_hub.layers.linear_systems import solve_positive_definite
 from capsie_hub.rotations import canonical, inverse, multiply, to_matrix
 
 WIDTH = 96
@@ -25,7 +26,7 @@ SMALL_TURN = 0.02  # the sine of a quarter of the angle: about 5 degrees
 CLEAR_MASK = 0.45
 RIGHT_DEGREES = 30
 GAP_GAIN = 4.0  # brings a difference of cosines to the scale of the other inputs
-PHOTOGRAPH_MARGIN = 1.5  # the bound is learned on renders; so widened, it holds as often on the captures
+PHOTOGRAPH_MARGIN = 1.6  # the bound is learned on renders; so widened, it holds as often on the captures
 GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
@@ -136,7 +137,7 @@ def _rolls_and_half_turn(rotations: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     x, y, z, w = rotations.unbind(1)
     total = torch.atan2(z, w)
     difference = torch.atan2(-x, y)
-    turn = 2 * torch.atan2(x.hypot(y), z.hypot(w))
+    turn = 2 * torch.atan2(rotations[:, :2].norm(dim=1), rotations[:, 2:].norm(dim=1))
 
     def about(axis: int, angles: Tensor) -> Tensor:
         quaternions = torch.zeros_like(rotations)
@@ -163,18 +164,8 @@ def _affine_fit(vectors: Tensor, shifts: Tensor, weights: Tensor) -> tuple[Tenso
     inputs = torch.cat([vectors[:, :, 0, :2], vectors[:, :, 1, 2:], torch.ones_like(weights)], dim=2)
     weighted = (inputs * _shares(weights)).mT
     ridge = 0.01 * torch.eye(4, dtype=inputs.dtype, device=inputs.device)
-    coefficients = _solve_positive_definite(weighted @ inputs + ridge, weighted @ shifts)
+    coefficients = solve_positive_definite(weighted @ inputs + ridge, weighted @ shifts)
     return coefficients.flatten(1), shifts - inputs @ coefficients
-
-
-def _solve_positive_definite(matrices: Tensor, targets: Tensor) -> Tensor:
-    """Gauss-Jordan elimination, which needs no pivoting here. MPS in torch 2.6 has no solver, nor has ONNX."""
-    size = matrices.shape[1]
-    rows = torch.cat([matrices, targets], dim=2)
-    for index, unit in enumerate(torch.eye(size, dtype=rows.dtype, device=rows.device)):
-        pivot_row = rows[:, index] / rows[:, index, index, None]
-        rows = rows - (rows[:, :, index] - unit).unsqueeze(2) * pivot_row.unsqueeze(1)
-    return rows[:, :, size:]
 
 
 def _clarity(seen: Tensor) -> Tensor:

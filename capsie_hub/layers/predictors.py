@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from capsie_hub.config import ModelConfig
+from capsie_hub.layers.linear_systems import solve_positive_definite
 from capsie_hub.layers.mlp import mlp
 from capsie_hub.rotations import canonical, to_matrix
 
@@ -50,9 +51,9 @@ class HypernetworkPredictor(Hypernetwork, Predictor):
         terms = normalize(terms, dim=(1, 2))  # type: ignore[arg-type]
         target = normalize(b.flatten(1)).cpu().double()
         gram = terms @ terms.mT + 1e-14 * torch.eye(4)
-        overlap = (terms @ target[..., None])[..., 0]
-        free = normalize(torch.linalg.solve(gram, overlap))
-        axis = normalize(torch.linalg.solve(gram[:, :3, :3], overlap[:, :3]))
+        overlap = terms @ target[..., None]
+        free = normalize(solve_positive_definite(gram, overlap)[..., 0])
+        axis = normalize(solve_positive_definite(gram[:, :3, :3], overlap[:, :3])[..., 0])
         edge = nn.functional.pad(axis, (0, 1), value=1e-6)  # at exactly w = 0 the predictor might flip the sign
         rotations = normalize(torch.where(free[:, 3:] > 1e-6, free, edge))[:, None]
         scores = (normalize((rotations @ terms)[:, 0]) * target).sum(1, keepdim=True)

@@ -18,6 +18,7 @@ from capsie_hub.rotation_search import RotationModes, check_search, distinct_mod
 from capsie_hub.rotations import angle_between, canonical
 
 PAIRS_AT_ONCE = 64
+CORRECTIONS_AT_ONCE = 32
 RANKED_MODES = 2
 RIVAL_SHARE = 0.47  # of the best rotation's probability. Above it, the best holds less than 68% of the two's
 _UP = torch.tensor([0, -0.927, -0.375])  # as a camera sees it that looks down by 22 degrees, the training's median
@@ -76,12 +77,20 @@ def match_pairs(model: Architecture, a: ViewFeatures, b: ViewFeatures, modes: in
     cells_a, cells_b, candidates, cues = (
         values.to(model.pixel_mean) for values in (cells_a, cells_b, found.rotations, cues)
     )
-    each = zip(candidates.unbind(1), cues.unbind(1), strict=True)
-    answers = [stage.both_ways(cells_a, cells_b, *candidate) for candidate in each]
-    rotations, bounds, logits = (torch.stack(values, dim=1) for values in zip(*answers, strict=True))
+    rotations, bounds, logits = _corrected(stage, cells_a, cells_b, candidates, cues)
     if not stage.ranks:
         return rotations, found.scores, bounds[:, 0]
     return _ranked(rotations, bounds, logits, modes)
+
+
+def _corrected(stage: PairStage, cells_a: Tensor, cells_b: Tensor, candidates: Tensor, cues: Tensor) -> list[Tensor]:
+    """The pair stage's rotations, bounds and logits for (N, K, 4) candidates."""
+    count, each = candidates.shape[:2]
+    answers = []
+    for rows in torch.arange(count * each, device=candidates.device).split(CORRECTIONS_AT_ONCE):
+        pairs, places = rows // each, rows % each
+        answers.append(stage.both_ways(cells_a[pairs], cells_b[pairs], candidates[pairs, places], cues[pairs, places]))
+    return [torch.cat(values).unflatten(0, (count, each)) for values in zip(*answers, strict=True)]
 
 
 def candidate_rotations(model: Architecture, poses_a: Tensor, poses_b: Tensor, modes: int) -> RotationModes:

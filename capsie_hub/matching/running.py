@@ -1,19 +1,23 @@
 """Running a model over a user's images without touching its state."""
 
 import copy
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.images.batches import ImageBatch, Images, OnError, image_batches
+from capsie_hub.images.batches import FindWindows, ImageBatch, Images, OnError, image_batches
 from capsie_hub.images.cropping import find_objects
 from capsie_hub.layers.architecture import Architecture
+from capsie_hub.layers.encoders.positions import FullPositionsViT, for_any_size, is_plain_vit
 from capsie_hub.layers.precision import Precision, autocast, compute_dtype
+
+LOOK_SCALE = 0.625  # of the model's own size, at which it looks for the object
 
 Module = TypeVar("Module", bound=nn.Module)
 Model = TypeVar("Model", bound=Architecture)
@@ -43,15 +47,36 @@ def model_batches(
             "This model does not find the object in a picture, so it cannot crop. "
             "Crop the pictures yourself, or use capsie-dino-224."
         )
-    size = model.config.image_size
+    config = model.config
+    find = _object_finder(model) if crop or (crop is None and model.projector.finds_object) else None
+    return image_batches(
+        images, config.image_size, config.resize, batch_size=batch_size, on_error=on_error, find_windows=find
+    )
+
+
+def _object_finder(model: Architecture) -> FindWindows:
+    finder, size = mask_model(model)
 
     def masks_of(pixels: np.ndarray) -> np.ndarray:
-        (masks,) = run_batches(model, [torch.from_numpy(pixels)], lambda model, batch: [foreground(model, batch)])
+        (masks,) = run_batches(finder, [torch.from_numpy(pixels)], lambda model, batch: [foreground(model, batch)])
         return cast(Tensor, masks).numpy()
 
-    crop = model.projector.finds_object if crop is None else crop
-    find = partial(find_objects, size=size, masks_of=masks_of) if crop else None
-    return image_batches(images, size, model.config.resize, batch_size=batch_size, on_error=on_error, find_windows=find)
+    return partial(find_objects, size=size, masks_of=masks_of)
+
+
+def mask_model(model: Model) -> tuple[Model, int]:
+    """A twin of the model for finding the object, and the smaller size of picture that it takes."""
+    size = model.config.image_size
+    encoder: Any = getattr(model.encoder, "_orig_mod", model.encoder)
+    if is_plain_vit(model.config.encoder):
+        encoder = for_any_size(encoder)
+        encoder.__class__ = FullPositionsViT  # which resamples with operators that ONNX and MPS have
+    elif getattr(encoder, "pretrained_cfg", {}).get("fixed_input_size", True):
+        return model, size
+    twin = copy.copy(model)
+    twin._modules = {**model._modules, "encoder": encoder}
+    tokens = model.map_shape[1]
+    return twin, size * math.ceil(LOOK_SCALE * tokens) // tokens
 
 
 def foreground(model: Architecture, batch: Tensor) -> Tensor:

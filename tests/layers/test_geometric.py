@@ -67,30 +67,37 @@ def test_a_square_goes_round_the_strongest_region_only():
     masks[0, 2:6, 8:14] = 1
     masks[0, 13, 1] = 1
     side = 1.15 * 6 / 16
-    np.testing.assert_allclose(mask_windows(masks)[0], [[11 / 16 - side / 2, 4 / 16 - side / 2, side]])
+    np.testing.assert_allclose(mask_windows(masks), [[11 / 16 - side / 2, 4 / 16 - side / 2, side]])
 
 
 def test_cropping_finds_a_small_object_in_a_corner():
     picture = Image.new("RGB", (192, 192))
     picture.paste("red", (10, 150, 40, 180))
-    windows = find_objects([picture], 16, lambda pixels: np.float32(pixels[..., 0] / 255))
+    windows = find_objects([picture], 32, lambda pixels: np.float32(pixels[..., 0] / 255))
     crop = cut_windows([picture], windows, 32)[0, :, :, 0] > 127
     assert 0.6 < crop.mean() < 0.85 and crop[4:-4, 4:-4].all()
 
 
-@pytest.mark.parametrize("peaks", [(0.1, 0.1), (1, 0.1)])
-def test_a_picture_stays_whole_unless_the_closer_look_finds_the_object(peaks):
+def test_a_picture_with_a_faint_mask_stays_whole():
     corner = np.zeros((1, 16, 16), np.float32)
     corner[:, :2, :2] = 1
-    masks = iter(peak * corner for peak in peaks)
-    assert (find_objects([Image.fromarray(IMAGES[0])], 16, lambda _: next(masks)) == WHOLE).all()
+    assert (mask_windows(0.1 * corner) == WHOLE).all() and mask_windows(corner)[0, 2] < 0.2
+
+
+@pytest.mark.parametrize(("encoder", "blocks"), [("test_vit", (1, 2)), ("test_resnet", (3, 4, 5))])
+def test_the_object_is_looked_for_at_a_lower_resolution(encoder, blocks):
+    model = tiny_model(encoder=encoder, blocks=blocks, image_size=128, projector="geometric", projector_width=32)
+    tokens = []
+    model.projector.reduce.register_forward_hook(lambda _, inputs, __: tokens.append(inputs[0].shape[1]))
+    model.extract(IMAGES[0])
+    assert len(tokens) == 2 and tokens[0] <= 0.4 * tokens[1]
 
 
 def test_a_picture_whose_mask_is_scattered_specks_stays_whole():
     specks = np.zeros((1, 16, 16), np.float32)
     specks[:, 2::5, 2::5] = 0.5
     specks[:, 2, 2] = 0.9
-    assert (find_objects([Image.fromarray(IMAGES[0])], 16, lambda _: specks) == WHOLE).all()
+    assert (mask_windows(specks) == WHOLE).all()
 
 
 @pytest.fixture

@@ -122,7 +122,7 @@ def test_candidates_are_drawn_near_the_truth_and_weighted_back_to_their_fair_sha
 
 
 @torch.no_grad()
-@pytest.mark.parametrize(("logit", "degrees"), [(1.0, 135.0), (9.0, 180.0)])
+@pytest.mark.parametrize(("logit", "degrees"), [(1.0, 144.0), (9.0, 180.0)])
 def test_the_bound_is_widened_up_to_half_a_turn(model, logit, degrees):
     stage = PairStage(1, model.projector.places)
     stage.answer[-1, 3] = logit  # 1 gives a learned bound of 90 degrees

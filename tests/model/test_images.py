@@ -11,7 +11,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images import fit_image, image_batches, list_images, read, read_image
@@ -65,15 +65,32 @@ def test_palette_and_one_bit():
     assert difference(encoded(GREY > 100, "PNG"), (GREY > 100)[..., None] * 255) == 0
 
 
-def test_a_white_cut_out_is_warned_of_and_a_grey_or_opaque_one_is_not(recwarn):
+@pytest.mark.parametrize(("shade", "background"), [(200, 255), (250, 128), (255, 128)])
+def test_a_cut_out_keeps_its_shape_however_light_it_is(shade, background):
     pixels = np.zeros((20, 20, 4), np.uint8)
-    pixels[5:15, 5:15] = (200, 200, 200, 255)
-    read_image(pixels)
-    read_image(np.full_like(pixels, 255))
-    assert not recwarn
-    pixels[5:15, 5:15] = 255
-    with pytest.warns(UserWarning, match="mug.png is a white cut-out"):
-        read_image(encoded(pixels, "PNG"), name="mug.png")
+    pixels[5:15, 5:15] = (shade, shade, shade, 255)
+    pixels[8:12, 8:12, :3] = 30  # a logo
+    assert difference(encoded(pixels, "PNG"), np.where(pixels[..., 3:], pixels[..., :3], background)) == 0
+
+
+def profile_with_red_and_green_swapped():
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    return profile.replace(b"rXYZ", b"____").replace(b"gXYZ", b"rXYZ").replace(b"____", b"gXYZ")
+
+
+@pytest.mark.parametrize(("form", "mode"), [("PNG", "RGB"), ("PNG", "RGBA"), ("PNG", "P"), ("TIFF", "RGB")])
+def test_a_colour_profile_is_applied_once(form, mode):
+    stored = Image.fromarray(CLEAN).convert(mode)
+    stored.save(file := io.BytesIO(), form, icc_profile=profile_with_red_and_green_swapped())
+    expected = np.asarray(stored.convert("RGB"))[..., [1, 0, 2]]
+    for source in (file.getvalue(), Image.open(file), read_image(file.getvalue())):
+        assert difference(source, expected) <= 1
+
+
+def test_a_profile_of_srgb_or_a_useless_one_changes_nothing():
+    for profile in (ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes(), b"damaged"):
+        assert difference(encoded(CLEAN, "PNG", icc_profile=profile), CLEAN) == 0
+    assert difference(encoded(GREY, "PNG", icc_profile=profile_with_red_and_green_swapped()), GREY[..., None]) == 0
 
 
 def test_transparency_shows_white():

@@ -77,7 +77,7 @@ def encoder_features(encoder: Any, images: Tensor, blocks: Sequence[int] = (), *
         wanted = {"indices": [block - 1 for block in blocks], "norm": True, "output_fmt": "NCHW"}
         if not embed:
             maps = encoder.forward_intermediates(images, **wanted, stop_early=True, intermediates_only=True)
-            return Features(_joined(maps), images.new_zeros(len(images), 0))
+            return Features(_joined(maps), images.new_zeros(images.shape[0], 0))
         last, maps = encoder.forward_intermediates(images, **wanted)
         return Features(_joined(maps), encoder.forward_head(last, pre_logits=True))
     last = _in_pieces(encoder, images) if _suits_pieces(encoder, images) else encoder.forward_features(images)

@@ -12,7 +12,7 @@ from capsie_hub.matching.running import model_batches
 from capsie_train.data.views.fingerprints import fingerprint_of
 from capsie_train.data.views.view_set import Views, ViewSet
 
-CROP_VERSION = 2  # goes up whenever the same masks would give other crops
+CROP_VERSION = 3  # goes up whenever the same masks would give other crops
 CROPS_AT_ONCE = 32
 PRINTED_OBJECTS = 200
 PRINTED_TURN = 30
