@@ -127,19 +127,23 @@ class AllPairsObjective(Objective):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ContrastiveObjective(AllPairsObjective, ActivationObjective, VarianceObjective):
-    spread: float = 0.0
-    """Weight of the loss that holds every image's activations at the same distance from uniform."""
-    final_spread: float | None = None
-    """The weight of the spread loss moves linearly to this value over the third quarter of the run."""
-    balance: float = 0.0
-    """Weight of an entropy loss over all the views of one scene, which suits batches of few objects."""
+class EmbeddingObjective(Objective):
     embedding_identity: float = 0.0
     """Weight of the InfoNCE loss between the embeddings of an object's views."""
     embedding_temperature: float = 0.05
     """Temperature of the InfoNCE loss on embeddings."""
     embedding_memory: int = 0
     """The InfoNCE loss on embeddings also takes negatives from this many earlier steps."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContrastiveObjective(AllPairsObjective, ActivationObjective, VarianceObjective, EmbeddingObjective):
+    spread: float = 0.0
+    """Weight of the loss that holds every image's activations at the same distance from uniform."""
+    final_spread: float | None = None
+    """The weight of the spread loss moves linearly to this value over the third quarter of the run."""
+    balance: float = 0.0
+    """Weight of an entropy loss over all the views of one scene, which suits batches of few objects."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,7 +161,7 @@ class GeometricObjective(AllPairsObjective):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DistillationObjective(GeometricObjective):
+class DistillationObjective(GeometricObjective, EmbeddingObjective):
     teacher_geometry: float = 0.5
     """The teacher's masks, positions and normals count this much, as a multiple of the weights of the renderer's."""
     teacher_descriptors: float = 4.0

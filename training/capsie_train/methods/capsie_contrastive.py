@@ -17,7 +17,7 @@ from capsie_train.methods.base import Method, Terms
 from capsie_train.methods.batches import Batch
 from capsie_train.methods.capsie import activation_terms
 from capsie_train.methods.memory import Memory
-from capsie_train.objectives import AllPairsObjective, ContrastiveObjective, ramp
+from capsie_train.objectives import AllPairsObjective, ContrastiveObjective, EmbeddingObjective, ramp
 from capsie_train.recipe import Recipe
 
 NEGATIVE_STEPS = 7  # 1,372 rotations, 26 degrees apart
@@ -31,6 +31,15 @@ class AllPairsMethod(Method):
     def __init__(self, models: Sequence[CapsIE], recipe: Recipe, classes: int) -> None:
         super().__init__(models, recipe, classes)
         self.negatives = nn.Buffer(WignerPredictor().matrices(even_rotations(NEGATIVE_STEPS)), persistent=False)
+        remembered = getattr(self.objective, "embedding_memory", 0) * recipe.objects_per_step
+        self.memory = Memory(remembered, recipe.views_per_object, models[0].embedding_size) if remembered else None
+
+    def embedding_identity(self, embedding: Tensor, weights: EmbeddingObjective, batch: Batch) -> Tensor:
+        """`embedding` is (objects, views, D) over the global batch."""
+        assert batch.objects is not None
+        scenes = self.scenes(batch).to(embedding.dtype)
+        earlier = None if self.memory is None else self.memory(embedding, scenes, batch.gather(batch.objects))
+        return losses.identity_contrast(embedding, scenes, weights.embedding_temperature, earlier)
 
     def scenes(self, batch: Batch) -> Tensor:
         """For each object of the global batch, a number for the scene that it is seen in."""
@@ -74,11 +83,6 @@ class ContrastiveCapsIE(AllPairsMethod):
         invariance=0.3, sharpening=0.1, target_sharpening=0.025, variance=0.0, covariance=0.05
     )
 
-    def __init__(self, models: Sequence[CapsIE], recipe: Recipe, classes: int) -> None:
-        super().__init__(models, recipe, classes)
-        remembered = self.objective.embedding_memory * recipe.objects_per_step
-        self.memory = Memory(remembered, recipe.views_per_object, models[0].embedding_size) if remembered else None
-
     def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
         weights = self.objective
         every = outputs.poses.flatten(0, 1)
@@ -104,10 +108,6 @@ class ContrastiveCapsIE(AllPairsMethod):
             "balance": (weights.balance, losses.scene_entropy_deficit(sharpened, scenes)),
         }
         if model is self.models[0]:  # all the models have the same embedding, so this term counts for each of them
-            earlier = None
-            if self.memory is not None:
-                assert batch.objects is not None
-                earlier = self.memory(outputs.embedding, scenes, batch.gather(batch.objects))
-            value = losses.identity_contrast(outputs.embedding, scenes, weights.embedding_temperature, earlier)
+            value = self.embedding_identity(outputs.embedding, weights, batch)
             terms["embedding_identity"] = (weights.embedding_identity * len(self.models), value)
         return terms

@@ -26,7 +26,13 @@ BACKGROUND_WEIGHT = 0.1  # of a descriptor off the object, which still teaches t
 class Distillation(GeometricMethod):
     objective: DistillationObjective
     loss_settings = DistillationObjective(
-        equivariance=1.0, temperature=0.07, other_objects=0.02, rotation=1.0, identity=0.3
+        equivariance=1.0,
+        temperature=0.07,
+        other_objects=0.02,
+        rotation=1.0,
+        identity=0.3,
+        embedding_identity=0.7,  # the teacher's embedding alone does not keep an object's views together
+        embedding_memory=8,
     )
     takes_extra_capsules = True
     takes_teacher = True
@@ -64,6 +70,9 @@ class Distillation(GeometricMethod):
         terms = self._teacher_terms(
             Parts._make(of(values, taught) for values in parts), of(features.embedding, taught), cells, batch
         )
+        embedding = batch.gather(of(features.embedding, views).unflatten(0, batch.rotations.shape[:2]))
+        identity = self.embedding_identity(embedding, self.objective, batch)
+        terms["embedding_identity"] = (self.objective.embedding_identity, identity)
         batch = batch._replace(rotations=warp.of(views).rotations(batch.rotations))
         if batch.geometry is not None:
             geometry = warp.of(views).geometry(batch.geometry.unflatten(2, self.grid), first.projector.grid)
