@@ -17,7 +17,8 @@ from capsie_train.cli import main
 from capsie_train.compare import command as compare
 from capsie_train.compare import plots
 from capsie_train.compare.report import markdown
-from capsie_train.evaluation import monitor, presets
+from capsie_train.evaluation import monitor
+from capsie_train.evaluation.options import PRESETS, Preset
 from capsie_train.evaluation.protocol import evaluate_model
 from capsie_train.run import pretrain
 from capsie_train.run.logs import RunLog
@@ -43,11 +44,11 @@ def refusal(capsys, *arguments):
 
 @pytest.fixture(autouse=True, scope="module")
 def quickly():
-    brief = presets.Preset(classification_epochs=1, rotation_epochs=1, mlp_width=4)
+    brief = Preset(classification_epochs=1, rotation_epochs=1, mlp_width=4)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(RunLog, "draw_curves", lambda log: None)
         patch.setattr(monitor, "HEADS", brief)
-        patch.setitem(presets.PRESETS, "quick", brief)
+        patch.setitem(PRESETS, "quick", brief)
         yield
 
 

@@ -11,7 +11,7 @@ from capsie_hub import CapsIE
 from capsie_train.cli import main
 from capsie_train.compare import command
 from capsie_train.compare.tables import SIZE, TABLES
-from capsie_train.evaluation import presets
+from capsie_train.evaluation.options import PRESETS, Preset
 from capsie_train.evaluation.tasks.table import TASKS
 from capsie_train.methods import create_method
 from capsie_train.recipes import RECIPES
@@ -30,8 +30,8 @@ test_paper_tables.main(sys.argv[1:])
 def be_quick(patch):
     patch.setattr(RunLog, "draw_curves", lambda log: None)
     patch.setattr(command, "draw_plot", lambda *_: None)
-    brief = presets.Preset(classification_epochs=1, rotation_epochs=1, colour_epochs=1, mlp_width=4)
-    patch.setitem(presets.PRESETS, "paper", brief)
+    brief = Preset(classification_epochs=1, rotation_epochs=1, colour_epochs=1, mlp_width=4)
+    patch.setitem(PRESETS, "paper", brief)
 
 
 def arguments(folder, table, *more):

@@ -11,6 +11,7 @@ import pytest
 from capsie_train.compare import command as comparing
 from capsie_train.data.pack import command as packing
 from capsie_train.evaluation import command as evaluating
+from capsie_train.evaluation.options import Options
 from helpers.data_samples import write_layout
 
 
@@ -28,15 +29,17 @@ def in_two_threads(work, names):
 
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_results_and_pictures_come_from_one_evaluation(overwrite, tmp_path, monkeypatch):
-    def evaluate_model(model, meet, *, pictures, **_):
+    def evaluate_model(model, *, pictures, data, **_):
         (pictures / model).write_text(model)
-        meet()
+        data()
         return {"format": "capsie-evaluation", "pictures": [model]}
 
     monkeypatch.setattr(evaluating, "evaluate_model", evaluate_model)
     monkeypatch.setattr(evaluating, "format_report", lambda results: results["pictures"][0])
     errors = in_two_threads(
-        lambda name, meet: evaluating.evaluate(name, data=meet, out=tmp_path, overwrite=overwrite),
+        lambda name, meet: evaluating.evaluate(
+            name, options=evaluating.Options(data=meet), out=tmp_path, overwrite=overwrite
+        ),
         ["retrieval.png", "capsules.png"],
     )
     assert [type(error) for error in errors if error] == ([] if overwrite else [FileExistsError])

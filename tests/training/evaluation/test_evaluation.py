@@ -15,10 +15,11 @@ from capsie_hub import CapsIEError
 from capsie_hub.layers.projector import CAPSULE_GRID
 from capsie_train.cli import main
 from capsie_train.distributed import World
-from capsie_train.evaluation import monitor, presets
+from capsie_train.evaluation import monitor
 from capsie_train.evaluation.features import cache
 from capsie_train.evaluation.features.extraction import HALVES, VECTORS, features_in_memory
 from capsie_train.evaluation.monitor import Monitor
+from capsie_train.evaluation.options import PRESETS, Preset
 from capsie_train.evaluation.pictures import PICTURES
 from capsie_train.evaluation.protocol import evaluate_model
 from capsie_train.evaluation.report import format_report
@@ -31,13 +32,13 @@ from helpers.tiny import random_images, tiny_model
 from helpers.tiny_runs import arguments, start, torchrun
 
 CPU = World(torch.device("cpu"))
-TINY = presets.Preset(classification_epochs=2, rotation_epochs=2, colour_epochs=2, mlp_width=8)
+TINY = Preset(classification_epochs=2, rotation_epochs=2, colour_epochs=2, mlp_width=8)
 BASELINE = {"projector_width": 8, "frame": "object"}
 
 
 @pytest.fixture(autouse=True)
 def short_fits(monkeypatch, tmp_path):
-    monkeypatch.setitem(presets.PRESETS, "quick", TINY)
+    monkeypatch.setitem(PRESETS, "quick", TINY)
     monkeypatch.setattr(monitor, "HEADS", TINY)
     monkeypatch.setenv("CAPSIE_CACHE", str(tmp_path / "cache"))
 
@@ -120,7 +121,7 @@ def test_the_command_runs_every_task(saved, benchmark, photographs, tmp_path, ca
 
 
 def test_caps_are_reported(saved, benchmark, tmp_path, monkeypatch, capsys):
-    monkeypatch.setitem(presets.PRESETS, "quick", replace(TINY, train_objects=5, train_views=2))
+    monkeypatch.setitem(PRESETS, "quick", replace(TINY, train_objects=5, train_views=2))
     main(["evaluate", saved, "--data", benchmark, "--out", str(tmp_path), "--tasks", "pre/train-train"])
     assert "5 of 8 objects, 10 of 32 views" in capsys.readouterr().out
 

@@ -9,19 +9,20 @@ import torch
 from scipy.spatial.transform import Rotation
 
 from capsie_hub.probe.targets import r2, top1
-from capsie_train.evaluation.metrics import capsule_usage, median_degrees, nearest_payoff, r2_paper, rank_scores
-from capsie_train.evaluation.presets import Preset
+from capsie_train.evaluation.metrics import (
+    Unsupported,
+    capsule_usage,
+    median_degrees,
+    nearest_payoff,
+    r2_paper,
+    rank_scores,
+)
+from capsie_train.evaluation.options import Preset
 from capsie_train.evaluation.tasks import invariance, retrieval
 from capsie_train.evaluation.tasks.invariance import collapse_warnings, identity, one_shot_identity
 from capsie_train.evaluation.tasks.probes import Probes, object_frame_rotations
-from capsie_train.evaluation.tasks.retrieval import (
-    from_first_view,
-    moderate_turns,
-    prediction_retrieval_error,
-    relative_rotations,
-    view_retrieval,
-)
-from capsie_train.evaluation.tasks.scores import Unsupported
+from capsie_train.evaluation.tasks.retrieval import from_first_view, moderate_turns, retrieval_error, view_retrieval
+from capsie_train.evaluation.tasks.rotations import relative_rotations
 from helpers.evaluation_sets import NoiseViews, exact_features, with_arrays
 from helpers.tiny import tiny_model
 
@@ -79,18 +80,18 @@ def test_retrieval_uses_the_models_frame():
 def test_prediction_retrieval_error(model, perfect, monkeypatch):
     monkeypatch.setattr(retrieval, "GALLERY_BLOCK", 300)
     monkeypatch.setattr(retrieval, "CPU_QUERY_BLOCK", 400)
-    value, chance = prediction_retrieval_error(model, perfect, [perfect])["pre"]
+    value, chance = retrieval_error(model, perfect, [perfect])["pre"]
     assert value == pytest.approx(0, abs=1e-5)
     assert chance == pytest.approx(0.63, abs=0.015)  # 3DIEBench's rotations
     same, noise = constant(perfect), random(perfect)
-    assert prediction_retrieval_error(model, same, [same])["pre"].value == pytest.approx(chance, abs=1e-5)
+    assert retrieval_error(model, same, [same])["pre"].value == pytest.approx(chance, abs=1e-5)
     # After a small turn a prediction still finds its own source, whose rotation is then nearly right.
-    assert chance - 0.08 < prediction_retrieval_error(model, noise, [noise])["pre"].value < chance
+    assert chance - 0.08 < retrieval_error(model, noise, [noise])["pre"].value < chance
 
 
 def test_a_neighbour_may_come_from_any_gallery(model, perfect):
-    assert prediction_retrieval_error(model, perfect, [random(perfect), perfect])["pre"].value < 1e-5
-    assert prediction_retrieval_error(model, perfect, [random(perfect)])["pre"].value > 0.5
+    assert retrieval_error(model, perfect, [random(perfect), perfect])["pre"].value < 1e-5
+    assert retrieval_error(model, perfect, [random(perfect)])["pre"].value > 0.5
 
 
 @pytest.mark.parametrize("block", [1, 3, 100])

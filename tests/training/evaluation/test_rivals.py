@@ -8,11 +8,10 @@ from scipy.spatial.transform import Rotation
 
 from capsie_hub.rotations import angle_between
 from capsie_train.evaluation.features.extraction import Features
-from capsie_train.evaluation.features.rivals import RIVALS
 from capsie_train.evaluation.metrics import area_under_curve
+from capsie_train.evaluation.rivals import RIVALS, score_rivals, score_vectors
 from capsie_train.evaluation.sets.derived import PrintedContainers, UpsideDown
-from capsie_train.evaluation.tasks.rival_scores import score_rivals, score_vectors
-from capsie_train.evaluation.tasks.uncertainty import reliability
+from capsie_train.evaluation.tasks.rotations import reliability
 from helpers.evaluation_sets import NoiseViews
 from helpers.tiny import skip_offline
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
@@ -24,9 +23,8 @@ from capsie_train.compare.tables import SIZE, TABLES, Table
 from capsie_train.data.sources import open_views
 from capsie_train.data.views.view_set import Up
 from capsie_train.distributed import World, join_world
-from capsie_train.evaluation.presets import PRESETS
 from capsie_train.evaluation.protocol import evaluate_model
-from capsie_train.evaluation.tasks.table import select_tasks
+from capsie_train.evaluation.tasks.table import select_tasks, tasks_named
 from capsie_train.run.folder import RECIPE_NAME
 from capsie_train.run.logs import LOG_NAME, read_records
 from capsie_train.run.options import Flags, RunOptions
@@ -35,8 +33,6 @@ from capsie_train.run.pretrain import pretrain
 IMAGES_PER_STEP = 2048
 FINGERPRINT_SIZE = 64  # a fingerprint includes the image size, which differs between recipes
 PATIENCE = timedelta(days=7)  # the other ranks wait while the first fits the probes
-# On a CPU nearly all of an evaluation is the encoder, so this has fewer training views for the probes than quick.
-TABLE_PRESETS = {"light": replace(PRESETS["quick"], train_objects=800, train_views=6)}
 RESULTS = ("scores", "chance", "skipped", "sets")
 
 
@@ -156,10 +152,7 @@ def _first_seed(out: Path, seeds: Sequence[int]) -> int:
 def _tasks_of_table(table: Table, only: Sequence[str]) -> dict[str, Sequence[str]]:
     tasks = table.tasks()
     offered = list(dict.fromkeys(task for names in tasks.values() for task in names))
-    named = {name: [task for task in offered if f"{task}/".startswith(f"{name}/")] for name in only}
-    if unknown := [name for name in only if not named[name]]:
-        raise CapsIEError(f"The table has no task {unknown[0]!r}. Choose from: {', '.join(offered)}.")
-    wanted = set(chain(*named.values()) if only else offered)
+    wanted = tasks_named(only, offered) or offered
     return {recipe: kept for recipe, names in tasks.items() if (kept := [task for task in names if task in wanted])}
 
 
@@ -189,12 +182,11 @@ class Bench:
         missing = [task for task in plan.tasks if task not in (run["tasks"] or ())]
         scored = [task for task in missing if task != SIZE]
         if scored or (run["tasks"] is None and not plan.tasks):
-            preset = self.comparison["evaluation"]["preset"]
             results = evaluate_model(
                 model,
                 self.options.data,
                 up=self.options.up,
-                preset=TABLE_PRESETS.get(preset, preset),
+                preset=self.comparison["evaluation"]["preset"],
                 tasks=scored,
                 device=self.options.device,
                 workers=None,

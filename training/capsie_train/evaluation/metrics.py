@@ -1,6 +1,7 @@
 """The metrics, as functions of tensors. Ties count as if they fell at random, so a collapsed model gets chance."""
 
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +10,18 @@ from torch.nn.functional import normalize
 from capsie_hub.rotations import angle_between
 
 TIE = 1e-6  # cosines closer than this are rounding noise
+
+
+class Score(NamedTuple):
+    value: float
+    chance: float  # what features that hold no information get
+
+
+Scores = dict[str, Score]
+
+
+class Unsupported(Exception):
+    """The model or the data cannot support a task. The message is the reason."""
 
 
 def r2_paper(predictions: Tensor, targets: Tensor) -> float:
@@ -60,17 +73,6 @@ def nearest_payoff(
         count = count * still_tied + tied.sum(1)
         total = total * still_tied + tied.mul_(payoff(tags.to(queries.device))).sum(1)
     return (total / count).cpu()
-
-
-def rotation_distances(first: Tensor, second: Tensor) -> Tensor:
-    """1 - <q, q'>^2 for every pair of unit quaternions: (N, M)."""
-    return (first @ second.T).square_().neg_().add_(1)
-
-
-def mean_rotation_distance(first: Tensor, second: Tensor) -> float:
-    """The mean of `rotation_distances`, without forming them."""
-    moments = [values.double().T @ values.double() / len(values) for values in (first, second)]
-    return 1 - (moments[0] * moments[1]).sum().item()
 
 
 def area_under_curve(scores: Tensor, is_positive: Tensor) -> float:

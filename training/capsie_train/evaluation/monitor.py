@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from capsie_hub import CapsIE, CapsIEError
 from capsie_train.data.views.view_set import ViewSet
 from capsie_train.distributed import World
+from capsie_train.evaluation.features.cache import from_shared_encoder, shares_encoder
 from capsie_train.evaluation.features.extraction import Features, NonFiniteFeatures, features_in_memory
-from capsie_train.evaluation.features.shared_encoder import from_shared_encoder, shares_encoder
-from capsie_train.evaluation.presets import Preset, choose
+from capsie_train.evaluation.metrics import Score, Scores, Unsupported
+from capsie_train.evaluation.options import Preset, choose
 from capsie_train.evaluation.tasks.invariance import capsules_in_use, collapse_warnings, identity
 from capsie_train.evaluation.tasks.probes import Probes
 from capsie_train.evaluation.tasks.retrieval import from_first_view, view_retrieval
-from capsie_train.evaluation.tasks.scores import Score, Scores, Unsupported
 
 HEADS = Preset(classification_epochs=30, rotation_epochs=30, mlp_width=128)
 TRAIN_VIEWS = 4

@@ -1,8 +1,10 @@
 """Pictures of an evaluation: retrieved views, what excites each capsule, and error against angle."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor
 
@@ -25,17 +27,17 @@ BIN_PAIRS = 5  # a bin with fewer pairs is left out
 
 def draw_pictures(evaluation: Evaluation, unseen: Features, folder: Path) -> list[str]:
     """Those that the model supports. Returns their file names."""
-    drawn = {}
+    writers: dict[str, Callable[[Path], object]] = {}
     if evaluation.model.predictor is not None and unseen.counts.max() > 1:
-        drawn[RETRIEVAL] = retrieved_views(evaluation.model, unseen)
+        writers[RETRIEVAL] = retrieved_views(evaluation.model, unseen).save
     if "activations" in unseen.arrays:
-        drawn[CAPSULES] = capsule_exciters(unseen)
+        writers[CAPSULES] = capsule_exciters(unseen).save
     if evaluation.errors:
-        drawn[ERRORS] = error_by_angle(evaluation.errors)
-    for name, picture in drawn.items():
+        writers[ERRORS] = error_by_angle(evaluation.errors).savefig
+    for name, write in writers.items():
         with atomic_path(folder / name) as partial:
-            picture.save(partial)
-    return list(drawn)
+            write(partial)
+    return list(writers)
 
 
 def retrieved_views(model: CapsIE, features: Features) -> Image.Image:
@@ -52,9 +54,8 @@ def retrieved_views(model: CapsIE, features: Features) -> Image.Image:
         captions = [(0, features.views.names[index]), (target, f"turned by {off[0]:.0f} deg")]
         captions += [(v, "the target" if v == target else f"{off[v]:.0f} deg off") for v in order[:RETRIEVED].tolist()]
         sheet.append([(features.image(int(rows[view])), caption) for view, caption in captions])
-    return contact_sheet(
-        sheet, size=112, headings=["source", "target", *(f"retrieved {n + 1}" for n in range(RETRIEVED))]
-    )
+    headings = ["source", "target", *(f"retrieved {n + 1}" for n in range(RETRIEVED))]
+    return contact_sheet(sheet, size=112, headings=headings)
 
 
 def capsule_exciters(features: Features) -> Image.Image:
@@ -75,12 +76,9 @@ def capsule_exciters(features: Features) -> Image.Image:
     return contact_sheet(sheet, size=72)
 
 
-def error_by_angle(errors: dict[str, tuple[Tensor, Tensor]]) -> Image.Image:
-    from matplotlib.backends.backend_agg import FigureCanvasAgg
-    from matplotlib.figure import Figure
-
-    canvas = FigureCanvasAgg(Figure(figsize=(6, 4.5), layout="constrained"))
-    axes = canvas.figure.add_subplot(
+def error_by_angle(errors: dict[str, tuple[Tensor, Tensor]]) -> Figure:
+    figure = Figure(figsize=(6, 4.5), layout="constrained")
+    axes = figure.add_subplot(
         title="Error of relative_rotation: median and quartiles",
         xlabel="rotation between the views (degrees)",
         ylabel="error (degrees)",
@@ -90,13 +88,10 @@ def error_by_angle(errors: dict[str, tuple[Tensor, Tensor]]) -> Image.Image:
         numbers, counts = bins.unique(return_counts=True)
         members = [bins == number for number in numbers[counts >= counts.max().clamp_max(BIN_PAIRS)]]
         centres = [angles[inside].median().item() for inside in members]
-        low, median, high = torch.stack(
-            [missed[m].quantile(torch.tensor([0.25, 0.5, 0.75])) for m in members]
-        ).T.numpy()
+        low, median, high = ([missed[inside].quantile(part).item() for inside in members] for part in (0.25, 0.5, 0.75))
         axes.plot(centres, median, marker="o", label="held-out objects" if name == "val" else name)
         axes.fill_between(centres, low, high, alpha=0.2)
     axes.plot([0, 180], [0, 180], "--", color="grey", label='answering "no rotation"')
     axes.set(xlim=(0, 180), ylim=(0, 180), xticks=range(0, 181, 30), yticks=range(0, 181, 30))
     axes.legend()
-    canvas.draw()
-    return Image.frombuffer("RGBA", canvas.get_width_height(), bytes(canvas.buffer_rgba())).convert("RGB")
+    return figure

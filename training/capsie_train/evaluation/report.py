@@ -5,7 +5,7 @@ from itertools import starmap
 from typing import Any
 
 from capsie_hub.store.card import as_text
-from capsie_train.evaluation.tasks.uncertainty import TURN_BINS
+from capsie_train.evaluation.tasks.rotations import TURN_BINS
 
 METRICS = {  # title, decimals
     "top1": ("top-1", 3),
@@ -56,10 +56,7 @@ def format_report(results: dict[str, Any]) -> str:
         [f"# {escaped(results['model']['source'] or 'Evaluation')}"],
         [f"- {escaped(line)}" for line in _conditions(results)],
         format_table(["Task", "Metric", "Score", "Chance", *rivals], rows) if rows else [],
-        [
-            f"- Skipped {', '.join(tasks)}: {escaped(reason).rstrip('.')}."
-            for reason, tasks in _skipped(results).items()
-        ],
+        [f"- Skipped {', '.join(tasks)}: {escaped(why).rstrip('.')}." for why, tasks in _skipped(results).items()],
         [f"Warning: {warning}" for warning in results["warnings"]],
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"

@@ -16,7 +16,7 @@ from capsie_hub.pose.target.templates import draw_template, upright_views
 from capsie_hub.rotations import to_matrix
 from capsie_train.data.readers.bop_files import WELL_VISIBLE, Benchmark
 from capsie_train.evaluation.bop.errors import rotation_error, summarise_degrees
-from capsie_train.evaluation.features.rivals import CLASS_TOKEN, PIXELS, RIVAL_SIZE, rival_features
+from capsie_train.evaluation.rivals import CLASS_TOKEN, PIXELS, RIVAL_SIZE, rival_features
 
 GALLERY = "Gallery.orient"
 TEMPLATES = 42

@@ -1,1 +1,1 @@
-"""Frozen features of every view of a set: extracted, cached on disk, or taken from the rivals."""
+"""Frozen features of every view of a set: extracted, and cached on disk."""

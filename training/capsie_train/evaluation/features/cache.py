@@ -5,23 +5,35 @@ import math
 import shutil
 from collections.abc import Collection
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import torch.distributed as dist
+import torch
 from torch import nn
 
 from capsie_hub import CapsIE, CapsIEError, ModelConfig
 from capsie_hub.config import EARLIER_DEFAULTS
+from capsie_hub.layers.encoders import backbones
+from capsie_hub.matching.running import in_eval_mode
+from capsie_hub.probe.features import features_from
 from capsie_hub.store.files import atomic_path, cache_folder, explained_write, sha256, write_text
 from capsie_train.data.views.fingerprints import fingerprint_of
 from capsie_train.data.views.view_set import ViewSet
 from capsie_train.distributed import World
-from capsie_train.evaluation.features.extraction import Features, array_shapes, encode_objects, stored_dtype
+from capsie_train.evaluation.features.extraction import (
+    Features,
+    array_shapes,
+    encode_objects,
+    stored_dtype,
+    stored_rows,
+)
 
 CACHE_VERSION = 1  # part of the key, so other versions' files are never read
 ALWAYS_IN_KEY = """encoder image_size resize mean std projector projector_width capsules pose_size primary_kernel
     routing standardize_poses predictor transformation frame""".split()  # noqa: SIM905
+MOST_SHARED_BYTES = 1e9  # of the encoder's maps of one set. The heads' features of it are held in memory
+ENCODER_FIELDS = ("encoder", "blocks", "image_size", "full_positions", "map_size", "resize", "mean", "std")
 
 
 def model_key(model: CapsIE) -> str:
@@ -49,34 +61,57 @@ def cached_features(
     shapes = {name: (int(views.view_counts.sum()), *shape) for name, shape in array_shapes(model, names).items()}
     paths = {name: folder / f"{name}.npy" for name in shapes}
     with ExitStack() as stack:
-        partials: list[dict[str, Path]] = [{}]
+        partials = {}
         if world.is_first:
             missing = {name: shape for name, shape in shapes.items() if not _is_intact(paths[name], shape)}
             _check_space(folder, missing)
             for name, shape in sorted(missing.items()):  # every process takes the locks in one order
-                partials[0][name] = stack.enter_context(atomic_path(paths[name]))
-                np.lib.format.open_memmap(partials[0][name], "w+", stored_dtype(name), shape)
-        if world.size > 1:
-            dist.broadcast_object_list(partials, group=world.control)
-        if partials[0]:
-            _write_share(model, views, partials[0], world, workers)
+                partials[name] = stack.enter_context(atomic_path(paths[name]))
+                np.lib.format.open_memmap(partials[name], "w+", stored_dtype(name), shape)
+        if partials := world.from_first(partials):
+            _write_share(model, views, partials, world, workers)
         world.barrier()
         if world.is_first:
-            for name, partial in partials[0].items():
-                write_text(_checksum_path(paths[name]), sha256(partial))
+            for name, partial in partials.items():
+                write_text(paths[name].with_suffix(".sha256"), sha256(partial))
     world.barrier()  # the files now have their final names
-    return Features(
-        views, {name: np.load(path, mmap_mode="r") for name, path in paths.items()} if world.is_first else {}
-    )
+    return Features(views, {name: np.load(path, mmap_mode="r") for name, path in paths.items() if world.is_first})
 
 
-def _checksum_path(path: Path) -> Path:
-    return path.with_suffix(".sha256")
+def shares_encoder(model: CapsIE, views: ViewSet) -> bool:
+    return 4 * model.map_shape.numel() * int(views.view_counts.sum()) <= MOST_SHARED_BYTES
+
+
+@torch.no_grad()
+def from_shared_encoder(
+    model: CapsIE, views: ViewSet, names: Collection[str], world: World, *, workers: int = 0
+) -> Features:
+    """As `cached_features`, but a frozen encoder runs once for all the models that share it."""
+    encoded = cached_features(_encoder_of(model), views, backbones.Features._fields, world, workers=workers)
+    if not world.is_first:
+        return encoded
+    model = in_eval_mode(model)
+    objects = []
+    for index, owner in enumerate(views.names):
+        parts = (encoded.take(name, encoded.rows_of(index)).to(model.device) for name in backbones.Features._fields)
+        objects.append(stored_rows([features_from(model, backbones.Features._make(parts), names)], owner))
+    arrays = {name: np.concatenate([rows[name] for rows in objects]) for name in objects[0]}
+    return Features(views, arrays | {name: encoded.arrays[name] for name in ("rotations", "latents")})
+
+
+def _encoder_of(model: CapsIE) -> CapsIE:
+    """As a model with no head, whose key in the cache is the same whatever head the encoder had."""
+    headless = ModelConfig(projector="none", predictor="none")
+    with torch.device("meta"):
+        bare = CapsIE(replace(headless, **{name: getattr(model.config, name) for name in ENCODER_FIELDS}))
+    for part in ("encoder", "pixel_mean", "pixel_std"):
+        setattr(bare, part, getattr(model, part))
+    return bare
 
 
 def _is_intact(path: Path, shape: tuple[int, ...]) -> bool:
     try:
-        is_unchanged = _checksum_path(path).read_bytes() == sha256(path).encode()
+        is_unchanged = path.with_suffix(".sha256").read_bytes() == sha256(path).encode()
         return is_unchanged and np.load(path, mmap_mode="r").shape == shape
     except OSError:
         return False

@@ -9,6 +9,7 @@ from scipy.spatial.transform import Rotation
 
 from capsie_hub import CapsIE
 from capsie_hub.matching.running import model_batches
+from capsie_train.data.views.combine import Selection
 from capsie_train.data.views.fingerprints import fingerprint_of
 from capsie_train.data.views.view_set import Views, ViewSet
 
@@ -19,45 +20,38 @@ PRINTED_TURN = 30
 FIRST_SEED = 5000  # beyond those of the shapes that training sees
 
 
-class UpsideDown(ViewSet):
+class UpsideDown(Selection):
     """Every picture turned by half a turn, with the rotation that it then shows."""
 
     def __init__(self, upright: ViewSet) -> None:
-        self.upright = upright
-        self.names = upright.names
-        self.labels = upright.labels
-        self.classes = upright.classes
-        self.view_counts = upright.view_counts
+        super().__init__([upright], range(len(upright)))
         self.fingerprint = fingerprint_of("upside down", upright.fingerprint)
 
     def read(self, index: int, views: Sequence[int] | None = None) -> Views:
-        seen = self.upright.read(index, views)
+        seen = super().read(index, views)
         rotations = Rotation.from_quat([0, 0, 1, 0]) * Rotation.from_quat(seen.rotations)
         return Views(seen.images[:, ::-1, ::-1].copy(), rotations.as_quat().astype(np.float32))
 
 
-class Cropped(ViewSet):
+class Cropped(Selection):
     """Large pictures, each cut to the object that a model finds, as with `crop=True`."""
 
     def __init__(self, large: ViewSet, model: CapsIE) -> None:
-        self.large = large
+        super().__init__([large], range(len(large)))
         self.model = model
-        self.names = large.names
-        self.labels = large.labels
-        self.classes = large.classes
-        self.view_counts = large.view_counts
         self.fingerprint = fingerprint_of("cropped", CROP_VERSION, large.fingerprint)
         self._crops: dict[int, Views] = {}  # several tasks read them, and each costs passes of the encoder
 
     def read(self, index: int, views: Sequence[int] | None = None) -> Views:
         if index not in self._crops:
             numbers = torch.arange(int(self.view_counts[index])).split(CROPS_AT_ONCE)
-            blocks = [self._cut(self.large.read(index, block.tolist())) for block in numbers]
+            blocks = [self._cut(index, block.tolist()) for block in numbers]
             self._crops[index] = Views(*map(np.concatenate, zip(*blocks, strict=True)))
         rows = slice(None) if views is None else list(views)
         return Views(self._crops[index].images[rows], self._crops[index].rotations[rows])
 
-    def _cut(self, large: Views) -> tuple[np.ndarray, np.ndarray]:
+    def _cut(self, index: int, views: list[int]) -> tuple[np.ndarray, np.ndarray]:
+        large = super().read(index, views)
         (crops,) = model_batches(self.model, large.images, batch_size=CROPS_AT_ONCE, crop=True)
         return crops.pixels.numpy(), large.rotations
 

@@ -1,9 +1,8 @@
 """Opening the sets of views that an evaluation uses."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,18 +13,12 @@ from capsie_hub.images.fit import DETAIL, Resize
 from capsie_train.data.readers import listed_photographs
 from capsie_train.data.readers.photographs import Table
 from capsie_train.data.sources import open_views, subset
-from capsie_train.data.views.view_set import Split, Up, ViewSet
-from capsie_train.evaluation.presets import Preset, choose
+from capsie_train.data.views.view_set import ViewSet
+from capsie_train.evaluation.options import PRESETS, Options, choose
 from capsie_train.evaluation.sets.derived import Cropped, PrintedContainers, UpsideDown
 from capsie_train.evaluation.sets.trained_objects import read_trained_objects
 
-
-class PhotographSettings(NamedTuple):
-    source: str | Path
-    split: Split | None  # by default, the objects that the model did not train on
-    gallery_view: str | None
-    references: int | None
-    crop: bool
+MOST_RIVAL_VIEWS = 10_000  # their patch tokens take 2 GB
 
 
 @dataclass
@@ -47,25 +40,12 @@ class Inputs:
         }
 
 
-def first_table(data: Sequence[str | Path]) -> str | Path | None:
-    return next(filter(listed_photographs, data), None)
-
-
-def open_inputs(
-    model: CapsIE,
-    preset: Preset,
-    data: Sequence[str | Path],
-    up: Up,
-    photographs: PhotographSettings | None,
-    print_photographs: str | Path | None,
-) -> Inputs:
+def open_inputs(model: CapsIE, options: Options) -> Inputs:
     config = model.config
-
-    def opened(split: Split) -> ViewSet:
-        return open_views(data, split, image_size=config.image_size, resize=config.resize, up=up)
-
+    preset = PRESETS[options.preset]
     inputs = Inputs()
-    if data:
+    if options.data:
+        opened = partial(open_views, options.data, image_size=config.image_size, resize=config.resize, up=options.up)
         inputs.add("val", opened("val"), preset.val_objects)
         if not (inputs.sets["val"].labels >= 0).any():
             inputs.lacking["labels"] = "the data has no labels"
@@ -73,40 +53,40 @@ def open_inputs(
             inputs.add("train", opened("train"), preset.train_objects, preset.train_views)
         except CapsIEError as error:  # the sources have just opened, so all of their objects are held out
             inputs.lacking["train"] = str(error)
-    elif up != "y":
+    elif options.up != "y":
         raise CapsIEError("--up applies to mesh files. Name some in --data, or leave it out.")
     else:
         inputs.lacking |= dict.fromkeys(("train", "val"), "no --data was given")
-    if photographs is not None:
-        size = config.image_size * (DETAIL if photographs.crop else 1)
-        pictures, inputs.left_out = open_photographs(model, photographs, size, config.resize)
-        inputs.add("photographs", Cropped(pictures, model) if photographs.crop else pictures)
+    if options.photographs:
+        size = config.image_size * (DETAIL if options.crop else 1)
+        pictures, inputs.left_out = open_photographs(model, options, size, config.resize)
+        if options.rivals and (len(pictures) < 2 or pictures.view_counts.sum() > MOST_RIVAL_VIEWS):
+            raise CapsIEError(f"--rivals needs two objects or more, and at most {MOST_RIVAL_VIEWS:,} photographs.")
+        inputs.add("photographs", Cropped(pictures, model) if options.crop else pictures)
         inputs.add("upside-down", UpsideDown(inputs.sets["photographs"]))
-        path = Path(photographs.source)
+        path = Path(options.photographs)
         table = listed_photographs(path)
-        inputs.gallery_views = _gallery_views(table, path, pictures, photographs.gallery_view)
-        inputs.roles = _roles(table, path, pictures, photographs.references)
+        inputs.gallery_views = _gallery_views(table, path, pictures, options.gallery_view)
+        inputs.roles = _roles(table, path, pictures, options.references)
     else:
         inputs.lacking |= dict.fromkeys(("photographs", "upside-down"), "no --photographs were given")
     if inputs.roles is None:
         inputs.lacking["roles"] = "no views.csv has a column of roles"
-    if print_photographs is None:
+    if options.print_photographs is None:
         inputs.lacking["printed"] = "no --print-photographs were given"
     else:
-        inputs.add("printed", PrintedContainers(Path(print_photographs), config.image_size))
+        inputs.add("printed", PrintedContainers(Path(options.print_photographs), config.image_size))
     return inputs
 
 
-def open_photographs(
-    model: CapsIE, settings: PhotographSettings, size: int, resize: Resize = "pad"
-) -> tuple[ViewSet, int]:
+def open_photographs(model: CapsIE, options: Options, size: int, resize: Resize = "pad") -> tuple[ViewSet, int]:
     """Also how many objects are left out, because the model trained on them."""
-    views = open_views([settings.source], settings.split or "all", image_size=size, resize=resize)
-    trained = set() if settings.split else read_trained_objects(model.name)
+    views = open_views([str(options.photographs)], options.photograph_split or "all", image_size=size, resize=resize)
+    trained = set() if options.photograph_split else read_trained_objects(model.name)
     unseen = [index for index, name in enumerate(views.names) if name not in trained]
     if not unseen:
         raise CapsIEError(
-            f"The model trained on every object of {settings.source}. Give other photographs, "
+            f"The model trained on every object of {options.photographs}. Give other photographs, "
             "or pass --photograph-split all to score these anyway."
         )
     return subset(views, unseen) if len(unseen) < len(views) else views, len(views) - len(unseen)
@@ -135,12 +115,9 @@ def _gallery_views(table: Table | None, path: Path, views: ViewSet, name: str | 
     for owner in views.names:
         files = [PurePosixPath(file) for file in files_of[owner]]
         # Where one folder holds every object's files, their names start with the object's.
-        matches = [n for n, file in enumerate(files) if name in (file.name, file.stem, _after(owner, file.stem))]
+        stems = [file.stem.removeprefix(owner).lstrip("-_ ") for file in files]
+        matches = [n for n, file in enumerate(files) if name in (file.name, file.stem, stems[n])]
         if not matches:
             raise CapsIEError(f"{owner} in {path} has no view {name!r}. Give a --gallery-view like {files[0].stem}.")
         numbers.append(matches[0])
     return torch.tensor(numbers)
-
-
-def _after(prefix: str, text: str) -> str:
-    return text.removeprefix(prefix).lstrip("-_ ")

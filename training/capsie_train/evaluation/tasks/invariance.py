@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from capsie_train.evaluation.features.extraction import Features
-from capsie_train.evaluation.metrics import capsule_usage, nearest_payoff
-from capsie_train.evaluation.tasks.scores import Score, Scores, Unsupported
+from capsie_train.evaluation.metrics import Score, Scores, Unsupported, capsule_usage, nearest_payoff
 
 IDENTITY_VIEWS = 10
 BLOCK = 2048

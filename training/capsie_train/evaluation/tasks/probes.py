@@ -13,9 +13,8 @@ from capsie_hub.rotations import inverse, multiply, relative
 from capsie_train.data.views.latents import rotations_from_latents
 from capsie_train.data.views.view_set import FLOOR_HUE, LIGHT_HUE
 from capsie_train.evaluation.features.extraction import Features
-from capsie_train.evaluation.metrics import median_degrees, r2_paper
-from capsie_train.evaluation.presets import Preset
-from capsie_train.evaluation.tasks.scores import Score, Scores, Unsupported
+from capsie_train.evaluation.metrics import Score, Scores, Unsupported, median_degrees, r2_paper
+from capsie_train.evaluation.options import Preset
 
 BATCH = 256
 LINEAR_CLASSIFIER_BATCH = 64

@@ -1,7 +1,6 @@
-"""What the predictor can do: retrieve the turned view (MRR, H@k, PRE), and find the rotation between two views."""
+"""What the predictor can do: retrieve the turned view (MRR, H@k, PRE)."""
 
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -9,18 +8,14 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from capsie_hub import CapsIE
-from capsie_hub.layers.projector import CELLS
-from capsie_hub.matching.features import ViewFeatures
-from capsie_hub.rotations import angle_between, relative, to_matrix
+from capsie_hub.rotations import angle_between, relative
 from capsie_train.evaluation.features.extraction import Features
-from capsie_train.evaluation.metrics import mean_rotation_distance, nearest_payoff, rank_scores, rotation_distances
-from capsie_train.evaluation.tasks.scores import Score, Scores, Unsupported
+from capsie_train.evaluation.metrics import Score, Scores, Unsupported, nearest_payoff, rank_scores
 
 PHOTOGRAPH_DEGREES = (20, 60)
 GALLERY_BLOCK = 1024
 CPU_QUERY_BLOCK = 2048  # each block of queries reads the whole gallery
 GPU_QUERY_BLOCK = 65536
-DEPTH_DEGREES = 10  # a smaller turn in depth would give a ratio of noise
 
 
 def from_first_view(features: Features) -> Tensor:
@@ -58,13 +53,17 @@ def view_similarities(model: CapsIE, features: Features, pairs: Tensor) -> Tenso
 
 
 def view_retrieval(model: CapsIE, features: Features, pairs: Tensor) -> Scores:
-    """The second view of each pair, ranked among all of its object's views."""
+    return rank_views(features, pairs, partial(view_similarities, model, features))
+
+
+def rank_views(features: Features, pairs: Tensor, similarities_of: Callable[[Tensor], Tensor]) -> Scores:
+    """The second view of each pair, ranked among all of its object's views. Each object's pairs are asked at once."""
     if features.counts.max() < 2:
         raise Unsupported("no object has two views")
     found = []
     chance = []
     for part in pairs.split(features.owners[pairs[:, 0]].unique_consecutive(return_counts=True)[1].tolist()):
-        similarities = view_similarities(model, features, part)
+        similarities = similarities_of(part)
         targets = features.view_numbers[part[:, 1]]
         found.append(rank_scores(similarities, targets))
         chance.append(rank_scores(torch.zeros_like(similarities), targets))
@@ -74,7 +73,7 @@ def view_retrieval(model: CapsIE, features: Features, pairs: Tensor) -> Scores:
     }
 
 
-def prediction_retrieval_error(model: CapsIE, source: Features, galleries: Sequence[Features]) -> Scores:
+def retrieval_error(model: CapsIE, source: Features, galleries: Sequence[Features]) -> Scores:
     """How far the rotation of each prediction's nearest neighbour, among all objects' views, is from the target's."""
 
     def gallery() -> Iterator[tuple[Tensor, Tensor]]:
@@ -85,47 +84,14 @@ def prediction_retrieval_error(model: CapsIE, source: Features, galleries: Seque
     errors = []
     device = model.device
     for pairs in from_first_view(source).split(CPU_QUERY_BLOCK if device.type == "cpu" else GPU_QUERY_BLOCK):
-        distances = partial(rotation_distances, source.take("rotations", pairs[:, 1]).to(device))
+        distances = partial(_rotation_distances, source.take("rotations", pairs[:, 1]).to(device))
         errors.append(nearest_payoff(predicted_poses(model, source, pairs).flatten(1).to(device), gallery(), distances))
-    targets, *entries = (torch.tensor(features.arrays["rotations"]) for features in (source, *galleries))
-    return {"pre": Score(torch.cat(errors).mean().item(), mean_rotation_distance(targets, torch.cat(entries)))}
+    targets, *entries = (torch.tensor(features.arrays["rotations"]).double() for features in (source, *galleries))
+    moments = [values.T @ values / len(values) for values in (targets, torch.cat(entries))]
+    chance = 1 - (moments[0] * moments[1]).sum().item()  # the mean of all the distances, without forming them
+    return {"pre": Score(torch.cat(errors).mean().item(), chance)}
 
 
-def view_features(model: CapsIE, features: Features, *, cells: bool = True) -> ViewFeatures:
-    """Every row of the set, without a copy. Without `cells`, a match skips the pair stage."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # the cache's, which is only read
-        rows = {name: torch.from_numpy(array) for name, array in features.arrays.items()}
-    poses = rows["poses"].unflatten(1, model.projector.pose_shape)
-    return ViewFeatures(rows["embedding"], rows.get("activations"), poses, rows.get(CELLS) if cells else None)
-
-
-def relative_rotations(model: CapsIE, features: Features, pairs: Tensor) -> tuple[Scores, tuple[Tensor, Tensor]]:
-    """The scores of `relative_rotation` and, in degrees, how far apart each pair's views are and how far off it is.
-
-    Chance is answering "no rotation".
-    """
-    pairs = pairs[pairs[:, 0] != pairs[:, 1]]
-    if not len(pairs):
-        raise Unsupported("no object has two views")
-    first, second = features.take("rotations", pairs).unbind(1)
-    truth = relative(first, second, model.config.frame)
-    angles = angle_between(first, second)
-    found = {}
-    for prefix in ("", "capsules_") if model.config.pair_layers else ("",):
-        views = view_features(model, features, cells=not prefix)
-        found[prefix] = model.relative_rotation(views[pairs[:, 0]], views[pairs[:, 1]])
-    scores = {}
-    is_deep = _depth_degrees(truth) >= DEPTH_DEGREES
-    for prefix, rotations in found.items():
-        median = angle_between(rotations, truth).quantile(0.5).item()
-        scores[f"{prefix}median_degrees"] = Score(median, angles.quantile(0.5).item())
-        if model.config.frame == "camera" and is_deep.any():
-            ratios = _depth_degrees(rotations[is_deep]) / _depth_degrees(truth[is_deep])
-            scores[f"{prefix}depth_ratio"] = Score(ratios.quantile(0.5).item(), 0.0)
-    return scores, (angles, angle_between(found[""], truth))
-
-
-def _depth_degrees(rotations: Tensor) -> Tensor:
-    """How far each rotation turns the camera's axis."""
-    return to_matrix(rotations)[:, 2, 2].clamp(-1, 1).acos().rad2deg()
+def _rotation_distances(first: Tensor, second: Tensor) -> Tensor:
+    """1 - <q, q'>^2 for every pair of unit quaternions: (N, M)."""
+    return (first @ second.T).square_().neg_().add_(1)
