@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
@@ -29,42 +30,28 @@ def named_images(path: Path) -> list[Path]:
 
 def read_files(
     model: CapsIE, paths: Sequence[Path], *, skip_unreadable: bool, crop: bool = False, batch_size: int = 64
-) -> Iterator[tuple[list[str], Tensor]]:
-    """Batches of file names and their pixels, with progress and skipped files on stderr."""
+) -> tuple[list[str], Iterator[Tensor]]:
+    """A list that fills with the files' names as they are read, and their batches of pixels. Progress is on stderr."""
     files = [file for path in paths for file in named_images(path)]
     if not files:
         raise CapsIEError("No images were named. Give at least one image or folder.")
-    skipped = []
-    with tqdm(total=len(files), unit="image", disable=None, leave=False) as progress:
-
-        def unreadable(name: str, error: CapsIEError) -> None:
-            if not skip_unreadable:
-                raise CapsIEError(f"{error} To pass over such files, add --skip-unreadable.")
-            skipped.append(name)
-            progress.write(printable(f"Skipped: {error}"), file=sys.stderr)
-            progress.update()
-
-        for batch in model_batches(model, files, batch_size=batch_size, crop=crop, on_error=unreadable):
-            yield [str(name) for name in batch.names], batch.pixels
-            progress.update(len(batch.names))
-    if len(skipped) == len(files):
-        raise CapsIEError(f"No file in {', '.join(map(str, paths[:3]))} could be read. See the reasons above.")
-    if skipped:
-        print(f"Skipped {len(skipped)} of {len(files)} files.", file=sys.stderr)
-
-
-def stream_files(
-    model: CapsIE, paths: Sequence[Path], *, skip_unreadable: bool, crop: bool = False, batch_size: int = 64
-) -> tuple[list[str], Iterator[Tensor]]:
-    """Batches of pixels for a call that takes images, and a list that fills with their names as they are read."""
     names: list[str] = []
 
+    def unreadable(name: str, error: CapsIEError) -> None:
+        if not skip_unreadable:
+            raise CapsIEError(f"{error} To pass over such files, add --skip-unreadable.")
+        tqdm.write(printable(f"Skipped: {error}"), file=sys.stderr)
+
     def pixels() -> Iterator[Tensor]:
-        for batch_names, batch in read_files(
-            model, paths, skip_unreadable=skip_unreadable, crop=crop, batch_size=batch_size
-        ):
-            names.extend(batch_names)
-            yield batch
+        with tqdm(total=len(files), unit="image", disable=None, leave=False) as progress:
+            for batch in model_batches(model, files, batch_size=batch_size, crop=crop, on_error=unreadable):
+                names.extend(map(str, batch.names))
+                yield batch.pixels
+                progress.update(len(batch.names))
+        if not names:
+            raise CapsIEError(f"No file in {', '.join(map(str, paths[:3]))} could be read. See the reasons above.")
+        if len(names) < len(files):
+            note(f"Skipped {len(files) - len(names)} of {len(files)} files.")
 
     return names, pixels()
 
@@ -89,6 +76,11 @@ def check_picture(path: Path, flag: str, inputs: Iterable[Path], *, overwrite: b
     if path.exists() and any(path.samefile(file) for file in inputs):
         raise CapsIEError(f"{path} is one of the images to read, so it is not replaced. Choose another {flag}.")
     return path
+
+
+def write_picture(path: Path, picture: Image.Image, *, overwrite: bool) -> None:
+    with atomic_path(path, overwrite=overwrite) as partial:
+        picture.save(partial, format=None if path.suffix else "png", quality=92)
 
 
 def check_csv(path: Path, *, overwrite: bool) -> None:

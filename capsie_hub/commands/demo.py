@@ -1,12 +1,11 @@
 """`capsie demo`."""
 
-import math
 from itertools import count
 from pathlib import Path
 
 from capsie_hub.commands.pose import POSE_MODEL
 from capsie_hub.errors import CapsIEError
-from capsie_hub.store.files import atomic_path, refuse_existing
+from capsie_hub.store.files import refuse_existing
 
 SHOWN = 3  # retrieved views in a row
 ASKED_DEGREES = 70  # a turn that is plain to see
@@ -47,6 +46,7 @@ def demo(
 def _retrieval_demo(model: str, out: Path, *, overwrite: bool) -> None:
     import torch
 
+    from capsie_hub.commands.bulk import write_picture
     from capsie_hub.gallery import Gallery
     from capsie_hub.images.sheet import Cell, contact_sheet
     from capsie_hub.model import CapsIE
@@ -66,25 +66,18 @@ def _retrieval_demo(model: str, out: Path, *, overwrite: bool) -> None:
         angles = angle_between(rotations[0], rotations)
         # A typical request, neither the best nor the worst: one whose right view has this object's median rank.
         asked = int((angles - ASKED_DEGREES).abs().masked_fill(ranks != places[-1].median(), torch.inf).argmin())
-        row: list[Cell] = [
-            (sample.images[0], name),
-            (sample.images[asked], _describe(turns[asked].tolist(), float(angles[asked]))),
-        ]
+        axis = ", ".join(f"{value:.1f}" for value in torch.nn.functional.normalize(turns[asked, :3], dim=0))
+        request = f"{angles[asked]:.0f} deg about\n({axis})"
+        row: list[Cell] = [(sample.images[0], name), (sample.images[asked], request)]
         for view in hits.indices[asked, :SHOWN].tolist():
             error = angle_between(rotations[view], rotations[asked])
             row.append((sample.images[view], "the right view" if view == asked else f"{error:.0f} deg off"))
         rows.append(row)
 
     headings = ["query", "requested rotation", *(f"retrieved {place}" for place in range(1, SHOWN + 1))]
-    with atomic_path(out, overwrite=overwrite) as partial:
-        contact_sheet(rows, headings=headings).save(partial, format=None if out.suffix else "png")
+    write_picture(out, contact_sheet(rows, headings=headings), overwrite=overwrite)
     found, views = torch.cat(places), len(places[0]) + 1
     print(f"{model} on {len(rows)} sample objects: {len(found)} requested rotations, each among {views} views.")
     for k in (1, 5):
         print(f"The right view is in the top {k}: {(found <= k).float().mean():.0%} (chance {k / views:.0%})")
     print(f"Wrote {out}, which shows a request of median rank for each object.")
-
-
-def _describe(turn: list[float], degrees: float) -> str:
-    x, y, z = (value / (math.hypot(*turn[:3]) or 1) for value in turn[:3])
-    return f"{degrees:.0f} deg about\n({x:.1f}, {y:.1f}, {z:.1f})"

@@ -45,7 +45,7 @@ def embed(
         skip_unreadable: Report and skip files that are damaged or are not images, instead of stopping.
         overwrite: Replace an earlier output of this command.
     """
-    from capsie_hub.commands.bulk import stream_files
+    from capsie_hub.commands.bulk import read_files
     from capsie_hub.model import CapsIE
 
     if out.suffix not in SUFFIXES or out.is_dir():
@@ -53,16 +53,12 @@ def embed(
     if not overwrite:
         refuse_existing(out)
     elif _holds_other_arrays(out):
-        raise FileExistsError(
-            f"{out} holds arrays that `capsie embed` did not write, so it is kept. Choose another --out."
-        )
+        raise FileExistsError(f"{out} holds arrays that `capsie embed` did not write. Choose another --out.")
     loaded = CapsIE.from_pretrained(model, device=device)
     with atomic_path(out, overwrite=overwrite) as partial:  # first, so that an unwritable place fails before the work
-        names, pixels = stream_files(loaded, images, skip_unreadable=skip_unreadable, crop=crop, batch_size=batch_size)
+        names, pixels = read_files(loaded, images, skip_unreadable=skip_unreadable, crop=crop, batch_size=batch_size)
         encoding = loaded.encode(pixels, batch_size=batch_size, precision=precision)
-        arrays = {
-            name: values.contiguous().numpy() for name, values in encoding._asdict().items() if values is not None
-        }
+        arrays = {name: rows.contiguous().numpy() for name, rows in encoding._asdict().items() if rows is not None}
         _write(partial, arrays, {"format_version": FORMAT_VERSION, "model": loaded.name, "names": names})
     shapes = ", ".join(f"{name} {values.shape}" for name, values in arrays.items())
     print(f"Wrote {out} with {loaded.name}: {shapes}")

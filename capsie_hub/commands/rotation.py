@@ -1,13 +1,11 @@
 """`capsie rotation`"""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from tyro.conf import DisallowNone
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.store.files import atomic_path
 from capsie_hub.store.zoo import DEFAULT_MODEL
 
 _FRAMES = {"camera": "the camera's frame (x right, y down, z forward)", "object": "the object's frame"}
@@ -42,7 +40,9 @@ def rotation(
     """
     import torch
 
-    from capsie_hub.commands.bulk import check_picture, printable
+    from capsie_hub.commands.bulk import check_picture, printable, write_picture
+    from capsie_hub.images.axes import draw_axes
+    from capsie_hub.images.sheet import contact_sheet, cropped_picture
     from capsie_hub.matching.uncertainty import RELIABLE_DEGREES
     from capsie_hub.model import CapsIE
     from capsie_hub.rotations import angle_between, to_matrix
@@ -69,34 +69,14 @@ def rotation(
     reliable = bound < RELIABLE_DEGREES
     verdict = "The error is probably below" if reliable else "Unreliable: the error may well be"
     verdict += f" {bound:.0f} degrees."
-    print(verdict if reliable else f"{verdict} {_doubts(has_pair_stage=loaded.config.pair_layers > 0)}")
+    doubts = "The pictures may show different objects or none, a symmetric object, or views with little in common."
+    if not loaded.config.pair_layers:
+        doubts = f"This model has no pair stage, so it cannot tell when it is right. {DEFAULT_MODEL} can."
+    print(verdict if reliable else f"{verdict} {doubts}")
     if sheet:
-        captions = [printable(a.name), f"{printable(b.name)}: turned by {angles[0]:.0f} degrees\n{verdict}"]
-        turn = to_matrix(found.rotations[0, 0]).numpy()
-        _write_sheet(sheet, [a, b], views.boxes.tolist(), turn, captions, reliable=reliable, overwrite=overwrite)
+        before, after = map(cropped_picture, (a, b), views.boxes.tolist(), (SHEET_SIZE, SHEET_SIZE))
+        turned = draw_axes(after, to_matrix(found.rotations[0, 0]).numpy() @ FIRST_AXES, reliable=reliable)
+        caption = f"{printable(b.name)}: turned by {angles[0]:.0f} degrees\n{verdict}"
+        cells = [(draw_axes(before, FIRST_AXES), printable(a.name)), (turned, caption)]
+        write_picture(sheet, contact_sheet([cells], size=SHEET_SIZE), overwrite=overwrite)
         print(printable(f"Wrote {sheet}"))
-
-
-def _doubts(*, has_pair_stage: bool) -> str:
-    if has_pair_stage:
-        return "The pictures may show different objects or none, a symmetric object, or views with little in common."
-    return f"This model has no pair stage, so it cannot tell when it is right. {DEFAULT_MODEL} can."
-
-
-def _write_sheet(
-    path: Path,
-    files: Sequence[Path],
-    boxes: Sequence[Sequence[float]],
-    turn: np.ndarray,
-    captions: Sequence[str],
-    *,
-    reliable: bool,
-    overwrite: bool,
-) -> None:
-    from capsie_hub.images.axes import draw_axes
-    from capsie_hub.images.sheet import contact_sheet, cropped_picture
-
-    before, after = (cropped_picture(file, box, SHEET_SIZE) for file, box in zip(files, boxes, strict=True))
-    pictures = [draw_axes(before, FIRST_AXES), draw_axes(after, turn @ FIRST_AXES, reliable=reliable)]
-    with atomic_path(path, overwrite=overwrite) as partial:
-        contact_sheet([list(zip(pictures, captions, strict=True))], size=SHEET_SIZE).save(partial, quality=92)

@@ -38,7 +38,7 @@ def predictions():
 
 def examples(content, column=None, task=None):
     Path("table.csv").write_bytes(content if isinstance(content, bytes) else content.format(*FILES[9:]).encode())
-    return list(read_examples(Path("table.csv"), column, task, without=Path()).values())
+    return read_examples(Path("table.csv"), [column] if column else [], (), task, without=Path()).labels
 
 
 def test_a_folder_for_each_class_then_a_table_of_numbers_in_its_place(model, capsys):
@@ -199,7 +199,7 @@ def test_splits_are_not_taken_for_classes():
     Path("data").mkdir()
     Path("photos").rename("data/train")
     with pytest.raises(CapsIEError, match="splits, not classes"):
-        read_examples(Path("data"), None, None, without=Path())
+        read_examples(Path("data"), (), (), None, without=Path())
 
 
 def test_the_confusion_matrix_has_true_classes_in_its_rows_and_a_bounded_size():

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from tyro.conf import DisallowNone, UseAppendAction
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.store.files import atomic_path, locked, refuse_existing
+from capsie_hub.store.files import locked, refuse_existing
 from capsie_hub.store.zoo import DEFAULT_MODEL
 
 COMMANDS = {
@@ -70,10 +70,10 @@ def fit(
         skip_unreadable: Report and skip files that are damaged or are not images, instead of stopping.
         overwrite: Replace a probe that is already there.
     """
-    from capsie_hub.commands.bulk import printable, read_files, stream_files
-    from capsie_hub.commands.probe.columns import read_columns
+    from capsie_hub.commands.bulk import printable, read_files, write_picture
     from capsie_hub.commands.probe.confusion import draw_confusion
     from capsie_hub.commands.probe.encoded import stored_encoding
+    from capsie_hub.commands.probe.examples import read_examples
     from capsie_hub.commands.probe.groups import describe_held_out, read_groups
     from capsie_hub.model import CapsIE
     from capsie_hub.probe import Probe
@@ -81,8 +81,8 @@ def fit(
 
     out = out.expanduser()
     picture = out / CONFUSION_NAME
-    listed, labels, periods = read_columns(examples.expanduser(), label_column, period, task, without=picture)
-    groups = read_groups(examples.expanduser(), listed, labels, group_column, group_by_folder)
+    listed = read_examples(examples.expanduser(), label_column, period, task, without=picture)
+    groups = read_groups(examples.expanduser(), listed, group_column, group_by_folder)
     loaded = CapsIE.from_pretrained(model, device=device)
     # The lock keeps the probe and its picture together, and an unwritable place fails before the work.
     with locked(out / "fit", out):
@@ -90,18 +90,19 @@ def fit(
         replaces_probe = (out / CONFIG_NAME).exists()
         if not overwrite:
             refuse_existing(picture)
-        files = listed
+        files = listed.files
         if skip_unreadable:  # a pass of its own, since the labels must be known before the fit
-            files = [Path(name) for names, _ in read_files(loaded, files, skip_unreadable=True) for name in names]
-        is_kept = [*map(set(files).__contains__, listed)]
+            names, batches = read_files(loaded, files, skip_unreadable=True)
+            files = [Path(name) for pixels in batches for name in names[-len(pixels) :]]
+        is_kept = [*map(set(files).__contains__, listed.files)]
         probe = Probe.fit(
             loaded,
             stored_encoding(encoding.expanduser(), loaded, crop=crop, files=files)[1]
             if encoding
-            else stream_files(loaded, files, skip_unreadable=False, crop=crop)[1],
-            _kept(labels, is_kept),
+            else read_files(loaded, files, skip_unreadable=False, crop=crop)[1],
+            _kept(listed.labels, is_kept),
             task=task,
-            period=periods,
+            period=listed.period,
             groups=_kept(groups, is_kept),
             features=features,
             head=head,
@@ -114,8 +115,7 @@ def fit(
         probe.crop = crop  # it was given pictures that were cropped already
         probe.save_pretrained(out, overwrite=overwrite)
         if probe.held_out:
-            with atomic_path(picture) as partial:
-                draw_confusion(probe.held_out).save(partial)
+            write_picture(picture, draw_confusion(probe.held_out), overwrite=True)
         elif replaces_probe:
             picture.unlink(missing_ok=True)
     if probe.validation:
@@ -154,9 +154,8 @@ def predict(
         skip_unreadable: Report and skip files that are damaged or are not images, instead of stopping.
         overwrite: Replace that file if it exists.
     """
-    from capsie_hub.commands.bulk import cell_text, check_csv, printable, stream_files, write_csv
+    from capsie_hub.commands.bulk import cell_text, check_csv, printable, read_files, write_csv
     from capsie_hub.commands.embed import SUFFIXES
-    from capsie_hub.commands.probe.columns import predicted_columns
     from capsie_hub.commands.probe.encoded import stored_encoding
     from capsie_hub.probe import Probe
 
@@ -173,14 +172,24 @@ def predict(
             raise CapsIEError("A file of `capsie embed` cannot be mixed with other inputs. Give it alone.")
         names, inputs = stored_encoding(images[0].expanduser(), loaded.model, crop=crop)
     else:
-        names, inputs = stream_files(loaded.model, images, skip_unreadable=skip_unreadable, crop=crop)
+        names, inputs = read_files(loaded.model, images, skip_unreadable=skip_unreadable, crop=crop)
     if classes:
         chances, numbers = (values.tolist() for values in loaded.probabilities(inputs, crop=False).max(1))
         columns = {"label": [classes[n] for n in numbers], "probability": [round(value, 4) for value in chances]}
     else:
-        columns = predicted_columns("label", loaded.predict(inputs, crop=False))
+        columns = _as_columns("label", loaded.predict(inputs, crop=False))
     table = list(zip(names, *columns.values(), strict=True))
     if csv:
         write_csv(csv, ([*map(cell_text, row)] for row in [("file", *columns), *table]), overwrite=overwrite)
     for row in table:
         print(printable("  ".join(map(str, row))))
+
+
+def _as_columns(name: str, predicted: Any) -> dict[str, list[Any]]:
+    """What `Probe.predict` returned, as a list for each heading."""
+    if isinstance(predicted, dict):
+        return {key: cells for item in predicted.items() for key, cells in _as_columns(*item).items()}
+    if isinstance(predicted, list):
+        return {name: predicted}
+    columns = [[float(f"{value:.7g}") for value in column] for column in predicted.reshape(len(predicted), -1).T]
+    return {name if len(columns) == 1 else f"{name}_{place}": column for place, column in enumerate(columns)}

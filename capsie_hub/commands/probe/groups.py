@@ -1,10 +1,9 @@
 """Which images show one object, so that validation can hold them out together."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
-from capsie_hub.commands.probe.examples import NoSuchColumn, read_column
+from capsie_hub.commands.probe.examples import Examples
 from capsie_hub.errors import CapsIEError
 from capsie_hub.probe.columns import Labels
 
@@ -13,24 +12,24 @@ LEAST_FOLDERS = 4  # of a table's images. Fewer are more likely splits or batche
 NAMED_GROUPS = 8
 
 
-def read_groups(
-    source: Path, files: Sequence[Path], labels: Labels, column: str | None, by_folder: bool | None
-) -> list[str] | None:
+def read_groups(source: Path, examples: Examples, column: str | None, by_folder: bool | None) -> list[str] | None:
     """Each file's group as the flags say, or else as an `object` column or the folders show, where they do."""
     if column and by_folder:
         raise CapsIEError("--group-column and --group-by-folder both name the groups. Leave one out.")
-    if column:
-        return _from_column(source, column, files)
+    files, labels, _, table = examples
     folders = [str(file.parent) for file in files]
-    if by_folder is not None:
+    if by_folder is not None and not column:
         return folders if by_folder else None
-    if source.is_dir():  # CLASS/OBJECT. An image directly in its class's folder is a group of its own
+    if table is None:  # CLASS/OBJECT. An image directly in its class's folder is a group of its own
+        if column:
+            raise CapsIEError(f"--group-column is for a table, and {source} is a folder. Use --group-by-folder.")
         objects = [str(source.joinpath(*file.relative_to(source).parts[:2])) for file in files]
         return objects if _can_hold_out(objects, labels) else None
-    for heading in OBJECT_HEADINGS:
-        with suppress(NoSuchColumn):
-            if _can_hold_out(objects := _from_column(source, heading, files), labels):
-                return objects
+    for heading in [column] if column else [heading for heading in OBJECT_HEADINGS if heading in table.headings]:
+        # Taking two objects for one costs little, whereas one object under two spellings would overstate the score.
+        objects = [group.casefold() for group in table.column(heading, "group")[1]]
+        if column or _can_hold_out(objects, labels):
+            return objects
     return folders if len(set(folders)) >= LEAST_FOLDERS and _can_hold_out(folders, labels) else None
 
 
@@ -42,16 +41,6 @@ def describe_held_out(groups: Sequence[object], images: int) -> str:
         )
     more = f" and {len(groups) - NAMED_GROUPS} more" if len(groups) > NAMED_GROUPS else ""
     return f"Held out whole, with {images} images in all: {', '.join(map(str, groups[:NAMED_GROUPS]))}{more}."
-
-
-def _from_column(source: Path, column: str, files: Sequence[Path]) -> list[str]:
-    if source.is_dir():
-        raise CapsIEError(f"--group-column is for a table, and {source} is a folder. Use --group-by-folder.")
-    _, groups = read_column(source, column, "group")
-    if list(groups) != list(files):
-        raise CapsIEError(f"The column {column!r} of {source} is not in the table of the labels. Join them.")
-    # Taking two objects for one costs little, whereas one object under two spellings would overstate the score.
-    return [group.casefold() for group in groups.values()]
 
 
 def _can_hold_out(groups: list[str], labels: Labels) -> bool:

@@ -11,7 +11,6 @@ import pytest
 from capsie_train.compare import command as comparing
 from capsie_train.data.pack import command as packing
 from capsie_train.evaluation import command as evaluating
-from capsie_train.evaluation.options import Options
 from helpers.data_samples import write_layout
 
 

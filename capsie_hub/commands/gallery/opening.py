@@ -3,9 +3,10 @@
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from capsie_hub.commands.bulk import check_csv, check_picture, named_images, note, read_files, stream_files
+from capsie_hub.commands.bulk import check_csv, check_picture, named_images, note, read_files
+from capsie_hub.commands.gallery import Options
 from capsie_hub.errors import CapsIEError
 from capsie_hub.gallery import Gallery, Key
 from capsie_hub.images.folders import SUFFIXES, list_images
@@ -16,67 +17,55 @@ from capsie_hub.viewpoints.folders import KnownViews, read_views
 from capsie_hub.viewpoints.table import find_table
 
 NO_ROTATIONS = "has no rotations. Put a views.csv or a transforms.json beside the pictures, or pass --turntable."
-
-
-class Indexing(NamedTuple):
-    """How a folder's pictures become a gallery. None leaves a setting to the default, or to a saved gallery."""
-
-    model: str | None
-    crop: bool | None
-    skip_unreadable: bool
-    turntable: bool = False
-    needs_rotations: bool = False
-
-
-def check_outputs(
-    source: Path, queries: Sequence[Path], csv: Path | None, sheet: Path | None, save: Path | None, *, overwrite: bool
-) -> None:
-    """Before the work. Only a gallery may take the place of an input, which is the gallery that it was read from."""
-    files = [file for path in queries for file in named_images(path)]
-    outputs = [os.path.realpath(path) for path in (csv, sheet, save and save / CONFIG_NAME) if path]
-    if len(set(outputs)) < len(outputs):
-        raise CapsIEError("Two of --csv, --sheet and --save-gallery would both write one file. Give each its own.")
-    if sheet:
-        check_picture(
-            sheet, "--sheet", [*files, *(list_images(source) if source.is_dir() else [])], overwrite=overwrite
-        )
-    if csv:
-        check_csv(csv, overwrite=overwrite)
-        if csv.exists() and (table := find_table(source)) and csv.samefile(table):
-            raise CapsIEError(f"{csv} holds the rotations of the gallery, so it is not replaced. Choose another --csv.")
-    if save:
-        check_destination(save, "gallery", overwrite=overwrite)
+SHEET_QUERIES = 60
 
 
 def open_gallery(
-    source: Path, indexing: Indexing, device: str, *, reindex: bool, save: Path | None, overwrite: bool
+    source: Path, queries: Sequence[Path], options: Options, *, turntable: bool = False, needs_rotations: bool = False
 ) -> Gallery:
-    saved = None
+    """Its `crop` is the setting for the queries."""
+    _check_outputs(source, queries, options)
+    gallery = None
     if any(source.glob("gallery*.safetensors")):
-        if (indexing.model or indexing.turntable) and not reindex:
-            flag = "--model" if indexing.model else "--turntable"
+        if (options.model or turntable) and not options.reindex:
+            flag = "--model" if options.model else "--turntable"
             raise CapsIEError(f"{source} is a saved gallery. Leave out {flag}, or add --reindex.")
-        saved = Gallery.load(source, device=device)
-        saved.model.name = saved.metadata.get("model", f"the model saved in {source}")
-    if saved is not None and not reindex:
-        gallery = saved
-        _refuse_stale(gallery, source)
-        if indexing.needs_rotations and saved.rotations is None:
-            raise CapsIEError(f"The gallery in {source} {NO_ROTATIONS} Then add --reindex.")
-    else:
-        model = None
-        if saved is not None:
-            source = Path(saved.metadata.get("source", source))
-            indexing = indexing._replace(turntable=indexing.turntable or saved.metadata.get("turntable", False))
-            model = None if indexing.model else saved.model
-            if model is not None and indexing.crop is None and saved.crop:
-                indexing = indexing._replace(crop=True)
+        gallery = Gallery.load(source, device=options.device)
+        gallery.model.name = gallery.metadata.get("model", f"the model saved in {source}")
+    if gallery is None or options.reindex:
+        metadata = {} if gallery is None else gallery.metadata
+        source = Path(metadata.get("source", source))
+        turntable = turntable or metadata.get("turntable", False)
         # A gallery to be saved must find its files again from any working folder.
-        gallery = _index(source.absolute() if save else source, indexing, model, device)
+        folder = source.absolute() if options.save_gallery else source
+        gallery = _index(folder, options, None if options.model else gallery, turntable, needs_rotations)
+    else:
+        _refuse_stale(gallery, source)
+        if needs_rotations and gallery.rotations is None:
+            raise CapsIEError(f"The gallery in {source} {NO_ROTATIONS} Then add --reindex.")
     note(f"Using {len(gallery)} pictures of {source} with {gallery.model.name}.")
-    if save:
-        gallery.save(save, overwrite=overwrite)
+    if options.save_gallery:
+        gallery.save(options.save_gallery, overwrite=options.overwrite)
+    gallery.crop = gallery.crop if options.crop is None else options.crop
     return gallery
+
+
+def _check_outputs(source: Path, queries: Sequence[Path], options: Options) -> None:
+    """Before the work. Only a gallery may take the place of an input, which is the gallery that it was read from."""
+    files = [file for path in queries for file in named_images(path)]
+    config = options.save_gallery and options.save_gallery / CONFIG_NAME
+    outputs = [os.path.realpath(path) for path in (options.csv, options.sheet, config) if path]
+    if len(set(outputs)) < len(outputs):
+        raise CapsIEError("Two of --csv, --sheet and --save-gallery would both write one file. Give each its own.")
+    if options.sheet:
+        files += list_images(source) if source.is_dir() else []
+        check_picture(options.sheet, "--sheet", files, overwrite=options.overwrite)
+    if csv := options.csv:
+        check_csv(csv, overwrite=options.overwrite)
+        if csv.exists() and (table := find_table(source)) and csv.samefile(table):
+            raise CapsIEError(f"{csv} holds the rotations of the gallery, so it is not replaced. Choose another --csv.")
+    if options.save_gallery:
+        check_destination(options.save_gallery, "gallery", overwrite=options.overwrite)
 
 
 def names_an_image(key: Key) -> bool:
@@ -87,33 +76,37 @@ def _views_in(source: Path, turntable: bool) -> KnownViews:
     return KnownViews(named_images(source)) if turntable else read_views(source)
 
 
-def _index(source: Path, indexing: Indexing, model: CapsIE | None, device: str) -> Gallery:
-    views = _views_in(source, indexing.turntable)
-    has_rotations = indexing.turntable or views.rotations is not None
+def _index(source: Path, options: Options, saved: Gallery | None, turntable: bool, needs_rotations: bool) -> Gallery:
+    """A `saved` gallery gives its model, and its cropping unless a flag decides that."""
+    views = _views_in(source, turntable)
+    has_rotations = turntable or views.rotations is not None
     if not has_rotations and (table := find_table(source)):
         note(f"Warning: {table} is not used, since it has no columns azimuth and elevation, or qx, qy, qz and qw.")
-    if indexing.needs_rotations and not has_rotations:
+    if needs_rotations and not has_rotations:
         raise CapsIEError(f"{source} {NO_ROTATIONS}")
     if views.record:
         note(f"Reading the pictures that {views.record} lists, with their rotations.")
-    model = model or CapsIE.from_pretrained(indexing.model or DEFAULT_MODEL, device=device)
-    crop = has_rotations and model.projector.finds_object if indexing.crop is None else indexing.crop
+    name = options.model or DEFAULT_MODEL
+    model = CapsIE.from_pretrained(name, device=options.device) if saved is None else saved.model
+    if (crop := options.crop) is None:
+        crop = (saved is not None and bool(saved.crop)) or (has_rotations and model.projector.finds_object)
     stamps = _stamps([*views.files, views.record])
-    if indexing.turntable:
-        names, batches = stream_files(model, views.files, skip_unreadable=indexing.skip_unreadable, crop=crop)
+    names, batches = read_files(model, views.files, skip_unreadable=options.skip_unreadable, crop=crop)
+    if turntable:
         gallery = Gallery.from_turntable(model, batches, keys=names, crop=False)
         if len(gallery) < len(views.files):
             raise CapsIEError("Without the skipped pictures the turntable's steps are uneven. Replace them.")
     else:
         gallery = Gallery(model, crop=False)
         row_of = {str(file): row for row, file in enumerate(views.files)}
-        for keys, pixels in read_files(model, views.files, skip_unreadable=indexing.skip_unreadable, crop=crop):
+        for pixels in batches:
+            keys = names[-len(pixels) :]
             rows = [row_of[key] for key in keys]
             rotations = None if views.rotations is None else views.rotations[rows]
             objects = views.objects and [views.objects[row] for row in rows]
             gallery.add(pixels, keys=keys, rotations=rotations, objects=objects)
     gallery.crop = crop  # it was given pictures that were cropped already
-    gallery.metadata = {"model": model.name, "source": str(source), "turntable": indexing.turntable, "stamps": stamps}
+    gallery.metadata = {"model": model.name, "source": str(source), "turntable": turntable, "stamps": stamps}
     return gallery
 
 
