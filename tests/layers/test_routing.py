@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from capsie_hub.layers.predictors import HypernetworkPredictor
-from capsie_hub.layers.routing import SelfRouting, votes
+from capsie_hub.layers.routing import SelfRouting, self_routing
 from capsie_train.benchmarks.plain import PlainHypernetwork, PlainRouting
 from helpers.paths import REFERENCE
 
@@ -50,7 +50,7 @@ def test_matches_the_authors_layer():
 def test_values_and_gradients_match_the_plain_equations_in_any_chunks(batch, inputs, outputs, values, chunk):
     layer, *capsules = random_case(batch, inputs, outputs, values, seed=chunk)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(votes, "CPU_CHUNK_VOTES", chunk)
+        patch.setattr(self_routing, "CPU_CHUNK_VOTES", chunk)
         found = outputs_and_gradients(layer, *capsules)
     torch.testing.assert_close(found, outputs_and_gradients(PlainRouting(layer), *capsules))
     torch.testing.assert_close(found[0].sum(1), torch.ones(batch, dtype=torch.float64))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from capsie_hub import CapsIEError
-from capsie_hub.layers.routing import ROUTERS, Router, SelfRouting, agreement
+from capsie_hub.layers.routing import ROUTERS, Router, SelfRouting
 from helpers.tiny import random_images, tiny_model
 
 PLACES, TYPES, OUTPUTS = 3, 2, 4
@@ -36,10 +36,9 @@ def test_routed_weights_are_those_that_made_the_outputs(name, monkeypatch):
     used = []
     module = inspect.getmodule(type(layer))
     if name in ("dynamic", "em", "variational-bayes", "uncertainty", "star-caps"):
-        summing = "fit_gaussians" if hasattr(module, "fit_gaussians") else "weighted_sum"
-        monkeypatch.setattr(
-            module, summing, lambda *given: used.append(given[0]) or getattr(agreement, summing)(*given)
-        )
+        summing = "_fit_gaussians" if name in ("em", "uncertainty") else "weighted_sum"
+        original = getattr(module, summing)
+        monkeypatch.setattr(module, summing, lambda *given: used.append(given[0]) or original(*given))
         layer(activations, poses)
         torch.testing.assert_close(weights, by_place(used[-1] * (activations[:, None] if name == "dynamic" else 1)))
 

@@ -4,19 +4,19 @@ import inspect
 from collections.abc import Callable, Sequence
 
 from capsie_hub.errors import CapsIEError
+from capsie_hub.layers.routing.attention import (
+    InvertedAttentionRouting,
+    ProtoCapsRouting,
+    SlotAttentionRouting,
+    StarCapsRouting,
+)
 from capsie_hub.layers.routing.base import Router, routing_penalty
 from capsie_hub.layers.routing.dynamic import DynamicRouting
-from capsie_hub.layers.routing.em import EMRouting
-from capsie_hub.layers.routing.inverted_attention import InvertedAttentionRouting
-from capsie_hub.layers.routing.protocaps import ProtoCapsRouting
+from capsie_hub.layers.routing.gaussian import EMRouting, UncertaintyRouting, VariationalBayesRouting
 from capsie_hub.layers.routing.self_routing import SelfRouting
-from capsie_hub.layers.routing.slot_attention import SlotAttentionRouting
-from capsie_hub.layers.routing.star_caps import StarCapsRouting
-from capsie_hub.layers.routing.uncertainty import UncertaintyRouting
-from capsie_hub.layers.routing.variational_bayes import VariationalBayesRouting
 from capsie_hub.plugins import Registry
 
-LARGEST_SETTING = 1024  # a config may come from a stranger
+MAX_SETTING = 1024  # a config may come from a stranger
 
 BUILT_IN: dict[str, Callable[..., Router]] = {
     "self": SelfRouting,
@@ -45,12 +45,12 @@ def create_router(name: str, inputs: int, outputs: int, pose_values: int, settin
     for setting in settings:
         key, _, text = setting.partition("=")
         try:
-            is_valid = key not in arguments and abs(value := kinds[key](text)) <= LARGEST_SETTING
+            is_valid = key not in arguments and abs(value := kinds[key](text)) <= MAX_SETTING
         except (KeyError, ValueError):
             is_valid = False
         if not is_valid:
             offered = ", ".join(f"{key}={kind.__name__.upper()}" for key, kind in kinds.items())
-            takes = f"{offered}, each once and at most {LARGEST_SETTING}" if kinds else "no settings"
+            takes = f"{offered}, each once and at most {MAX_SETTING}" if kinds else "no settings"
             raise CapsIEError(f"routing_settings has {setting!r}, but the router {name!r} takes {takes}.")
         arguments[key] = value
     return ROUTERS[name](inputs, outputs, pose_values, **arguments)

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from capsie_hub.errors import CapsIEError
 from capsie_hub.layers.precision import at_least_float32, no_autocast
 
-TINY = 1e-12  # keeps quotients and their gradients finite when capsules are silent
-SILENCED = 1e-6  # what is left of inputs that are taken away. A router might divide by a pose of zero
+TINY = 1e-12  # keeps quotients and their gradients finite when capsules are inactive
+ABLATED = 1e-6  # the factor for inputs that are removed, since a router might divide by a pose of zero
 
 Capsules = tuple[Tensor, Tensor]  # activations (N, capsules) and poses (N, capsules, pose values)
 
@@ -59,16 +59,16 @@ class Router(nn.Module, ABC):
                 if "vote_shares" in latest:
                     weights[index] = self.vote_shares(*image)[0].T.unflatten(0, (places, -1)).sum(1)
                 else:
-                    weights[index] = self._weights_by_removal(*image, places)
+                    weights[index] = self._weights_by_ablation(*image, places)
         return weights / weights.sum((1, 2), keepdim=True).clamp_min(TINY)
 
-    def _weights_by_removal(self, activations: Tensor, poses: Tensor, places: int) -> Tensor:
+    def _weights_by_ablation(self, activations: Tensor, poses: Tensor, places: int) -> Tensor:
         """(places, J) for one image: the activation that each output loses without each place.
 
         This is exact where an output's activation is the sum of its shares and each input routes on its own.
         """
         presence = (activations / activations.sum()).view(places, -1).sum(1, keepdim=True)
-        kept = torch.ones(places, places).fill_diagonal_(SILENCED).repeat_interleave(self.inputs // places, 1).to(poses)
+        kept = torch.ones(places, places).fill_diagonal_(ABLATED).repeat_interleave(self.inputs // places, 1).to(poses)
         without = torch.cat([self(activations * row, poses * row.unsqueeze(1))[0] for row in kept])
         lost = (self(activations, poses)[0] - (1 - presence) * without).clamp_min(TINY)
         return presence * lost / lost.sum(1, keepdim=True)
