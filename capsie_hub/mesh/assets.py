@@ -25,15 +25,11 @@ class Assets:
         self.name = name  # of the mesh file
         self.up_axis: str | None = None  # where the file states one other than y
         self.unit: float | None = None  # in metres, where the file or its format states one
-        self._problems: dict[str, None] = {}  # an ordered set
-        self._pictures: dict[tuple[str, str], Picture | None] = {}
-
-    @property
-    def problems(self) -> list[str]:
-        return list(self._problems)
+        self.problems: dict[str, None] = {}  # an ordered set
+        self._pictures: dict[tuple[str, str | int], Picture | None] = {}
 
     def warn(self, problem: str) -> None:
-        self._problems[problem] = None
+        self.problems[problem] = None
 
     def find(self, name: str, folder: str = "", elsewhere: tuple[str, ...] = ()) -> tuple[str, bytes] | None:
         """The path and the bytes of a file that is named by a file in `folder`, which is relative to the mesh."""
@@ -43,20 +39,22 @@ class Assets:
         return None
 
     def picture(self, name: str, folder: str = "") -> Picture | None:
-        if (name, folder) not in self._pictures:
-            found = self.find(name, folder, TEXTURE_FOLDERS)
-            if found is None:
-                self.warn(f"{name} is missing, so a plain colour stands in")
-            self._pictures[name, folder] = None if found is None else self.checked(Picture(name, found[1]))
-        return self._pictures[name, folder]
+        return self.read_picture(name, folder, lambda: (self.find(name, folder, TEXTURE_FOLDERS) or ("", None))[1])
 
-    def checked(self, picture: Picture) -> Picture | None:
-        try:
-            picture.open()
-        except PICTURE_ERRORS:
-            self.warn_unreadable(picture)
-            return None
-        return picture
+    def read_picture(self, name: str, key: str | int, read: Callable[[], bytes | None]) -> Picture | None:
+        """Each picture is read once, and `key` tells apart those of one name. None if it is missing or unreadable."""
+        if (name, key) not in self._pictures:
+            self._pictures[name, key] = None
+            if (content := read()) is None:
+                self.warn(f"{name} is missing, so a plain colour stands in")
+                return None
+            picture = Picture(name, content)
+            try:
+                picture.open()
+                self._pictures[name, key] = picture
+            except PICTURE_ERRORS:
+                self.warn_unreadable(picture)
+        return self._pictures[name, key]
 
     def warn_unreadable(self, picture: Picture) -> None:
         self.warn(f"{picture.name} is not a readable picture or has too many pixels, so a plain colour stands in")

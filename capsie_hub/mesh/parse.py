@@ -14,8 +14,8 @@ from capsie_hub.mesh.parts import Part, used_vertices
 from capsie_hub.mesh.pictures import PICTURE_ERRORS, Texture
 from capsie_hub.mesh.triangle_mesh import Paint, TriangleMesh
 
-FAINTEST = 0.25  # glass stays visible
-SMALLEST_TEXTURE = 256  # leaves room for the sharp edges of a palette's texels
+MIN_OPACITY = 0.25  # glass stays visible
+MIN_TEXTURE_SIDE = 256  # leaves room for the sharp edges of a palette's texels
 TEXTURE_SIZES = [2**power for power in range(13)]
 
 
@@ -91,7 +91,7 @@ def _join(parts: list[Part], assets: Assets, texture_size: int) -> TriangleMesh:
                 np.broadcast_to(colours.astype(np.float32), part.vertices.shape)[used],
                 (np.zeros((len(used), 2)) if number < 0 or part.uv is None else part.uv[used]).astype(np.float32),
                 np.full(len(faces), number, np.int32),
-                np.full(len(faces), max(FAINTEST, part.opacity), np.float32),
+                np.full(len(faces), max(MIN_OPACITY, part.opacity), np.float32),
             )
         )
         offset += len(used)
@@ -114,7 +114,7 @@ def _has_area(vertices: np.ndarray, faces: np.ndarray) -> bool:
 def _decode(parts: list[Part], assets: Assets, texture_size: int) -> dict[Texture, np.ndarray]:
     """The readable textures, all of the size that the largest needs."""
     textures = dict.fromkeys(part.texture for part in parts if part.texture is not None and part.uv is not None)
-    largest = max([SMALLEST_TEXTURE, *(max(texture.picture.open().size) for texture in textures)])
+    largest = max([MIN_TEXTURE_SIDE, *(max(texture.picture.open().size) for texture in textures)])
     side = min(texture_size, 1 << (largest - 1).bit_length())
     while len(textures) * side**2 > limits.MAX_TEXELS:
         side //= 2

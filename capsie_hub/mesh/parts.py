@@ -52,6 +52,9 @@ class Material:
     uv_set: str | None = None
 
 
+NO_MATERIAL = Material(GREY)
+
+
 def from_corners(
     vertices: np.ndarray,
     faces: np.ndarray,

@@ -45,7 +45,7 @@ class Picture:
 class Texture:
     picture: Picture
     wraps: tuple[int, int] = (REPEAT, REPEAT)  # along u and v
-    is_blocky: bool = False  # enlarged without blending its texels, as palettes and pixel art are
+    is_nearest_filtered: bool = False  # as palettes and pixel art are
     cutoff: float | None = None  # an alpha of this or more is opaque and the rest is a hole; None blends
     mask: Picture | None = None  # gives the alpha: by its own, or else by its brightness
     # If given, the colours are the sum in linear light of these pictures (None is white) times their RGB factors.
@@ -70,7 +70,7 @@ class Texture:
 
     def _enlarged(self, image: Image.Image, side: int) -> Image.Image:
         size = max(image.width, side), max(image.height, side)
-        return image.resize(size, Image.Resampling.NEAREST) if self.is_blocky else image
+        return image.resize(size, Image.Resampling.NEAREST) if self.is_nearest_filtered else image
 
     def _sum_of_layers(self, side: int) -> Image.Image:
         light = np.zeros((side, side, 3), np.float32)

@@ -18,7 +18,7 @@ from capsie_train.render import studio_scene
 from capsie_train.render.live import open_meshes
 from capsie_train.render.meshes import mesh_files
 from capsie_train.render.meshes.cache import read_mesh
-from capsie_train.render.meshes.entry import ORIENTATIONS, Credit
+from capsie_train.render.meshes.entry import ORIENTATIONS
 from capsie_train.render.meshes.naming import variant_group
 from capsie_train.render.meshes.sources import collect, has_meshes
 from helpers.mesh_samples import dae
@@ -262,7 +262,7 @@ def test_a_furniture_library(tmp_path):
     collection = collect([library(tmp_path / "a.sh3f", catalogue, members)], image_size=32, up="z")
     names = [entry.name for entry in collection.entries]
     assert names == ["Kitchen/m-wedge", "Kitchen/m-wedge+2", "Salle_à_manger/m-poster"]
-    assert collection.entries[2].credit == Credit("Studio é", "Mobilier", "CC0")
+    assert collection.entries[2].credit == {"creator": "Studio é", "library": "Mobilier", "licence": "CC0"}
     assert "no such member" in collection.skipped[0] and "format is not read" in collection.skipped[1]
 
     turned, stretched, textured = (read_mesh(entry, 32) for entry in collection.entries)

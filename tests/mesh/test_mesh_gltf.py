@@ -148,6 +148,15 @@ def test_morph_targets_instances_and_the_default_scene(gltf, tmp_path):
     np.testing.assert_allclose(load(gltf.save(tmp_path)).bounds, [(0, -1.5, -1.5), (10, 1.5, 1.5)], atol=1e-5)
 
 
+def test_a_file_without_nodes_shows_its_meshes_in_order(gltf, tmp_path):
+    moved = {"attributes": {"POSITION": gltf.accessor(np.add(CORNERS, 5))}}
+    gltf.add("meshes", {"primitives": [gltf.primitive | moved]})
+    del gltf.json["nodes"]
+    assert "item 0 of its nodes" in refusal(gltf.save(tmp_path))
+    del gltf.json["scenes"]
+    np.testing.assert_array_equal(load(gltf.save(tmp_path)).vertices, [*CORNERS, *np.add(CORNERS, 5)])
+
+
 def test_draco(gltf, tmp_path):
     gltf.material(gltf.texture())
     uv = np.array([(u, 1 - v) for u, v in UV], float)

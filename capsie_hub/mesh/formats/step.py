@@ -18,15 +18,7 @@ from capsie_hub.mesh.parts import Part, truncated
 
 FACE = re.compile(rb"=\s*(?:ADVANCED_FACE|FACE_SURFACE)\s*\(")
 ASSUMED_UNIT = 1e-3  # by Open CASCADE, of a file that states none
-PREFIXES = {
-    b"$": 1.0,
-    b".KILO.": 1e3,
-    b".DECI.": 0.1,
-    b".CENTI.": 0.01,
-    b".MILLI.": 1e-3,
-    b".MICRO.": 1e-6,
-    b".NANO.": 1e-9,
-}
+PREFIXES = {b"$": 1.0, b"KILO": 1e3, b"DECI": 0.1, b"CENTI": 0.01, b"MILLI": 1e-3, b"MICRO": 1e-6, b"NANO": 1e-9}
 
 # Open CASCADE prints as it likes, takes memory without bound and can crash, so it gets a process of its own.
 # The tolerances are relative to each edge's size, and in radians, so a part's units do not matter.
@@ -110,7 +102,7 @@ def _metres(entities: dict[bytes, bytes], number: bytes) -> float:
     """A unit is the metre with a prefix, or is defined by a measure in another unit."""
     entity = re.sub(rb"\s", b"", entities[number])
     if prefix := re.search(rb"SI_UNIT\((?:\*,)?([^,]+),", entity):
-        return PREFIXES[prefix[1]]
+        return PREFIXES[prefix[1].strip(b".")]
     if definition := re.search(rb"CONVERSION_BASED_UNIT\('[^']*',(#\d+)", entity):
         return _metres(entities, definition[1])
     value, unit = re.findall(rb"([-+.\dE]+)\)?,(#\d+)", entity)[0]

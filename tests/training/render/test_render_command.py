@@ -94,7 +94,7 @@ def test_an_interrupted_run_resumes_to_the_same_bytes(meshes, out, tmp_path, mon
 
 
 def test_workers_write_the_same_bytes(meshes, out, tmp_path, monkeypatch):
-    monkeypatch.setattr(workers, "FEWEST_ITEMS", 1)
+    monkeypatch.setattr(workers, "MIN_ITEMS", 1)
     render(meshes, tmp_path / "alone")
     render(meshes, out, "--workers", "2")
     assert contents(out) == contents(tmp_path / "alone")

@@ -2,8 +2,8 @@
 
 import json
 import re
-import secrets
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -76,11 +76,7 @@ def begin(out: Path, entries: list[MeshEntry], settings: Settings, up: Up, *, ov
     """Record the run. Objects of earlier runs stay, unless `overwrite` lets other settings or meshes replace them."""
     earlier, same_settings = check_folder(out, settings, up, overwrite=overwrite)
     objects: Objects = {
-        entry.name: {
-            "digest": entry.digest,
-            "split": "val" if entry.is_val else "train",
-            "credit": asdict(entry.credit) if entry.credit else None,
-        }
+        entry.name: {"digest": entry.digest, "split": "val" if entry.is_val else "train", "credit": entry.credit}
         for entry in entries
     }
     earlier = {name: details for name, details in earlier.items() if (out / name).exists()}
@@ -115,10 +111,10 @@ def is_complete(folder: Path, views: int) -> bool:
 
 def write_object(entry: MeshEntry, *, out: Path, settings: Settings) -> None:
     """The object's folder appears whole or not at all."""
-    partial = out / f"{PARTIAL}{secrets.token_hex(6)}"
     folder = out / entry.name
-    partial.mkdir()
-    try:
+    with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=out, ignore_cleanup_errors=True) as scratch:
+        partial = Path(scratch, "object")  # the temporary folder itself is private to its owner
+        partial.mkdir()
         for start in range(0, settings.views, VIEWS_AT_ONCE):
             numbers = range(start, min(start + VIEWS_AT_ONCE, settings.views))
             views = MeshViews([entry], "all", settings).read(0, numbers)
@@ -134,8 +130,6 @@ def write_object(entry: MeshEntry, *, out: Path, settings: Settings) -> None:
                 file.replace(folder / file.name)
         else:
             partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def write_splits(out: Path, objects: Objects) -> dict[str, int]:

@@ -15,7 +15,7 @@ from capsie_hub.errors import CapsIEError
 
 Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
 
-FEWEST_ITEMS = 8  # below this, starting processes costs more than it saves
+MIN_ITEMS = 8  # below this, starting processes costs more than it saves
 
 
 @contextmanager
@@ -31,7 +31,7 @@ def parallel_map(workers: int | None) -> Iterator[Mapper]:
     method = "fork" if sys.platform == "linux" else "spawn"  # a spawned worker imports torch again, for nothing
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context(method), _start_worker)
     try:
-        yield lambda job, items: pool.map(job, items) if len(items) >= FEWEST_ITEMS else map(job, items)
+        yield lambda job, items: pool.map(job, items) if len(items) >= MIN_ITEMS else map(job, items)
     except BrokenProcessPool as error:
         raise CapsIEError("A worker died, perhaps for want of memory. Run again with fewer --workers.") from error
     finally:

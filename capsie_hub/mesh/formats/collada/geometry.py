@@ -1,7 +1,6 @@
 """The primitives of a COLLADA mesh."""
 
 from dataclasses import replace
-from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 import numpy as np
@@ -11,17 +10,9 @@ from capsie_hub.mesh.formats.collada.document import Document, numbers
 from capsie_hub.mesh.formats.common.polygons import ears, split_runs, triangulate
 from capsie_hub.mesh.formats.common.text import word_starts
 from capsie_hub.mesh.limits import check_faces
-from capsie_hub.mesh.parts import Material, Part, check_indices, from_corners, unit_range
-from capsie_hub.mesh.triangle_mesh import GREY
+from capsie_hub.mesh.parts import NO_MATERIAL, Material, Part, check_indices, from_corners, unit_range
 
 PRIMITIVES = ("triangles", "polylist", "polygons", "tristrips", "trifans")
-
-
-class _Input(NamedTuple):
-    semantic: str | None
-    offset: int
-    set: str | None
-    source: str | None
 
 
 def primitives(geometry: Element) -> list[Element]:
@@ -30,32 +21,34 @@ def primitives(geometry: Element) -> list[Element]:
     return [each for each in found if each.get("count") != "0" or any(map(str.strip, each.itertext()))]
 
 
-def read_primitive(document: Document, primitive: Element, material: Material | None) -> Part:
+def read_primitive(document: Document, primitive: Element, material: Material) -> Part:
     inputs = _inputs(document, primitive)
-    width = 1 + max(each.offset for each in inputs)
-    position = next(each for each in inputs if each.semantic == "POSITION")
-    vertices = document.source(position.source)[:, :3]
-    corners = _triangles(primitive, width, vertices, position.offset)  # (F, 3, width)
+    width = 1 + max(int(each.get("offset", 0)) for each in primitive.iterfind("input"))
+
+    def inputs_of(semantic: str) -> list[Element]:
+        return [each for each in inputs if each.get("semantic") == semantic]
+
+    position = inputs_of("POSITION")[0]
+    vertices = document.source(position.get("source"))[:, :3]
+    corners = _triangles(primitive, width, vertices, inputs[position])  # (F, 3, width)
     if _held_count(primitive, len(corners)) < int(primitive.get("count", 0)):
         document.assets.warn(f"its <{primitive.tag}> holds fewer than it declares, so faces may be missing")
 
-    def at_corners(chosen: _Input) -> np.ndarray:
-        table = document.source(chosen.source)
-        check_indices(corners[..., chosen.offset], len(table), "colours or texture coordinates")
-        return table[corners[..., chosen.offset]]
+    def at_corners(chosen: Element) -> np.ndarray:
+        table = document.source(chosen.get("source"))
+        check_indices(corners[..., inputs[chosen]], len(table), "colours or texture coordinates")
+        return table[corners[..., inputs[chosen]]]
 
-    colours = GREY if material is None else material.colour
-    for each in [each for each in inputs if each.semantic == "COLOR"][:1]:
+    colours = material.colour
+    for each in inputs_of("COLOR")[:1]:
         painted = unit_range(at_corners(each)[..., :3])
-        if material is None or (painted < 1).any():  # exporters write white for vertices that were never painted
+        if material is NO_MATERIAL or (painted < 1).any():  # exporters write white for unpainted vertices
             colours = painted
-    faces = corners[..., position.offset]
-    if material is None:
-        return from_corners(vertices, faces, colours)
-    uv_sets = [each for each in inputs if each.semantic == "TEXCOORD"]
+    faces = corners[..., inputs[position]]
+    uv_sets = inputs_of("TEXCOORD")
     uv = None
     if material.texture is not None and uv_sets:
-        uv_set = next((each for each in uv_sets if each.set == material.uv_set), uv_sets[0])
+        uv_set = next((each for each in uv_sets if each.get("set") == material.uv_set), uv_sets[0])
         uv = at_corners(uv_set)[..., :2] * material.scale + material.offset
     elif material.texture is not None:
         document.assets.warn("a textured part has no texture coordinates, so a plain colour stands in")
@@ -69,16 +62,14 @@ def _held_count(primitive: Element, triangles: int) -> int:
     return triangles if primitive.tag == "triangles" else sum(each.tag in ("p", "ph") for each in primitive)
 
 
-def _inputs(document: Document, primitive: Element) -> list[_Input]:
-    """VERTEX stands for the inputs of a vertices element, which share its index."""
-    inputs = []
+def _inputs(document: Document, primitive: Element) -> dict[Element, int]:
+    """Each input with its offset. VERTEX stands for the inputs of a vertices element, which share its index."""
+    offsets: dict[Element, int] = {}
     for shared in primitive.iterfind("input"):
         is_vertex = shared.get("semantic") == "VERTEX"
         for each in document.get(shared.get("source"), "vertices").iterfind("input") if is_vertex else [shared]:
-            inputs.append(
-                _Input(each.get("semantic"), int(shared.get("offset", 0)), each.get("set"), each.get("source"))
-            )
-    return inputs
+            offsets.setdefault(each, int(shared.get("offset", 0)))
+    return offsets
 
 
 def _triangles(primitive: Element, width: int, vertices: np.ndarray, column: int) -> np.ndarray:

@@ -6,8 +6,8 @@ import numpy as np
 
 from capsie_hub.mesh.drawing.texture import CLAMP, MIRROR, REPEAT
 from capsie_hub.mesh.formats.collada.document import Document, numbers
-from capsie_hub.mesh.parts import Material, eight_bit
-from capsie_hub.mesh.pictures import Picture, Texture
+from capsie_hub.mesh.parts import NO_MATERIAL, Material, eight_bit
+from capsie_hub.mesh.pictures import Texture
 from capsie_hub.mesh.triangle_mesh import GREY
 
 SHADERS = ("phong", "blinn", "lambert", "constant")
@@ -15,7 +15,7 @@ WRAPS = {"MIRROR": MIRROR, "CLAMP": CLAMP, "BORDER": CLAMP}
 LUMINANCE = (0.212671, 0.715160, 0.072169)
 
 
-def read_material(document: Document, binding: Element) -> Material | None:
+def read_material(document: Document, binding: Element) -> Material:
     """`binding` is an instance_material."""
     material = document.find(binding.get("target"), "material")
     instance = None if material is None else material.find("instance_effect")
@@ -24,7 +24,7 @@ def read_material(document: Document, binding: Element) -> Material | None:
     shader = next((each for each in shaders if each.tag in SHADERS), None)
     if effect is None or shader is None:
         document.assets.warn(f"the material {binding.get('target')} is not of the common profile, so grey stands in")
-        return None
+        return NO_MATERIAL
     colour = _colour(effect, shader.find("diffuse"))
     reference = shader.find("diffuse/texture")
     if reference is None and (colour is None or not colour[:3].any()):  # it shows by its own light
@@ -91,7 +91,7 @@ def _texture(document: Document, effect: Element, name: str | None) -> Texture |
         document.assets.warn(f"the image {name} is not defined, so a plain colour stands in")
         return None
     if data := image.findtext("data") or image.findtext("init_from/hex"):
-        picture = document.assets.checked(Picture(str(name), bytes.fromhex(data)))
+        picture = document.assets.read_picture(str(name), "#", lambda: bytes.fromhex(data))
     else:
         picture = document.assets.picture((image.findtext("init_from/ref") or image.findtext("init_from", "")).strip())
     return None if picture is None else Texture(picture, wraps)

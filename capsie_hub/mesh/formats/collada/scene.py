@@ -14,7 +14,7 @@ from capsie_hub.mesh.formats.collada.geometry import primitives, read_primitive
 from capsie_hub.mesh.formats.collada.materials import read_material
 from capsie_hub.mesh.formats.common.assembly import placements, rescaling
 from capsie_hub.mesh.limits import check_faces
-from capsie_hub.mesh.parts import Part
+from capsie_hub.mesh.parts import NO_MATERIAL, Part
 
 INSTANCES = ("instance_geometry", "instance_controller")
 UP_AXES = {"X_UP": "x", "Z_UP": "z"}
@@ -50,7 +50,8 @@ def read_dae(content: bytes, assets: Assets) -> list[Part]:
             binding = bindings.get(primitive.get("material"), only)
             if binding is None and primitive.get("material"):
                 assets.warn(f"the material {primitive.get('material')} is not bound, so a plain colour stands in")
-            part = read_primitive(document, primitive, None if binding is None else read_material(document, binding))
+            material = NO_MATERIAL if binding is None else read_material(document, binding)
+            part = read_primitive(document, primitive, material)
             count += len(part.faces) * len(matrices)
             check_faces(count)
             parts.append(part.placed(matrices))

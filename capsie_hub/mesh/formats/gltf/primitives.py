@@ -23,20 +23,21 @@ def face_count(document: Document, primitive: Json) -> int:
 class Primitive:
     """Holds only the vertices that its faces use, since many primitives may share one long accessor."""
 
-    def __init__(self, document: Document, primitive: Json) -> None:
+    def __init__(self, document: Document, primitive: Json, morph_weights: tuple[float, ...]) -> None:
         self.document = document
         self.json = primitive
+        self._morphs = list(zip(morph_weights, primitive.get("targets", ()), strict=False))
         self._decoded: dict[str, np.ndarray] = {}
         draco = extension(primitive, DRACO)
         self.rows, faces = np.unique((self._decode(draco) if draco else self._faces()).ravel(), return_inverse=True)
         self.faces = faces.reshape(-1, 3)
 
-    def attribute(self, name: str, weights: list[float]) -> np.ndarray | None:
-        """With the morph targets at the given weights."""
+    def attribute(self, name: str) -> np.ndarray | None:
+        """With the morph targets applied."""
         if name not in self.json["attributes"]:
             return None
         values = self.document.floats(self.json["attributes"][name], self.rows, self._decoded.get(name))
-        for weight, target in zip(weights, self.json.get("targets", ()), strict=False):
+        for weight, target in self._morphs:
             if weight and name in target:
                 change = self.document.floats(target[name], self.rows)
                 values[:, : change.shape[1]] += weight * change[:, : values.shape[1]]

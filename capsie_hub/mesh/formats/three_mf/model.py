@@ -2,7 +2,9 @@
 
 import re
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from xml.parsers import expat
 
 import numpy as np
@@ -61,14 +63,24 @@ class Resource:
     attributes: Attributes
     members: list[str] = field(default_factory=list)
 
+    @cached_property
+    def table(self) -> np.ndarray:
+        """A row for each member of a group: its UV, its index in the top layer, or its RGBA."""
+        if self.kind == "texture2dgroup":
+            return np.array([member.split() for member in self.members], np.float32)
+        if self.kind == "multiproperties":
+            layers = len(self.attributes["pids"].split())
+            return np.array([(member.split() + ["0"] * layers)[layers - 1 : layers] for member in self.members], int)
+        return np.array([list(bytes.fromhex(f"{member.strip()[1:]}ff"[:8])) for member in self.members], np.uint8)
+
 
 class Model:
-    def __init__(self, content: bytes) -> None:
+    def __init__(self, content: bytes, warn: Callable[[str], None]) -> None:
         self.unit: float | None = None
         self.objects: dict[int, Object] = {}
         self.resources: dict[int, Resource] = {}
         self.build: list[Link] = []
-        self.problems: set[str] = set()
+        self._warn = warn
         self._object = Object({})
         self._resource = Resource("", {})
         self._namespaces: dict[str | None, str] = {}
@@ -110,9 +122,11 @@ class Model:
                 self._resource.members.append(f"{attributes['u']} {attributes['v']}")
             case "model":
                 self.unit = UNITS.get(attributes.get("unit", "millimeter").strip().lower())
-                self._check_extensions(attributes.get("requiredextensions", "").split())
+                for prefix in attributes.get("requiredextensions", "").split():
+                    if not READ_EXTENSIONS.search(namespace := self._namespaces.get(prefix, prefix)):
+                        raise _needs_extension(namespace)
             case kind if kind in LEFT_OUT:
-                self.problems.add(LEFT_OUT[kind])
+                self._warn(LEFT_OUT[kind])
 
     def _add_triangle(self, attributes: Attributes) -> None:
         own = self._object.attributes
@@ -122,7 +136,7 @@ class Model:
         group = attributes.get("pid", own.get("pid", -1))
         triangles.extend(map(int, (group, first, attributes.get("p2", first), attributes.get("p3", first))))
         if len(attributes) > 3 and any(name in attributes for name in SLICER_PAINT):
-            self.problems.add("the colours that a slicer painted on it are left out")
+            self._warn("the colours that a slicer painted on it are left out")
 
     def _note_marker(self) -> None:
         """Text is listened to only within such an element, since there is some after every vertex."""
@@ -133,11 +147,6 @@ class Model:
 
     def _stop_listening(self, name: str) -> None:
         self._parser.CharacterDataHandler = self._parser.EndElementHandler = None
-
-    def _check_extensions(self, prefixes: list[str]) -> None:
-        for namespace in (self._namespaces.get(prefix, prefix) for prefix in prefixes):
-            if not READ_EXTENSIONS.search(namespace):
-                raise _needs_extension(namespace)
 
 
 def _check_resolution(attributes: Attributes) -> None:

@@ -18,7 +18,7 @@ from capsie_hub.mesh.formats.three_mf.model import Model, Object, Resource
 from capsie_hub.mesh.formats.three_mf.slicers import keep_printed_volumes
 from capsie_hub.mesh.limits import check_bytes, check_faces, check_members
 from capsie_hub.mesh.parts import Part, check_indices, from_corners, groups
-from capsie_hub.mesh.pictures import Picture, Texture
+from capsie_hub.mesh.pictures import Texture
 
 WRAPS = {"wrap": REPEAT, "mirror": MIRROR, "clamp": CLAMP, "none": CLAMP}
 BUILD = -1
@@ -48,8 +48,6 @@ class _Package:
         self.assets = assets
         self.members = {_normal(member.filename): member for member in archive.infolist()}
         self.models: dict[str, Model] = {}
-        self.tables: dict[tuple[str, int], np.ndarray] = {}
-        self.pictures: dict[str, Picture | None] = {}
         self.bytes_read = 0
         self.faces_read = 0
 
@@ -60,13 +58,12 @@ class _Package:
         return "3d/3dmodel.model"
 
     def children(self, key: Key) -> list[tuple[Key, np.ndarray]]:
-        links = self.model(key[0]).build if key[1] == BUILD else self._object(key).components
+        path, number = key
         children = []
-        for link in links:
-            path = _normal(link.path) if link.path else key[0]
-            children.append(
-                ((path, link.object), link.matrix @ rescaling(self.model(path).unit, self.model(key[0]).unit))
-            )
+        for link in self.model(path).build if number == BUILD else self._object(key).components:
+            other = _normal(link.path) if link.path else path
+            to_parent_unit = rescaling(self.model(other).unit, self.model(path).unit)
+            children.append(((other, link.object), link.matrix @ to_parent_unit))
         return children
 
     def face_count(self, key: Key) -> int:
@@ -88,7 +85,7 @@ class _Package:
         if resource is not None and resource.kind == "multiproperties":
             self.assets.warn("of its layered materials (multiproperties) only the top layer is drawn")
             check_indices(indices, len(resource.members), "colours")
-            indices = self._table(path, group)[indices, 0]
+            indices = resource.table[indices, 0]
             group = int(resource.attributes["pids"].split()[-1])
             resource = resources.get(group)
         if resource is None:
@@ -97,7 +94,7 @@ class _Package:
             yield from_corners(vertices, faces)
             return
         check_indices(indices, len(resource.members), "colours")
-        values = self._table(path, group)[indices]
+        values = resource.table[indices]
         if resource.kind == "texture2dgroup":
             texture = self._texture(resources[int(resource.attributes["texid"])])
             yield from_corners(vertices, faces, uv=values, texture=texture)
@@ -107,32 +104,9 @@ class _Package:
         for alpha, members in groups(alphas):
             yield replace(from_corners(vertices, faces[members], values[members, :, :3] / 255), opacity=alpha / 255)
 
-    def _table(self, path: str, group: int) -> np.ndarray:
-        """A row for each member of a group: its UV, its RGBA, or its index in the top layer."""
-        if (path, group) not in self.tables:
-            resource = self.model(path).resources[group]
-            if resource.kind == "texture2dgroup":
-                table = np.array([member.split() for member in resource.members], np.float32)
-            elif resource.kind == "multiproperties":
-                layers = len(resource.attributes["pids"].split())
-                table = np.array(
-                    [(member.split() + ["0"] * layers)[layers - 1 : layers] for member in resource.members], int
-                )
-            else:
-                table = np.array(
-                    [list(bytes.fromhex(f"{member.strip()[1:]}ff"[:8])) for member in resource.members], np.uint8
-                )
-            self.tables[path, group] = table
-        return self.tables[path, group]
-
     def _texture(self, resource: Resource) -> Texture | None:
         name = resource.attributes["path"]
-        if name not in self.pictures:
-            content = self.read(_normal(name))
-            if content is None:
-                self.assets.warn(f"{name} is missing, so a plain colour stands in")
-            self.pictures[name] = None if content is None else self.assets.checked(Picture(name, content))
-        if (picture := self.pictures[name]) is None:
+        if (picture := self.assets.read_picture(name, "", lambda: self.read(_normal(name)))) is None:
             return None
         along_u, along_v = (WRAPS[resource.attributes.get(f"tilestyle{axis}", "wrap")] for axis in "uv")
         return Texture(picture, (along_u, along_v), resource.attributes.get("filter") == "nearest", cutoff=0.0)
@@ -148,9 +122,7 @@ class _Package:
                 raise CapsIEError(f"it lacks the model {path}. Export it again.")
             self.faces_read += content.count(b"v1=")
             check_faces(self.faces_read)
-            self.models[path] = Model(content)
-            for problem in sorted(self.models[path].problems):
-                self.assets.warn(problem)
+            self.models[path] = Model(content, self.assets.warn)
         return self.models[path]
 
     def read(self, path: str) -> bytes | None:

@@ -3,7 +3,6 @@
 import io
 import re
 from array import array
-from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -13,56 +12,40 @@ from capsie_hub.mesh.formats.common.polygons import triangulate
 from capsie_hub.mesh.formats.common.text import Rows, joined_lines, plain_text, read_rows, word_starts
 from capsie_hub.mesh.formats.wavefront.mtl import Library
 from capsie_hub.mesh.limits import check_faces
-from capsie_hub.mesh.parts import Material, Part, groups, truncated, unit_range
-from capsie_hub.mesh.triangle_mesh import GREY
-
-
-@dataclass
-class _Statements:
-    """The lines of each kind, without their keywords."""
-
-    vertices: bytearray = field(default_factory=bytearray)
-    uv: bytearray = field(default_factory=bytearray)
-    faces: bytearray = field(default_factory=bytearray)
-    states: array = field(default_factory=lambda: array("i"))  # at each face: vertices so far, UVs so far, material
-    materials: dict[str | None, int] = field(default_factory=lambda: {None: 0})
-    libraries: list[str] = field(default_factory=list)
-    has_free_form: bool = False
+from capsie_hub.mesh.parts import NO_MATERIAL, Material, Part, groups, truncated, unit_range
 
 
 def read_obj(content: bytes, assets: Assets) -> list[Part]:
     text = plain_text(content)
     check_faces(text.count(b"\nf ") + text.count(b"\nf\t"))
     _check_last_line(text)
-    statements = _sort_lines(text)
-    if statements.has_free_form:
-        if not statements.faces:
+    lines, states, names = _sort_lines(text)
+    if lines[b"surf"]:
+        if not lines[b"f"]:
             raise CapsIEError("it holds only free-form (NURBS) surfaces, which are not read. Export it as polygons.")
         assets.warn("its free-form (NURBS) surfaces are left out")
-    if not statements.faces:
+    if not lines[b"f"]:
         return []
-    rows = read_rows(bytes(statements.vertices))
+    rows = read_rows(bytes(lines[b"v"]))
     if (rows.lengths < 3).any():
         raise CapsIEError("some of its vertices have fewer than three coordinates. Export it again.")
     vertices = rows.columns(0, 3)
     colours = _vertex_colours(rows, text)
-    uv = read_rows(bytes(statements.uv)).columns(0, 2, default=0.0)
-    states = np.array(statements.states).reshape(-1, 3)
-    corners, sizes = _corners(bytes(statements.faces), states)
+    uv = read_rows(bytes(lines[b"vt"])).columns(0, 2, default=0.0)
+    corners, sizes = _corners(bytes(lines[b"f"]), states)
     triangles, polygons = triangulate(vertices, corners[:, 0], sizes)
     if len(uv) and corners[:, 1].max() >= len(uv):
         assets.warn("some faces name texture coordinates that it does not have, so a plain colour stands in")
     has_uv = ((corners[:, 1] >= 0) & (corners[:, 1] < len(uv)))[triangles].all(axis=1)
 
-    library = Library(statements.libraries, assets)
-    names = list(statements.materials)
+    library = Library([line.strip().decode() for line in lines[b"mtllib"].splitlines()], assets)
     parts = []
     by_key = dict(groups(2 * states[polygons, 2] + has_uv))
     for key, members in by_key.items():
-        material = library.material(names[key // 2], is_alone=len(names) == 1)
-        if material is not None and material.texture is not None and key | 1 not in by_key:
+        material = library.material(names[key // 2], is_alone=len(names) == 1) or NO_MATERIAL
+        if material.texture is not None and key | 1 not in by_key:
             assets.warn("a textured part has no texture coordinates, so a plain colour stands in")
-        own_uv = uv if key % 2 else None
+        own_uv = uv if key % 2 and material.texture is not None else None
         parts.append(_part(corners[triangles[members].ravel()], vertices, colours, own_uv, material))
     return parts[::-1]  # of two coincident faces the first is drawn, and a later material is the one painted on top
 
@@ -79,9 +62,13 @@ def _shape(corner: bytes) -> list[bool]:
     return [bool(index.strip(b"-")) for index in corner.split(b"/")]
 
 
-def _sort_lines(text: bytes) -> _Statements:
-    found = _Statements()
-    vertex_count = uv_count = material = 0
+def _sort_lines(text: bytes) -> tuple[dict[bytes, bytearray], np.ndarray, list[str | None]]:
+    """The lines by keyword, each face's (vertices so far, UVs so far, material), and the materials' names."""
+    lines = {keyword: bytearray() for keyword in (b"v", b"vt", b"f", b"mtllib", b"surf")}
+    counts = dict.fromkeys(lines, 0)
+    states = array("i")
+    materials: dict[str | None, int] = {None: 0}
+    material = 0
     for line in io.BytesIO(joined_lines(text)):
         words = line.split(None, 1)
         if len(words) < 2:
@@ -89,22 +76,14 @@ def _sort_lines(text: bytes) -> _Statements:
         keyword, rest = words
         if keyword in (b"v", b"vt", b"f") and b"#" in rest and not (rest := rest.partition(b"#")[0] + b"\n").strip():
             continue
+        if keyword in lines:
+            lines[keyword] += rest
+            counts[keyword] += 1
         if keyword == b"f":
-            found.faces += rest
-            found.states.extend((vertex_count, uv_count, material))
-        elif keyword == b"v":
-            found.vertices += rest
-            vertex_count += 1
-        elif keyword == b"vt":
-            found.uv += rest
-            uv_count += 1
+            states.extend((counts[b"v"], counts[b"vt"], material))
         elif keyword == b"usemtl":
-            material = found.materials.setdefault(b" ".join(rest.split()).decode(), len(found.materials))
-        elif keyword == b"mtllib":
-            found.libraries.append(rest.strip().decode())
-        elif keyword == b"surf":
-            found.has_free_form = True
-    return found
+            material = materials.setdefault(b" ".join(rest.split()).decode(), len(materials))
+    return lines, np.array(states).reshape(-1, 3), list(materials)
 
 
 def _corners(text: bytes, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -136,22 +115,14 @@ def _vertex_colours(rows: Rows, text: bytes) -> np.ndarray | None:
 
 
 def _part(
-    corners: np.ndarray,
-    vertices: np.ndarray,
-    colours: np.ndarray | None,
-    uv: np.ndarray | None,
-    material: Material | None,
+    corners: np.ndarray, vertices: np.ndarray, colours: np.ndarray | None, uv: np.ndarray | None, material: Material
 ) -> Part:
-    if material is None or material.texture is None:
-        uv = None
     keys = corners[:, 0] if uv is None else corners[:, 0] * len(uv) + corners[:, 1]
     _, first, faces = np.unique(keys, return_index=True, return_inverse=True)
     used, used_uv = corners[first].T
-    shown = GREY if material is None else material.colour
+    shown = material.colour
     # Exporters write white for vertices that were never painted.
-    if colours is not None and (material is None or (colours[used] < 1).any()):
+    if colours is not None and (material is NO_MATERIAL or (colours[used] < 1).any()):
         shown = np.where(np.isnan(colours[used]), shown, colours[used])
-    if material is None:
-        return Part(vertices[used], faces.reshape(-1, 3), shown)
     own_uv = None if uv is None else uv[used_uv] * material.scale + material.offset
     return Part(vertices[used], faces.reshape(-1, 3), shown, material.opacity, own_uv, material.texture)

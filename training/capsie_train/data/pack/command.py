@@ -87,7 +87,10 @@ def pack(
                 objects, views = write_index(
                     journal, plan, root, work, size=size, resize=resize, skip_broken=skip_broken
                 )
-                _publish(work, out)
+                # The manifest goes first and comes last, so that a mixture of two packs is never taken for one.
+                (out / MANIFEST).unlink(missing_ok=True)
+                for name in (INDEX, IMAGES, MANIFEST):
+                    (work / name).replace(out / name)
         except sqlite3.Error as error:
             raise CapsIEError(
                 f"The journal in {work} cannot be used ({error}). Check that the disk has room and that no other pack "
@@ -178,10 +181,3 @@ def _work_folder(out: Path, overwrite: bool) -> Path:
             refuse_existing(out / name)
     work.mkdir(parents=True, exist_ok=True)
     return work
-
-
-def _publish(work: Path, out: Path) -> None:
-    """The manifest goes first and comes last, so that a mixture of two packs is never taken for one."""
-    (out / MANIFEST).unlink(missing_ok=True)
-    for name in (INDEX, IMAGES, MANIFEST):
-        (work / name).replace(out / name)

@@ -7,7 +7,6 @@ import time
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from capsie_hub.errors import CapsIEError
 from capsie_train.data.pack.encoding import Encoded
@@ -29,20 +28,10 @@ COMMIT;
 Prepared = Encoded | bytes | CapsIEError  # an image, another file, or why the file is of no use
 
 
-class FileRecord(NamedTuple):
-    problem: bytes | None = None  # why the file is of no use
-    content: bytes = b""  # of a file that is no image; the other fields are an image's
-    start: int = 0
-    length: int = 0
-    side: int = 0
-    encoding: int = 0
-    reshaped: bool = False
-    checksum: int = 0
-
-
 class Journal:
     def __init__(self, folder: Path, settings: Mapping[str, object], *, restart: bool) -> None:
         self._database = sqlite3.connect(folder / "journal.sqlite", timeout=0)
+        self._database.row_factory = sqlite3.Row
         try:
             self._database.executescript(SCHEMA)
             self.image_bytes = self._resume(folder, json.dumps(settings), restart)
@@ -74,15 +63,16 @@ class Journal:
         return self._database.execute(query, (os.fsencode(name), stamp)).rowcount > 0
 
     def add(self, name: str, stamp: str, prepared: Prepared) -> None:
+        row: dict[str, object] = {"name": os.fsencode(name), "stamp": stamp, "present": 1}
         if isinstance(prepared, Encoded):
-            image, encoding, side, reshaped = prepared
-            record = FileRecord(None, b"", self.image_bytes, len(image), side, encoding, reshaped, zlib.crc32(image))
+            image, row["encoding"], row["side"], row["reshaped"] = prepared
+            row |= {"start": self.image_bytes, "length": len(image), "checksum": zlib.crc32(image)}
             self.image_bytes += self._images.write(image)
         elif isinstance(prepared, bytes):
-            record = FileRecord(content=prepared)
+            row["content"] = prepared
         else:
-            record = FileRecord(problem=os.fsencode(str(prepared)))
-        self._database.execute(f"REPLACE INTO files VALUES (?, ?, 1{', ?' * 8})", (os.fsencode(name), stamp, *record))
+            row["problem"] = os.fsencode(str(prepared))
+        self._database.execute(f"REPLACE INTO files ({', '.join(row)}) VALUES (:{', :'.join(row)})", row)
         if time.monotonic() - self._committed > COMMIT_SECONDS:
             self.commit()
 
@@ -93,14 +83,14 @@ class Journal:
         self._database.commit()
         self._committed = time.monotonic()
 
-    def get(self, name: str, root: Path) -> FileRecord:
+    def get(self, name: str, root: Path) -> sqlite3.Row:
         """Raises what is wrong with the file, if anything."""
         row = self._database.execute("SELECT * FROM files WHERE name = ? AND present", (os.fsencode(name),)).fetchone()
         if row is None:
             raise CapsIEError(f"{root / name} is missing.")
-        if (record := FileRecord(*row[3:])).problem:
-            raise CapsIEError(os.fsdecode(record.problem))
-        return record
+        if row["problem"]:
+            raise CapsIEError(os.fsdecode(row["problem"]))
+        return row
 
     def names(self) -> Iterator[str]:
         return (os.fsdecode(name) for (name,) in self._database.execute("SELECT name FROM files WHERE present"))

@@ -20,7 +20,7 @@ TRUTH = "scene_gt.json"
 CAMERAS = "scene_camera.json"
 TARGETS = "test_targets_bop19.json"
 TEST_FOLDERS = ("test", "test_primesense")
-LEAST_TARGET_VISIBILITY = 0.1  # BOP's rule for what is to be found
+MIN_TARGET_VISIBILITY = 0.1  # BOP's rule for what is to be found
 WELL_VISIBLE = 0.7
 
 
@@ -112,7 +112,7 @@ class Benchmark:
         frames = []
         for frame in (frame for scene in self._scenes for frame in read_frames(scene)):
             if listed is None:
-                wanted = Counter(i.object_id for i in frame.instances if i.visibility >= LEAST_TARGET_VISIBILITY)
+                wanted = Counter(i.object_id for i in frame.instances if i.visibility >= MIN_TARGET_VISIBILITY)
             else:
                 wanted = listed.pop((frame.scene_id, frame.image_id), Counter())
             by_visibility = sorted(frame.instances, key=lambda instance: -instance.visibility)
@@ -140,21 +140,21 @@ class Benchmark:
 
     def diameter(self, object_id: int) -> float:
         with explaining_damage(self.root):
-            return float(self._facts(object_id)["diameter"])
+            return float(self._model_info(object_id)["diameter"])
 
     def symmetries(self, object_id: int) -> np.ndarray:
         """(N, 4, 4), the identity among them. A continuous symmetry becomes 315 turns, as in bop_toolkit."""
         with explaining_damage(self.root):
-            facts = self._facts(object_id)
-            discrete = np.array([np.eye(4).ravel(), *facts.get("symmetries_discrete", [])]).reshape(-1, 4, 4)
+            info = self._model_info(object_id)
+            discrete = np.array([np.eye(4).ravel(), *info.get("symmetries_discrete", [])]).reshape(-1, 4, 4)
             continuous: list[np.ndarray] = []
-            for symmetry in facts.get("symmetries_continuous", []):
+            for symmetry in info.get("symmetries_continuous", []):
                 axis = np.array(symmetry["axis"]) / np.linalg.norm(symmetry["axis"])
                 turns = Rotation.from_rotvec(np.linspace(0, 2 * np.pi, 315, endpoint=False)[:, None] * axis).as_matrix()
                 continuous.extend(rigid(turns, symmetry["offset"] - turns @ symmetry["offset"]))
         return (np.array(continuous or [np.eye(4)]) @ discrete[:, None]).reshape(-1, 4, 4)
 
-    def _facts(self, object_id: int) -> dict[str, Any]:
+    def _model_info(self, object_id: int) -> dict[str, Any]:
         return read_json(self._model_file("models_info.json", for_scoring=True))[str(object_id)]
 
     def _model_file(self, name: str, for_scoring: bool) -> Path:

@@ -97,26 +97,19 @@ def catalogue_of(present: Collection[str], split_files: Mapping[str, bytes], sou
             f"{source} has no split files, so it is split by object with a fixed seed: "
             f"{sum(validation):,} of {len(names):,} objects are for validation."
         )
-    _check_labels_follow_folders({name: label for name, (_, label) in listed.items() if label is not None}, source)
-    classes = sorted({_class_of(name) for name in (*names, *listed)} - {UNLABELLED})
-    rank = {name: label for label, name in enumerate(classes)}
-    return Catalogue(names, classes, [rank.get(_class_of(name), -1) for name in names], validation)
-
-
-def _check_labels_follow_folders(labels: Mapping[str, int], source: Path) -> None:
+    class_of = {name: name.partition("/")[0] for name in (*names, *listed)}
     label_of: dict[str, int] = {}
     folder_of: dict[int, str] = {}
-    for name, label in labels.items():
-        folder = _class_of(name)
+    for name, label in ((name, label) for name, (_, label) in listed.items() if label is not None):
+        folder = class_of[name]
         if label_of.setdefault(folder, label) != label or folder_of.setdefault(label, folder) != folder:
             raise CapsIEError(
                 f"The split files of {source} give {name} the label {label}, which does not go with its folder. "
                 "Keep one folder for each class, or remove the *_labels.npy files."
             )
-
-
-def _class_of(name: str) -> str:
-    return name.partition("/")[0]
+    classes = sorted(set(class_of.values()) - {UNLABELLED})
+    rank = {name: label for label, name in enumerate(classes)}
+    return Catalogue(names, classes, [rank.get(class_of[name], -1) for name in names], validation)
 
 
 def _parse_array(content: bytes, name: str) -> np.ndarray:

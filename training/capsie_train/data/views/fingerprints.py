@@ -34,10 +34,10 @@ def _group_digest(paths: list[str]) -> str:
     with suppress(OSError, ValueError):
         (known,) = record.iterdir()
         return known.name
-    is_settled = max(changed for _, _, changed in stamps) < time.time_ns() - SETTLED_SECONDS * 10**9
+    is_old_enough = max(changed for _, _, changed in stamps) < time.time_ns() - SETTLED_SECONDS * 10**9
     with ThreadPoolExecutor(8) as threads:
         digest = hashlib.sha256("".join(threads.map(sha256, map(Path, paths))).encode()).hexdigest()
-    if is_settled:
+    if is_old_enough:
         with suppress(OSError):  # without a writable cache, the files are read each time
             (record / digest).mkdir(parents=True, exist_ok=True)  # a name, unlike a file's content, appears whole
     return digest

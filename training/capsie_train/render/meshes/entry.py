@@ -19,13 +19,6 @@ ORIENTATIONS: dict[str, np.ndarray] = {
 }
 
 
-@dataclass(frozen=True)
-class Credit:
-    creator: str
-    library: str
-    licence: str
-
-
 class Loaded(NamedTuple):
     mesh: Mesh
     problems: Sequence[str] = ()  # missing textures and the like
@@ -40,7 +33,7 @@ class MeshEntry:
     origin: str  # for messages
     load: Callable[[int], Loaded]  # takes the textures' side. Its `CapsIEError` is a clause that can follow the origin
     key: str  # changes when `load` would give another mesh, unless an asset on disk is the cause
-    credit: Credit | None = None
+    credit: dict[str, str] | None = None  # the creator, the library and the licence
     is_val: bool | None = None  # where the source has its own split
     # The cache fills these in.
     digest: str = ""  # of the geometry and its look

@@ -53,4 +53,4 @@ def _load(path: Path, orientation: np.ndarray, texture_side: int) -> Loaded:
     mesh = parse_mesh(read_file(path), assets, texture_side)
     if assets.up_axis and np.array_equal(orientation, ORIENTATIONS["y"]):
         orientation = ORIENTATIONS[assets.up_axis]
-    return Loaded(fit(mesh, orientation), assets.problems, [str(tried) for tried in folder.tried])
+    return Loaded(fit(mesh, orientation), list(assets.problems), [str(tried) for tried in folder.tried])

@@ -23,10 +23,7 @@ from capsie_train.render.meshes.mesh_files import SHAPENET, mesh_file
 from capsie_train.render.meshes.sweet_home import read_library
 from capsie_train.render.workers import Mapper
 
-BUILTIN_SEEDS = 25
-BUILTIN_TRAIN_SEEDS = 20
-SHAPES_SEEDS = 250
-SHAPES_TRAIN_SEEDS = 200
+SEEDS = {BUILTIN: 25, SHAPES: 250}  # objects of each class, of which the last fifth are for validation
 LIBRARY_SUFFIX = ".sh3f"
 LATER_SUFFIXES = (".3mf", ".dae", ".step", ".stp")  # named last, so that part.stl keeps its name in stored renders
 NAMED_FILES = 10  # in a message
@@ -58,10 +55,8 @@ def warn_if_up_is_unused(sources: Sequence[str | Path], up: Up) -> None:
         logger.warning("--up %s has no effect: it applies to mesh files, and the data has none.", up)
     if fixed := [file for file in files if SHAPENET.search(file.absolute().as_posix())]:
         logger.warning(
-            "--up %s has no effect on files in ShapeNet's layout, such as %s. "
-            "If they are not ShapeNet's, rename the folder whose name is eight digits.",
-            up,
-            fixed[0],
+            f"--up {up} has no effect on files in ShapeNet's layout, such as {fixed[0]}. "
+            "If they are not ShapeNet's, rename the folder whose name is eight digits."
         )
 
 
@@ -134,8 +129,6 @@ def _files(path: Path) -> Iterator[Path]:
 
 def _procedural(source: str) -> list[MeshEntry]:
     classes = builtin.SHAPES if source == SHAPES else builtin.CLASSES
-    seeds = SHAPES_SEEDS if source == SHAPES else BUILTIN_SEEDS
-    train_seeds = SHAPES_TRAIN_SEEDS if source == SHAPES else BUILTIN_TRAIN_SEEDS
     code = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(Path(builtin.__file__).parent.glob("*.py"))))
     return [
         MeshEntry(
@@ -144,11 +137,11 @@ def _procedural(source: str) -> list[MeshEntry]:
             group=f"{name} {seed}",
             origin=f"{source} {name} {seed}",
             key=f"{code.hexdigest()} {name} {seed}",
-            is_val=seed >= train_seeds,
+            is_val=seed >= SEEDS[source] * 4 // 5,
             load=partial(_build, name, seed),
         )
         for name in classes
-        for seed in range(seeds)
+        for seed in range(SEEDS[source])
     ]
 
 

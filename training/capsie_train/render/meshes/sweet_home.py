@@ -15,7 +15,7 @@ from capsie_hub.mesh.formats.common.archive import ZIP_ERRORS, read_member
 from capsie_hub.mesh.limits import check_members
 from capsie_hub.mesh.parse import parse_mesh
 from capsie_train.data.views.view_set import UNLABELLED
-from capsie_train.render.meshes.entry import ORIENTATIONS, Credit, Loaded, MeshEntry
+from capsie_train.render.meshes.entry import ORIENTATIONS, Loaded, MeshEntry
 from capsie_train.render.meshes.fitting import fit
 from capsie_train.render.meshes.naming import folder_name, variant_group, words
 
@@ -30,44 +30,14 @@ LICENCES = {
     "Scopia catalog": "CC BY 3.0",
 }
 
-# Their variants that a number, a colour or a size does not give away: a file name with any word of a row is in the
-# group of the row's first word. Earlier rows win. Changing a row moves objects across the split.
-FAMILIES = (
-    "female mannequin",
-    "male",
-    "girl",
-    "boy",
-    "window",
-    "cabinet",
-    "door",
-    "socket plug switch dimmer antenna rj",  # named to fall on the training side: 32 near-identical wall plates
-    "sedan",
-    "pine",
-    "coconut",
-    "ficus",
-    "hedge",
-    "swimming",
-    "stationnement",
-    "fleche",
-    "intercom",
-    "jupe",
-    "montre",
-    "umbrella",
-    "tulip tulips",
-    "ladder",
-    "heater",
-    "conditioning",
-    "bowl",
-    "tonon",
-    "winchester",
-    "rattan",
-    "century",
-    "teak pear alder",
-    "highball oz",
-    "plate",
-    "fluorescent",
-    "sofa couch",
-)
+# Their variants that a number, a colour or a size does not give away: a file name with one of these words, or with a
+# synonym, is in that word's group. Earlier words win. Changing them moves objects across the split.
+FAMILIES = """female male girl boy window cabinet door socket sedan pine coconut ficus hedge swimming stationnement
+    fleche intercom jupe montre umbrella tulip ladder heater conditioning bowl tonon winchester rattan century teak
+    highball plate fluorescent sofa""".split()  # noqa: SIM905
+# "socket" is chosen to fall on the training side, since its group is 32 near-identical wall plates.
+SYNONYMS = dict.fromkeys(("plug", "switch", "dimmer", "antenna", "rj"), "socket") | {"tulips": "tulip"}
+SYNONYMS |= {"mannequin": "female", "pear": "teak", "alder": "teak", "oz": "highball", "couch": "sofa"}
 
 
 def read_library(path: Path) -> list[MeshEntry]:
@@ -103,7 +73,7 @@ def _furniture(path: Path, key: str, properties: dict[str, str], number: str) ->
         group=_family(stem),
         origin=f"{path}: {member}",
         key=f"{key} {number}",
-        credit=Credit(value("creator", "not stated"), library, licence),
+        credit={"creator": value("creator", "not stated"), "library": library, "licence": licence},
         load=partial(_load, path, member, value("modelRotation", "1 0 0 0 1 0 0 0 1"), extents),
     )
 
@@ -122,12 +92,12 @@ def _load(library: Path, member: str, rotation: str, extents: list[str], texture
         assets = Assets(lambda path: read_member(archive, posixpath.join(folder, path)), name)
         mesh = parse_mesh(content, assets, texture_side)
     to_y_up = ORIENTATIONS["y"].T @ ORIENTATIONS[assets.up_axis or "y"]
-    return Loaded(fit(mesh, orientation @ to_y_up, size), assets.problems)
+    return Loaded(fit(mesh, orientation @ to_y_up, size), list(assets.problems))
 
 
 def _family(stem: str) -> str:
-    present = set(words(stem))
-    return next((row.split()[0] for row in FAMILIES if present.intersection(row.split())), variant_group(stem))
+    present = {SYNONYMS.get(word, word) for word in words(stem)}
+    return next((family for family in FAMILIES if family in present), variant_group(stem))
 
 
 def _properties(text: str) -> dict[str, str]:
