@@ -7,6 +7,7 @@ import numpy as np
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh.drawing.pinhole import paint, rasterise, to_rays
+from capsie_hub.mesh.drawing.vectors import rows
 from capsie_hub.mesh.triangle_mesh import TriangleMesh
 
 MAX_PIXELS = 1 << 26
@@ -46,17 +47,17 @@ def render(
     normals = mesh.corner_normals if shaded else np.zeros((0, 3, 3), np.float32)
     extent = float(np.linalg.norm(linear @ (mesh.bounds[1] - mesh.bounds[0])))
     winding = float(np.sign(np.linalg.det(linear)))
-    normal_matrix = np.ascontiguousarray(np.linalg.inv(linear).T)
+    normal_matrix = rows(np.linalg.inv(linear).T)
 
     image = np.zeros((height, width, 3), np.uint8)
-    nearness = np.zeros((height, width))
-    nearest = np.full((height, width), -1, np.int32)
-    shows_front = np.empty(len(mesh.faces), np.bool_)
-    for see_through in (False, True) if mesh.paint.opacity.min() < 1 else (False,):
-        rasterise(rays, pixels, surface, see_through, winding, extent, shows_front, nearness, nearest)
-        paint(image, nearest, rays, surface, see_through, mesh.colours, normals, normal_matrix)
-    mask = nearest >= 0
-    return View(image, mask, np.divide(1, nearness, out=nearness, where=mask).astype(np.float32))
+    inverse_depth = np.zeros((height, width))
+    face_ids = np.full((height, width), -1, np.int32)
+    is_front = np.empty(len(mesh.faces), np.bool_)
+    for transparent in (False, True) if mesh.paint.opacity.min() < 1 else (False,):
+        rasterise(rays, pixels, surface, transparent, winding, extent, is_front, inverse_depth, face_ids)
+        paint(image, face_ids, rays, surface, transparent, mesh.colours, normals, normal_matrix)
+    mask = face_ids >= 0
+    return View(image, mask, np.divide(1, inverse_depth, out=inverse_depth, where=mask).astype(np.float32))
 
 
 def checked_numbers(values: Any, name: str, shapes: list[tuple[int, ...]], wanted: str) -> np.ndarray:

@@ -5,6 +5,8 @@ import math
 import numba
 import numpy as np
 
+from capsie_hub.mesh.drawing.vectors import dot, plus, row_of, scaled
+
 CREASE_DEGREES = 40
 MAX_NEIGHBOURS = 256  # the work is quadratic in the faces around a vertex
 
@@ -30,17 +32,13 @@ def _corner_normals(units: np.ndarray, areas: np.ndarray, corners: np.ndarray, s
     for place in range(len(starts) - 1):
         start, stop = starts[place], starts[place + 1]
         for own in range(start, stop):
-            face = corners[own] // 3
-            x, y, z = units[face, 0] * 1e-12, units[face, 1] * 1e-12, units[face, 2] * 1e-12
+            flat = row_of(units, corners[own] // 3)
+            total = scaled(flat, 1e-12)
             for neighbour in range(start, stop, 1 + (stop - start) // MAX_NEIGHBOURS):
                 other = corners[neighbour] // 3
-                cosine = units[face, 0] * units[other, 0] + units[face, 1] * units[other, 1]
-                cosine += units[face, 2] * units[other, 2]
+                cosine = dot(flat, row_of(units, other))
                 if abs(cosine) > threshold:
-                    weight = math.copysign(areas[other], cosine)
-                    x, y, z = x + weight * units[other, 0], y + weight * units[other, 1], z + weight * units[other, 2]
-            length = max(math.sqrt(x * x + y * y + z * z), 1e-30)
-            normals[corners[own], 0] = x / length
-            normals[corners[own], 1] = y / length
-            normals[corners[own], 2] = z / length
+                    total = plus(total, row_of(units, other), math.copysign(areas[other], cosine))
+            length = max(math.sqrt(dot(total, total)), 1e-30)
+            normals[corners[own]] = total[0] / length, total[1] / length, total[2] / length
     return normals

@@ -9,10 +9,20 @@ import math
 import numba
 import numpy as np
 
-from capsie_hub.mesh.drawing.texture import full_side, look_up
-from capsie_hub.mesh.drawing.vectors import Vector, cross, dot, plus, scaled, unit
-
-Edges = tuple[Vector, Vector, Vector]
+from capsie_hub.mesh.drawing.texture import Rgba, full_side, look_up
+from capsie_hub.mesh.drawing.vectors import (
+    Corners,
+    Rows,
+    Vector,
+    cross,
+    dot,
+    interpolate,
+    plus,
+    row_of,
+    scaled,
+    times,
+    unit,
+)
 
 SLACK = 1e-7  # in pixels: a centre that lies on an edge belongs to the faces on both sides
 DARKENING = 0.5  # of a surface that is seen edge on
@@ -28,21 +38,16 @@ def to_rays(vertices: np.ndarray, matrix: np.ndarray) -> tuple[np.ndarray, np.nd
     rays = np.empty((len(vertices), 3))
     pixels = np.empty((len(vertices), 2))
     for index in range(len(vertices)):
-        vertex = _row(vertices, index)
+        vertex = row_of(vertices, index)
         for axis in range(3):
-            rays[index, axis] = dot(_row(matrix, axis), vertex) + matrix[axis, 3]
+            rays[index, axis] = dot(row_of(matrix, axis), vertex) + matrix[axis, 3]
         for axis in range(2):
             pixels[index, axis] = rays[index, axis] / rays[index, 2]
     return rays, pixels
 
 
-@numba.njit(cache=True, nogil=True, inline="always")
-def _row(table: np.ndarray, index: int) -> Vector:
-    return table[index, 0], table[index, 1], table[index, 2]
-
-
 @numba.njit(cache=True, nogil=True, error_model="numpy")
-def _edges(a: Vector, b: Vector, c: Vector) -> tuple[Edges, float]:
+def _edges(a: Vector, b: Vector, c: Vector) -> tuple[Rows, float]:
     """For each corner, the linear function of (column, row, 1) that gives its weight over the depth.
 
     The second result is negative if the corners run anticlockwise in the picture, and 0 for a face seen edge on.
@@ -55,14 +60,13 @@ def _edges(a: Vector, b: Vector, c: Vector) -> tuple[Edges, float]:
 
 
 @numba.njit(cache=True, nogil=True, error_model="numpy")
-def _weights(edges: Edges, column: float, row: float) -> Vector:
-    pixel = column, row, 1.0
-    weights = dot(edges[0], pixel), dot(edges[1], pixel), dot(edges[2], pixel)
+def _weights(edges: Rows, column: float, row: float) -> Vector:
+    weights = times(edges, (column, row, 1.0))
     return scaled(weights, 1 / (weights[0] + weights[1] + weights[2]))
 
 
 @numba.njit(cache=True, nogil=True, error_model="numpy")
-def _span(edges: Edges, row: int, low: float, high: float) -> tuple[int, int]:
+def _span(edges: Rows, row: int, low: float, high: float) -> tuple[int, int]:
     """The range of a row's columns, within low..high, at which no corner's weight is negative."""
     for slope, rise, constant in edges:
         start = rise * row + constant + SLACK * (abs(slope) + abs(rise))
@@ -85,9 +89,11 @@ def _covered(pixels: np.ndarray, a: int, b: int, c: int, axis: int, count: int) 
 
 @numba.njit(cache=True, nogil=True, error_model="numpy")
 def _texel(
-    textures: np.ndarray, texture: int, us: Vector, vs: Vector, edges: Edges, column: int, row: int
-) -> tuple[float, float, float, float]:
-    """RGBA from the level whose texels are about as large as the pixel. `us` and `vs` are the corners' UVs."""
+    textures: np.ndarray, texture: int, uv: np.ndarray, corners: Corners, edges: Rows, column: int, row: int
+) -> Rgba:
+    """From the mipmap level whose texels are about as large as the pixel."""
+    a, b, c = corners
+    us, vs = (uv[a, 0], uv[b, 0], uv[c, 0]), (uv[a, 1], uv[b, 1], uv[c, 1])
     weights = _weights(edges, float(column), float(row))
     across = plus(_weights(edges, column + 0.01, float(row)), weights, -1.0)
     down = plus(_weights(edges, float(column), row + 0.01), weights, -1.0)
@@ -98,21 +104,27 @@ def _texel(
     return look_up(textures, texture, full, side, dot(weights, us), dot(weights, vs))
 
 
+@numba.njit(cache=True, nogil=True, inline="always")
+def depth_bias(is_front: bool, held_is_front: bool) -> float:
+    """The share by which a face must be nearer than the one in the depth buffer, to replace it."""
+    return SAME_SIDE if is_front == held_is_front else -BACK_TO_BACK if is_front else BACK_TO_BACK
+
+
 @numba.njit(cache=True, nogil=True, error_model="numpy")
 def rasterise(
     rays: np.ndarray,
     pixels: np.ndarray,
     surface: tuple[np.ndarray, ...],
-    see_through: bool,
+    transparent: bool,
     winding: float,
     extent: float,
-    shows_front: np.ndarray,
-    nearness: np.ndarray,
-    nearest: np.ndarray,
+    is_front: np.ndarray,
+    inverse_depth: np.ndarray,
+    face_ids: np.ndarray,
 ) -> None:
-    """Add the solid faces, or the see-through ones, to the buffers of 1 / depth and of face numbers."""
+    """Add the solid faces, or the transparent ones, to the buffers of 1 / depth and of face numbers."""
     faces, uv, textures, face_textures, opacity = surface
-    height, width = nearness.shape
+    height, width = inverse_depth.shape
     for face in range(len(faces)):
         a, b, c = faces[face, 0], faces[face, 1], faces[face, 2]
         if min(rays[a, 2], rays[b, 2], rays[c, 2]) > 0:
@@ -123,13 +135,13 @@ def rasterise(
             top, bottom = 0.0, height - 1.0
         else:
             continue
-        if left > right or top > bottom or (opacity[face] < 1) != see_through:
+        if left > right or top > bottom or (opacity[face] < 1) != transparent:
             continue
-        edges, volume = _edges(_row(rays, a), _row(rays, b), _row(rays, c))
+        edges, volume = _edges(row_of(rays, a), row_of(rays, b), row_of(rays, c))
         plane = plus(plus(edges[0], edges[1], 1.0), edges[2], 1.0)
         if not math.isfinite(dot(plane, plane)):
             continue
-        shows_front[face] = volume * winding < 0
+        is_front[face] = volume * winding < 0
         most = 1.000001 / max(min(rays[a, 2], rays[b, 2], rays[c, 2]), 0.0)  # guards against faces seen edge on
         least = 0.999999 / max(rays[a, 2], rays[b, 2], rays[c, 2])
         texture = face_textures[face]
@@ -140,32 +152,14 @@ def rasterise(
                 near = plane[0] * column + plane[1] * row + plane[2]
                 if not least <= near <= most:
                     continue
-                held = nearness[row, column]
+                held = inverse_depth[row, column]
                 margin = held * min(1.0, extent * held)  # from afar, a share of the depth would be a thick layer
-                if near <= held - BACK_TO_BACK * margin:
+                if near <= held + depth_bias(is_front[face], is_front[face_ids[row, column]]) * margin:
                     continue
-                if near <= held + BACK_TO_BACK * margin:
-                    if shows_front[nearest[row, column]] == shows_front[face]:
-                        if near <= held + SAME_SIDE * margin:
-                            continue
-                    elif not shows_front[face]:
-                        continue
-                if has_holes:
-                    us, vs = _corner_uv(uv, a, b, c)
-                    if _texel(textures, texture, us, vs, edges, column, row)[3] < 0.5:
-                        continue
-                nearness[row, column] = near
-                nearest[row, column] = face
-
-
-@numba.njit(cache=True, nogil=True, inline="always")
-def _corner_uv(uv: np.ndarray, a: int, b: int, c: int) -> tuple[Vector, Vector]:
-    return (uv[a, 0], uv[b, 0], uv[c, 0]), (uv[a, 1], uv[b, 1], uv[c, 1])
-
-
-@numba.njit(cache=True, nogil=True, inline="always")
-def _mix(a: Vector, b: Vector, c: Vector, weights: Vector) -> Vector:
-    return plus(plus(scaled(a, weights[0]), b, weights[1]), c, weights[2])
+                if has_holes and _texel(textures, texture, uv, (a, b, c), edges, column, row)[3] < 0.5:
+                    continue
+                inverse_depth[row, column] = near
+                face_ids[row, column] = face
 
 
 @numba.njit(cache=True, nogil=True, error_model="numpy")
@@ -179,38 +173,31 @@ def _brightness(normal: Vector) -> float:
 @numba.njit(cache=True, nogil=True, error_model="numpy")
 def paint(
     image: np.ndarray,
-    nearest: np.ndarray,
+    face_ids: np.ndarray,
     rays: np.ndarray,
     surface: tuple[np.ndarray, ...],
-    see_through: bool,
+    transparent: bool,
     colours: np.ndarray,
     normals: np.ndarray,
-    normal_matrix: np.ndarray,
+    normal_matrix: Rows,
 ) -> None:
-    """Colour the pixels of the solid faces, or blend the see-through ones over them. No normals means no shading."""
+    """Colour the pixels of the solid faces, or blend the transparent ones over them. No normals means no shading."""
     faces, uv, textures, face_textures, opacity = surface
     for row in range(image.shape[0]):
         for column in range(image.shape[1]):
-            face = nearest[row, column]
-            if face < 0 or (opacity[face] < 1) != see_through:
+            face = face_ids[row, column]
+            if face < 0 or (opacity[face] < 1) != transparent:
                 continue
             a, b, c = faces[face, 0], faces[face, 1], faces[face, 2]
-            edges, _ = _edges(_row(rays, a), _row(rays, b), _row(rays, c))
+            edges, _ = _edges(row_of(rays, a), row_of(rays, b), row_of(rays, c))
             weights = _weights(edges, float(column), float(row))
-            colour = _mix(_row(colours, a), _row(colours, b), _row(colours, c), weights)
+            colour = interpolate(colours, (a, b, c), weights)
             if face_textures[face] >= 0:
-                us, vs = _corner_uv(uv, a, b, c)
-                red, green, blue, _ = _texel(textures, face_textures[face], us, vs, edges, column, row)
+                red, green, blue, _ = _texel(textures, face_textures[face], uv, (a, b, c), edges, column, row)
                 colour = colour[0] * red, colour[1] * green, colour[2] * blue
             if len(normals):
-                own = normals[face]
-                normal = _mix(_row(own, 0), _row(own, 1), _row(own, 2), weights)
-                turned = (
-                    dot(_row(normal_matrix, 0), normal),
-                    dot(_row(normal_matrix, 1), normal),
-                    dot(_row(normal_matrix, 2), normal),
-                )
-                colour = scaled(colour, _brightness(turned))
+                normal = times(normal_matrix, interpolate(normals[face], (0, 1, 2), weights))
+                colour = scaled(colour, _brightness(normal))
             alpha = min(opacity[face], 1.0)
             for channel in range(3):
                 value = 255 * alpha * colour[channel] + (1 - alpha) * image[row, column, channel]

@@ -1,4 +1,4 @@
-"""Textures as pyramids of halved copies, so that a fine pattern seen from afar does not turn into noise."""
+"""Mipmapped textures, so that a fine pattern seen from afar does not alias."""
 
 import math
 
@@ -6,7 +6,9 @@ import numba
 import numpy as np
 from PIL import Image
 
-REPEAT, CLAMP, MIRROR = range(3)  # how a texture goes on beyond 0..1
+REPEAT, CLAMP, MIRROR = range(3)  # the wrap modes, for coordinates beyond 0..1
+
+Rgba = tuple[float, float, float, float]
 
 
 def pyramid(image: Image.Image, side: int, wraps: tuple[int, int] = (REPEAT, REPEAT)) -> np.ndarray:
@@ -39,9 +41,7 @@ def _wrapped(place: float, wrap: int, side: int) -> float:
 
 
 @numba.njit(cache=True, nogil=True, inline="always")
-def look_up(
-    textures: np.ndarray, index: int, full: int, side: int, u: float, v: float
-) -> tuple[float, float, float, float]:
+def look_up(textures: np.ndarray, index: int, full: int, side: int, u: float, v: float) -> Rgba:
     """Bilinear RGBA in 0..1 from the level that is `side` wide."""
     start = 1 + 4 * (full * full - side * side) // 3
     x = _wrapped(u, textures[index, 0, 0], side)

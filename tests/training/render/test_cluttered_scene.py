@@ -28,10 +28,10 @@ def photographs(tmp_path_factory):
 
 def drawn(mesh, seed, count=12, neighbours=(), style="cluttered"):
     rng = np.random.default_rng(seed)
-    subject = scene.random_subject(
+    subject = scene.ClutteredScene(
         mesh, neighbours, PhotographPool(None, "all"), STYLES[style]._replace(printed=0.5), rng
     )
-    return scene.views(subject, scene.random_rotations(subject, count, rng), SIZE, [rng] * count)
+    return subject.views(subject.rotations(count, rng), SIZE, [rng] * count)
 
 
 @pytest.mark.parametrize(("seed", "style"), [(0, "cluttered"), (1, "cluttered"), (2, "cluttered"), (1, "handheld")])

@@ -123,11 +123,12 @@ def test_a_mirrored_view_shows_the_mirrored_object_at_its_rotation(markers):
 
 def test_a_cropped_view_reaches_the_frame(box, monkeypatch):
     monkeypatch.setattr(random_scene, "random_background", lambda rng, size: np.zeros((size, size, 3)))
-    monkeypatch.setattr(random_scene, "_photographed", lambda image, rng: image)
+    monkeypatch.setattr(random_scene, "_camera_effects", lambda image, rng: image)
     rng, mesh = np.random.default_rng(0), read_mesh(box.entries[0], 64)
-    subject = replace(random_scene.random_subject(rng), margin=0.1, finish=Finish())
-    rotations = [random_scene.any_rotation(subject, rng) for _ in range(6)]
-    for image in random_scene.views(mesh, subject, rotations, 64, [rng] * 6).images:
+    scene = random_scene.RandomScene(mesh, rng)
+    scene.margin, scene.finish = 0.1, Finish()
+    rotations = [scene.any_rotation(rng) for _ in range(6)]
+    for image in scene.views(rotations, 64, [rng] * 6).images:
         assert 54 <= np.ptp(np.argwhere(image.any(2)), axis=0).max() < 62
 
 
@@ -192,7 +193,7 @@ def test_samples_are_fresh_seeded_and_from_both_scenes(box):
 def test_random_views_are_mostly_upright_and_near_each_other():
     rng, upright, spans = np.random.default_rng(0), [], []
     for _ in range(60):
-        rotations = random_scene.nearby_rotations(random_scene.random_subject(rng), 4, rng)
+        rotations = random_scene.RandomScene(None, rng).nearby_rotations(4, rng)
         upright += (rotations.apply((0, 0, 1))[:, 1] < 0).tolist()
         spans += np.degrees((rotations[1:] * rotations[0].inv()).magnitude()).tolist()
     assert 0.85 < np.mean(upright) < 1 and 30 < np.median(spans) < 60 and max(spans) <= 120

@@ -9,14 +9,15 @@ import numpy as np
 from PIL import Image, ImageFilter
 from scipy.spatial.transform import Rotation
 
+from capsie_hub.mesh.drawing.vectors import rows, vector
 from capsie_hub.mesh.triangle_mesh import Paint, TriangleMesh
 from capsie_hub.pose.cameras.geometry import Box, rigid
 from capsie_train.render.backgrounds import random_background
 from capsie_train.render.cluttered.camera import photographed
 from capsie_train.render.cluttered.photographs import PhotographPool
 from capsie_train.render.cluttered.printing import weathered
-from capsie_train.render.drawing.draw import Shot, draw, rows, to_bytes
-from capsie_train.render.drawing.shading import Finish, Floor, Lights, vector
+from capsie_train.render.drawing.draw import Shot, draw, to_bytes
+from capsie_train.render.drawing.shading import Finish, Floor, Lights
 from capsie_train.render.mesh import Mesh
 from capsie_train.render.random_scene import random_lights, world_to_camera
 

@@ -12,11 +12,6 @@ def random_colour(rng: np.random.Generator) -> np.ndarray:
     return np.array(colorsys.hsv_to_rgb(rng.random(), rng.random() ** 1.5, math.sqrt(rng.uniform(0.02, 1))))
 
 
-def as_row(colour: np.ndarray, size: int) -> np.ndarray:
-    """(size, 3). NumPy broadcasts a whole row over a picture several times faster than three values."""
-    return colour[None].repeat(size, 0)
-
-
 def random_background(rng: np.random.Generator, size: int) -> np.ndarray:
     kinds = (_plain, _gradient, _horizon, _clouds, _pattern, _clutter)
     return kinds[rng.choice(len(kinds), p=(0.3, 0.15, 0.1, 0.17, 0.08, 0.2))](rng, size)
@@ -26,7 +21,7 @@ def _plain(rng: np.random.Generator, size: int) -> np.ndarray:
     """Often white or nearly black, as in product photographs."""
     kind = rng.random()
     colour = np.ones(3) if kind < 0.2 else rng.uniform(0, 0.12) * np.ones(3) if kind < 0.4 else random_colour(rng)
-    return np.broadcast_to(as_row(colour, size), (size, size, 3))
+    return np.broadcast_to(colour, (size, size, 3))
 
 
 def _gradient(rng: np.random.Generator, size: int) -> np.ndarray:
@@ -76,8 +71,7 @@ def _clutter(rng: np.random.Generator, size: int) -> np.ndarray:
 def _two_colours(rng: np.random.Generator, share: np.ndarray) -> np.ndarray:
     first = random_colour(rng)
     second = random_colour(rng) if rng.random() < 0.5 else first * rng.uniform(0.5, 0.9)
-    size = len(share)
-    return as_row(first, size) + np.stack([np.clip(share, 0, 1)] * 3, axis=2) * as_row(second - first, size)
+    return first + np.clip(share, 0, 1)[..., None] * (second - first)
 
 
 def _ramp(angle: float, size: int) -> np.ndarray:

@@ -15,7 +15,7 @@ def surface_geometry(mesh: Mesh, shot: Shot, drawn: Drawn, aim: np.ndarray = STR
     rows, columns = np.nonzero(drawn.faces[::2, ::2] >= 0)  # the first of each pixel's samples
     rays = np.ones((len(rows), 3))
     rays[:, :2] = ((np.stack([columns, rows], axis=1) + 0.25) * 2 / size - 1) / shot.focal
-    offsets = rays / drawn.nearness[2 * rows, 2 * columns, None] - shot.position
+    offsets = rays / drawn.inverse_depth[2 * rows, 2 * columns, None] - shot.position
     corners = mesh.faces[drawn.faces[2 * rows, 2 * columns]]
     normals = sum(mesh.normals[corner] for corner in corners.T) @ (shot.rotation / shot.scale).T
     normals *= (np.where((normals * rays).sum(1) > 0, -1, 1) / (np.linalg.norm(normals, axis=1) + 1e-9))[:, None]

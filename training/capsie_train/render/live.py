@@ -10,19 +10,19 @@ import numpy as np
 
 from capsie_hub.errors import CapsIEError
 from capsie_train.data.views import view_set
-from capsie_train.data.views.view_set import CLUTTERED_SCENES, Scene, Split, Up, Views, ViewSet, check_choices
-from capsie_train.render import random_scene, studio_scene
-from capsie_train.render.cluttered import scene as cluttered
+from capsie_train.data.views.view_set import Scene, Split, Up, Views, ViewSet, check_choices
+from capsie_train.render import studio_scene
 from capsie_train.render.cluttered.photographs import PhotographPool
+from capsie_train.render.cluttered.scene import NEIGHBOURS, ClutteredScene
 from capsie_train.render.cluttered.styles import STYLES
 from capsie_train.render.mesh import Mesh
 from capsie_train.render.meshes.cache import read_mesh
 from capsie_train.render.meshes.entry import MeshEntry
 from capsie_train.render.meshes.sources import collect
+from capsie_train.render.random_scene import RandomScene
 
 LOOK_VERSION = 1  # goes up whenever the same settings would give other pictures
 STUDIO_SHARE = 1 / 2  # of the samples of the mixed scene
-ALL_ROUND_SHARE = 1 / 4  # of the samples of the random scene; the views of the others lie near each other
 SHAPES_PRINT_SHARE = 0.75  # of the plain shapes in a cluttered scene
 SIZES = range(8, 2049)
 
@@ -46,7 +46,7 @@ class Settings:
             raise CapsIEError(f"views is {self.views}. Ask for at least one.")
         if self.seed < 0:
             raise CapsIEError(f"seed is {self.seed}. Choose 0 or more.")
-        if self.translation and self.scene in ("random", *CLUTTERED_SCENES):
+        if self.translation and self.scene in ("random", *STYLES):
             raise CapsIEError("Only the 3diebench scene has a translation. Choose that scene, or leave it out.")
 
 
@@ -85,13 +85,12 @@ class MeshViews(ViewSet):
         chosen = numbers if views is None else [numbers[view] for view in views]
         shared, *rngs = (np.random.default_rng([settings.seed, name, number]) for number in (0, *chosen))
         if settings.scene in STYLES:
-            among = self._among_others(entry, mesh, shared)
-            rotations = [cluttered.random_rotations(among, 1, rng)[0] for rng in rngs]
-            return replace(cluttered.views(among, rotations, settings.size, rngs), geometry=None)
+            cluttered = self._cluttered_scene(entry, mesh, shared)
+            rotations = [cluttered.rotations(1, rng)[0] for rng in rngs]
+            return replace(cluttered.views(rotations, settings.size, rngs), geometry=None)
         if settings.scene == "random":
-            subject = random_scene.random_subject(shared)
-            rotations = [random_scene.any_rotation(subject, rng) for rng in rngs]
-            return random_scene.views(mesh, subject, rotations, settings.size, rngs)
+            scene = RandomScene(mesh, shared)
+            return scene.views([scene.any_rotation(rng) for rng in rngs], settings.size, rngs)
         latents = studio_scene.random_latents(rngs, self.rotation_range, translation=settings.translation)
         return studio_scene.views(mesh, latents, settings.size)
 
@@ -103,32 +102,21 @@ class MeshViews(ViewSet):
         entry, size, scene = self.entries[index], self.settings.size, self.settings.scene
         mesh = read_mesh(entry, size)
         if scene in STYLES and (rng.random() >= STYLES[scene].studio or _is_plain_shape(entry)):
-            among = self._among_others(entry, mesh, rng)
-            drawn = cluttered.random_rotations(among, count, rng)
-            if same_rotation:
-                return cluttered.views(among, [drawn[0]] * count, size, [rng] * count)
-            views = cluttered.views(among, drawn, size, cluttered.view_generators(among, count, rng))
-            return cluttered.sometimes_missed(views, among.style, rng)
+            return self._cluttered_scene(entry, mesh, rng).sample(count, size, rng, same_rotation=same_rotation)
         if scene == "random" or (scene == "mixed" and rng.random() >= STUDIO_SHARE):
-            subject = random_scene.random_subject(rng)
-            if rng.random() < ALL_ROUND_SHARE:
-                drawn = [random_scene.any_rotation(subject, rng) for _ in range(count)]
-            else:
-                drawn = list(random_scene.nearby_rotations(subject, count, rng))
-            rotations = [drawn[0]] * count if same_rotation else drawn
-            return random_scene.views(mesh, subject, rotations, size, [rng] * count)
+            return RandomScene(mesh, rng).sample(count, size, rng, same_rotation=same_rotation)
         latents = studio_scene.random_latents([rng] * count, self.rotation_range)
         if same_rotation:
             latents[:, view_set.EULER_ANGLES] = latents[0, view_set.EULER_ANGLES]
         return studio_scene.views(mesh, latents, size, geometry=scene in STYLES)
 
-    def _among_others(self, entry: MeshEntry, mesh: Mesh, rng: np.random.Generator) -> cluttered.Subject:
-        picks = (self.entries[index] for index in rng.integers(len(self), size=cluttered.NEIGHBOURS))
+    def _cluttered_scene(self, entry: MeshEntry, mesh: Mesh, rng: np.random.Generator) -> ClutteredScene:
+        picks = (self.entries[index] for index in rng.integers(len(self), size=NEIGHBOURS))
         others = [read_mesh(other, self.settings.size) for other in picks if other.name != entry.name]
         style = STYLES[self.settings.scene]
         if _is_plain_shape(entry):
             style = style._replace(printed=SHAPES_PRINT_SHARE)
-        return cluttered.random_subject(mesh, others, self.photographs, style, rng)
+        return ClutteredScene(mesh, others, self.photographs, style, rng)
 
 
 def _is_plain_shape(entry: MeshEntry) -> bool:

@@ -2,96 +2,93 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from scipy.ndimage import gaussian_filter
 from scipy.spatial.transform import Rotation
 
+from capsie_hub.mesh.drawing.vectors import rows, vector
 from capsie_train.data.views.latents import WORLD_TO_CAMERA
 from capsie_train.data.views.view_set import Views
-from capsie_train.render.backgrounds import as_row, random_background, random_colour
-from capsie_train.render.drawing.draw import Shot, direction, draw, rows, to_bytes
-from capsie_train.render.drawing.shading import Finish, Floor, Lights, vector
+from capsie_train.render.backgrounds import random_background, random_colour
+from capsie_train.render.drawing.draw import Shot, direction, draw, to_bytes
+from capsie_train.render.drawing.shading import Finish, Floor, Lights
 from capsie_train.render.mesh import Mesh
 
-REACH = math.radians(60)  # how far nearby views are from their base view, at most
+MAX_TURN = math.radians(60)  # between a nearby view and its base view
+ALL_ROUND_SHARE = 1 / 4  # of the samples; the views of the others lie near each other
 OUTLINE_POINTS = 4000  # enough of a mesh's vertices to find its outline
 
 
-@dataclass(frozen=True)
-class Subject:
-    """What stays the same between the views of one object."""
+class RandomScene:
+    """One object, with what stays the same between its views. The order of the random draws decides the pictures."""
 
-    stretch: np.ndarray  # (3,) along the object's axes, at most 1
-    finish: Finish
-    rest: Rotation  # object to world: how it lies
-    fill: float  # its bounding sphere's share of the picture's width
-    margin: float | None  # in place of the fill, each view is cropped to the outline, with this share of room round it
+    def __init__(self, mesh: Mesh, rng: np.random.Generator) -> None:
+        self.mesh = mesh
+        self.stretch, self.rest = random_stretch_and_rest(rng, tumbled=0.1)
+        # With a margin, each view is cropped to the outline, with that share of room round it, and the fill is unused.
+        self.margin = rng.uniform(0, 0.25) if rng.random() < 0.35 else None
+        self.finish = random_finish(rng)
+        self.fill = rng.uniform(0.65, 1.2)  # the bounding sphere's share of the picture's width
+
+    def any_rotation(self, rng: np.random.Generator) -> Rotation:
+        """Object to camera: from any azimuth, mostly from above, with some roll."""
+        return world_to_camera(_random_angles(rng)) * self.rest
+
+    def nearby_rotations(self, count: int, rng: np.random.Generator) -> Rotation:
+        """What a photographer gets by walking some way round the object."""
+        base = _random_angles(rng)
+        roll = 40 if rng.random() < 0.25 else 10
+        angles = base + rng.uniform(-1, 1, (count, 3)) * (55, 30, roll)
+        angles[:, 1] = angles[:, 1].clip(-30, 90)
+        steps = (world_to_camera(angles) * world_to_camera(base).inv()).as_rotvec()
+        steps *= MAX_TURN / np.maximum(np.linalg.norm(steps, axis=1, keepdims=True), MAX_TURN)
+        return Rotation.from_rotvec(steps) * world_to_camera(base) * self.rest
+
+    def sample(self, count: int, size: int, rng: np.random.Generator, *, same_rotation: bool) -> Views:
+        if rng.random() < ALL_ROUND_SHARE:
+            rotations = [self.any_rotation(rng) for _ in range(count)]
+        else:
+            rotations = list(self.nearby_rotations(count, rng))
+        return self.views(rotations[:1] * count if same_rotation else rotations, size, [rng] * count)
+
+    def views(self, rotations: Sequence[Rotation], size: int, rngs: Sequence[np.random.Generator]) -> Views:
+        images = [self._picture(rotation, size, rng) for rotation, rng in zip(rotations, rngs, strict=True)]
+        return Views(np.stack(images), np.array([rotation.as_quat() for rotation in rotations], dtype=np.float32))
+
+    def _picture(self, rotation: Rotation, size: int, rng: np.random.Generator) -> np.ndarray:
+        matrix = rotation.as_matrix()
+        to_camera = matrix @ self.rest.as_matrix().T
+        up = to_camera[:, 2]
+        distance = math.exp(rng.uniform(math.log(2.8), math.log(9)))
+        focal = self.fill * rng.uniform(0.87, 1.15) * math.sqrt(distance**2 - 1) / float(self.stretch.mean())
+        position = np.array([*rng.normal(0, 0.07, 2).clip(-0.2, 0.2) * distance / focal, distance])
+        if self.margin is not None:
+            centre, half_width = outline(self.mesh, matrix * self.stretch, distance, min_radius=0.3)
+            position = np.array([*(-centre * distance), distance])
+            focal = 1 / half_width / (1 + self.margin + rng.uniform(-0.04, 0.04))
+        lowest = float((self.mesh.vertices @ (up @ matrix * self.stretch).astype(np.float32)).min())
+        shadow = rng.uniform(0.2, 0.75) if rng.random() < 0.65 else 0.0
+        floor = Floor(vector(up), float(position @ up) + lowest, is_lit=False, shadow=shadow)
+        background = random_background(rng, size)
+        lights = random_lights(rng, to_camera, position)
+        shot = Shot(matrix, self.stretch, position, focal, background, floor, lights, self.finish)
+        return to_bytes(_camera_effects(draw(self.mesh, shot).image, rng))
 
 
-def random_subject(rng: np.random.Generator) -> Subject:
+def random_stretch_and_rest(rng: np.random.Generator, *, tumbled: float) -> tuple[np.ndarray, Rotation]:
+    """Scales of at most 1 along the object's axes, and its rotation to the world, which is random for that share."""
     stretch = np.exp(rng.uniform(-0.2, 0.2, 3))
-    rest = Rotation.from_quat(rng.standard_normal(4)) if rng.random() < 0.1 else Rotation.identity()
-    margin = rng.uniform(0, 0.25) if rng.random() < 0.35 else None
-    return Subject(stretch / stretch.max(), random_finish(rng), rest, rng.uniform(0.65, 1.2), margin)
+    rest = Rotation.from_quat(rng.standard_normal(4)) if rng.random() < tumbled else Rotation.identity()
+    return stretch / stretch.max(), rest
 
 
-def any_rotation(subject: Subject, rng: np.random.Generator) -> Rotation:
-    """Object to camera: from any azimuth, mostly from above, with some roll."""
-    return world_to_camera(_random_angles(rng)) * subject.rest
-
-
-def nearby_rotations(subject: Subject, count: int, rng: np.random.Generator) -> Rotation:
-    """What a photographer gets by walking some way round the object."""
-    base = _random_angles(rng)
-    roll = 40 if rng.random() < 0.25 else 10
-    angles = base + rng.uniform(-1, 1, (count, 3)) * (55, 30, roll)
-    angles[:, 1] = angles[:, 1].clip(-30, 90)
-    steps = (world_to_camera(angles) * world_to_camera(base).inv()).as_rotvec()
-    steps *= REACH / np.maximum(np.linalg.norm(steps, axis=1, keepdims=True), REACH)
-    return Rotation.from_rotvec(steps) * world_to_camera(base) * subject.rest
-
-
-def views(
-    mesh: Mesh, subject: Subject, rotations: Sequence[Rotation], size: int, rngs: Sequence[np.random.Generator]
-) -> Views:
-    images = [_picture(mesh, subject, rotation, size, rng) for rotation, rng in zip(rotations, rngs, strict=True)]
-    return Views(np.stack(images), np.array([rotation.as_quat() for rotation in rotations], dtype=np.float32))
-
-
-def _picture(mesh: Mesh, subject: Subject, rotation: Rotation, size: int, rng: np.random.Generator) -> np.ndarray:
-    matrix = rotation.as_matrix()
-    to_camera = matrix @ subject.rest.as_matrix().T
-    up = to_camera[:, 2]
-    distance = math.exp(rng.uniform(math.log(2.8), math.log(9)))
-    focal = subject.fill * rng.uniform(0.87, 1.15) * math.sqrt(distance**2 - 1) / float(subject.stretch.mean())
-    position = np.array([*rng.normal(0, 0.07, 2).clip(-0.2, 0.2) * distance / focal, distance])
-    if subject.margin is not None:
-        position, focal = _cropped(mesh, matrix * subject.stretch, distance)
-        focal /= 1 + subject.margin + rng.uniform(-0.04, 0.04)
-    lowest = float((mesh.vertices @ (up @ matrix * subject.stretch).astype(np.float32)).min())
-    shadow = rng.uniform(0.2, 0.75) if rng.random() < 0.65 else 0.0
-    shot = Shot(
-        rotation=matrix,
-        scale=subject.stretch,
-        position=position,
-        focal=focal,
-        background=random_background(rng, size),
-        floor=Floor(vector(up), float(position @ up) + lowest, is_lit=False, shadow=shadow),
-        lights=random_lights(rng, to_camera, position),
-        finish=subject.finish,
-    )
-    return to_bytes(_photographed(draw(mesh, shot).image, rng))
-
-
-def _cropped(mesh: Mesh, matrix: np.ndarray, distance: float) -> tuple[np.ndarray, float]:
-    """The position and focal length with which the outline is about centred, and just fits."""
+def outline(mesh: Mesh, matrix: np.ndarray, distance: float, *, min_radius: float) -> tuple[np.ndarray, float]:
+    """The centre and half width of the projection at a focal length of 1. `min_radius` is for a rod seen end on."""
     points = matrix.astype(np.float32) @ mesh.vertices[:: 1 + len(mesh.vertices) // OUTLINE_POINTS].T
-    seen = points[:2] / (points[2] + distance)
-    low, high = seen.min(1), seen.max(1)
-    half_width = max(float((high - low).max()) / 2, 0.3 / distance)  # a rod seen end on stays small
-    return np.array([*(-(low + high) / 2 * distance), distance]), 1 / half_width
+    projected = points[:2] / (points[2] + distance)
+    low, high = projected.min(1), projected.max(1)
+    return (low + high) / 2, max(float((high - low).max()) / 2, min_radius / distance)
 
 
 def _random_angles(rng: np.random.Generator) -> np.ndarray:
@@ -144,13 +141,13 @@ def random_lights(rng: np.random.Generator, to_camera: np.ndarray, position: np.
     )
 
 
-def _photographed(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _camera_effects(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Blur, exposure, white balance, contrast and noise."""
     if rng.random() < 0.5:
         blur = rng.uniform(0.3, 0.8) * len(image) / 64
         image = gaussian_filter(image, (blur, blur, 0), truncate=2.5)
     gain = np.exp(rng.normal(0, 0.08) + rng.normal(0, 0.025, 3))
-    image = (image - 0.5) * as_row(gain * rng.uniform(0.85, 1.15), len(image)) + as_row(0.5 * gain, len(image))
+    image = (image - 0.5) * (gain * rng.uniform(0.85, 1.15)) + 0.5 * gain
     if rng.random() < 0.6:
         image += rng.uniform(0, 0.03) * rng.standard_normal(image.shape, dtype=np.float32)
     return image

@@ -6,10 +6,11 @@ import math
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+from capsie_hub.mesh.drawing.vectors import vector
 from capsie_train.data.views.latents import WORLD_TO_CAMERA, rotations_from_latents
 from capsie_train.data.views.view_set import EULER_ANGLES, FLOOR_HUE, LIGHT_HUE, TRANSLATION, Views
 from capsie_train.render.drawing.draw import Shot, direction, draw, to_bytes
-from capsie_train.render.drawing.shading import Floor, Lights, vector
+from capsie_train.render.drawing.shading import Floor, Lights
 from capsie_train.render.geometry import surface_geometry
 from capsie_train.render.mesh import Mesh
 
@@ -26,8 +27,6 @@ HIGHEST = np.array([math.pi / 2] * 3 + [1, math.pi / 4, 2 * math.pi, 1] + [0.5] 
 _TO_CAMERA = WORLD_TO_CAMERA.as_matrix()
 _ORIGIN = np.array([0, 0, CAMERA_DISTANCE])
 _FLOOR = Floor(vector(_TO_CAMERA[:, 2]), float(_ORIGIN @ _TO_CAMERA[:, 2]) - 1, is_lit=True, shadow=1.0)
-_AMBIENT = vector(0.17)
-_SUN = vector(0.6)
 _TOWARDS_SUN = vector(_TO_CAMERA @ direction(math.pi / 6, math.pi / 3))
 
 
@@ -64,8 +63,8 @@ def _shot(latent: np.ndarray, rotation: np.ndarray, size: int) -> Shot:
         background=np.broadcast_to(colorsys.hsv_to_rgb(floor_hue, 0.6, 0.6), (size, size, 3)),
         floor=_FLOOR,
         lights=Lights(
-            ambient=_AMBIENT,
-            sun=_SUN,
+            ambient=vector(0.17),
+            sun=vector(0.6),
             towards_sun=_TOWARDS_SUN,
             spot=vector(np.array(colorsys.hsv_to_rgb(light_hue, 1.0, 0.8))),
             spot_position=vector(_ORIGIN + SPOT_DISTANCE * towards_spot),

@@ -12,9 +12,9 @@ from capsie_hub.images import fit_image
 from capsie_train.render.builtin.solids import frame_along, unit
 from capsie_train.render.cluttered.styles import Style
 from capsie_train.render.mesh import Mesh
-from capsie_train.render.random_scene import OUTLINE_POINTS, world_to_camera
+from capsie_train.render.random_scene import outline, world_to_camera
 
-SHORTEST_FOCAL = 1.8  # in half widths: a field of view of 58 degrees
+MIN_FOCAL = 1.8  # in half widths: a field of view of 58 degrees
 
 
 class Framing(NamedTuple):
@@ -24,12 +24,12 @@ class Framing(NamedTuple):
     span: float  # the object's share of the picture's width
 
 
-def walk_round(count: int, style: Style, rng: np.random.Generator) -> Rotation:
+def random_viewpoints(count: int, style: Style, rng: np.random.Generator) -> Rotation:
     """World to camera for the views of one object: mostly near each other, and often rolled."""
     base = np.array([rng.uniform(0, 360), math.degrees(math.asin(rng.uniform(-0.25, 1))), 0])
     reach = (rng.uniform(28, 60), 28, 7) if rng.random() < 1 - style.far_apart else (130, 50, 15)
     steps = rng.uniform(-1, 1, (count, 3)) * reach
-    if style.hardly_turned and rng.random() < style.hardly_turned:
+    if style.small_turns and rng.random() < style.small_turns:
         steps *= rng.uniform(0.1, 0.4)
     angles = base + steps
     kind = rng.random()
@@ -42,13 +42,11 @@ def frame(mesh: Mesh, matrix: np.ndarray, distance: float, style: Style, rng: np
     """`matrix` takes the mesh to the axes of a camera that looks straight at it, from `distance` or further."""
     _, least, most = rng.choice(style.framings, p=[share for share, _, _ in style.framings])
     span = rng.uniform(least, most)
-    distance = max(distance, SHORTEST_FOCAL / span)
-    points = matrix.astype(np.float32) @ mesh.vertices[:: 1 + len(mesh.vertices) // OUTLINE_POINTS].T
-    seen = points[:2] / (points[2] + distance)
-    low, high = seen.min(1), seen.max(1)
-    focal = span / max(float((high - low).max()) / 2, 0.4 / distance)  # a rod seen end on stays small
+    distance = max(distance, MIN_FOCAL / span)
+    centre, half_width = outline(mesh, matrix, distance, min_radius=0.4)
+    focal = span / half_width
     room = abs(1 - span) * (1 if span < 0.6 else 0.6) + 0.04
-    towards = np.array([*(rng.uniform(-room, room, 2) / focal - (low + high) / 2), 1])
+    towards = np.array([*(rng.uniform(-room, room, 2) / focal - centre), 1])
     aim = frame_along(*unit(towards)).T  # the smallest turn that takes the camera's axis there
     return Framing(aim, distance, focal, span)
 

@@ -11,10 +11,10 @@ class Style(NamedTuple):
     weathered: float  # the share of the others that get stains
     rolled: float  # the share of the objects whose views are not upright
     far_apart: float  # the share of the objects whose views lie all round them
-    hardly_turned: float = 0  # the share of the objects whose views are only a few degrees apart
-    steady: float = 0  # the share of the objects whose views have one background, light and lens, as real captures do
+    small_turns: float = 0  # the share of the objects whose views are only a few degrees apart
+    shared_surroundings: float = 0  # the share of the objects whose views have one background, light and lens
     thickened: float = 0  # the share of the objects whose thin axes are stretched, since panels show little depth
-    missed: float = 0  # the share of the objects whose last two training views show only noise or a plain background
+    empty_views: float = 0  # the share of the objects whose last two training views show only noise or a background
 
 
 STYLES = {
@@ -33,10 +33,10 @@ STYLES = {
         weathered=0.6,
         rolled=0.4,
         far_apart=0.35,
-        hardly_turned=0.1,
-        steady=0.6,
+        small_turns=0.1,
+        shared_surroundings=0.6,
         thickened=0.7,
-        missed=0.025,
+        empty_views=0.025,
     ),
 }
 STYLES["handheld-mixed"] = STYLES["handheld"]._replace(studio=0.28)

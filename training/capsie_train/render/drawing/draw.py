@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from capsie_hub.mesh.drawing.vectors import rows
 from capsie_train.render.drawing.raster import project, rasterise
-from capsie_train.render.drawing.shading import Finish, Floor, Lights, Rows, ShadowView, shade, vector
+from capsie_train.render.drawing.shading import Finish, Floor, Lights, ShadowView, shade
 from capsie_train.render.mesh import Mesh
 
 
@@ -29,7 +30,7 @@ class Drawn(NamedTuple):
     """A picture, and what is seen at each of its 2 x 2 samples a pixel."""
 
     image: np.ndarray  # (S, S, 3) in 0..1
-    nearness: np.ndarray  # (2S, 2S): 1 / depth, or 0 off the mesh
+    inverse_depth: np.ndarray  # (2S, 2S): 1 / depth, or 0 off the mesh
     faces: np.ndarray  # (2S, 2S): the face's number, or -1 off the mesh
 
 
@@ -41,32 +42,26 @@ def draw(mesh: Mesh, shot: Shot) -> Drawn:
     face_textures = np.full(count, -1, np.int32) if mesh.face_textures is None else mesh.face_textures
     opacity = np.ones(count, np.float32) if mesh.opacity is None else mesh.opacity
 
-    def look(matrix: np.ndarray, position: np.ndarray, focal: float, side: int) -> tuple[np.ndarray, ...]:
+    def depth_pass(matrix: np.ndarray, position: np.ndarray, focal: float, side: int) -> tuple[np.ndarray, ...]:
         screen = project(mesh.vertices, np.ascontiguousarray(matrix), position, focal, side)
-        nearness, nearest = np.zeros((side, side), np.float32), np.full((side, side), -1, np.int32)
-        rasterise(screen, mesh.faces, uv, textures, face_textures, opacity, winding, nearness, nearest)
-        return screen, nearness, nearest
+        return screen, *rasterise(screen, (mesh.faces, uv, textures, face_textures, opacity), winding, side)
 
     image = np.array(shot.background, dtype=np.float64, order="C")
     matrix, side = shot.rotation * shot.scale, max(len(image) * 3 // 2, 48)
     from_spot = shot.position - shot.lights.spot_position
     axes, distance, radius = _looking_along(from_spot), math.hypot(*from_spot), 1.05 * float(shot.scale.max())
     view = ShadowView(rows(axes), math.sqrt(distance**2 - radius**2) / radius, 2 * radius / side)
-    _, shadow_map, _ = look(axes @ matrix, axes @ from_spot, view.focal, side)
-    screen, nearness, nearest = look(matrix, shot.position, shot.focal, 2 * len(image))
+    _, shadow_map, _ = depth_pass(axes @ matrix, axes @ from_spot, view.focal, side)
+    screen, inverse_depth, face_ids = depth_pass(matrix, shot.position, shot.focal, 2 * len(image))
     surface = mesh.vertices, mesh.faces, mesh.normals, mesh.colours, uv, textures, face_textures
     normal_matrix = rows(shot.rotation / shot.scale)
     lighting = shot.floor, shot.lights, view, shadow_map
-    shade(image, nearest, screen, surface, normal_matrix, shot.focal, shot.finish, *lighting)
-    return Drawn(image, nearness, nearest)
+    shade(image, face_ids, screen, surface, normal_matrix, shot.focal, shot.finish, *lighting)
+    return Drawn(image, inverse_depth, face_ids)
 
 
 def to_bytes(image: np.ndarray) -> np.ndarray:
     return (np.clip(image, 0, 1) * 255 + 0.5).astype(np.uint8)
-
-
-def rows(matrix: np.ndarray) -> Rows:
-    return vector(matrix[0]), vector(matrix[1]), vector(matrix[2])
 
 
 def direction(theta: float, phi: float) -> np.ndarray:
