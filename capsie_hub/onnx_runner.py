@@ -55,7 +55,7 @@ class ExportedModel:
         """The xyzw quaternion from view a to view b, and its uncertainty in degrees. Give pictures or `extract`s."""
         if self._rotation is None:
             raise ValueError("There is no rotation.onnx. Export a model that predicts rotations.")
-        inputs = {}
+        inputs: Outputs = {}
         for side, view in (("a", a), ("b", b)):
             outputs = view if isinstance(view, dict) else self.extract(view)
             inputs |= {f"{name}_{side}": values for name, values in outputs.items()}

@@ -36,9 +36,11 @@ class AllPairsMethod(Method):
 
     def embedding_identity(self, embedding: Tensor, weights: EmbeddingObjective, batch: Batch) -> Tensor:
         """`embedding` is (objects, views, D) over the global batch."""
-        assert batch.objects is not None
         scenes = self.scenes(batch).to(embedding.dtype)
-        earlier = None if self.memory is None else self.memory(embedding, scenes, batch.gather(batch.objects))
+        earlier = None
+        if self.memory is not None:
+            assert batch.objects is not None
+            earlier = self.memory(embedding, scenes, batch.gather(batch.objects))
         return losses.identity_contrast(embedding, scenes, weights.embedding_temperature, earlier)
 
     def scenes(self, batch: Batch) -> Tensor:
