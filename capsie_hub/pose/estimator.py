@@ -16,22 +16,12 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.images.read import ImageSource
 from capsie_hub.mesh import TriangleMesh, load_mesh
 from capsie_hub.model import CapsIE, checked_model
+from capsie_hub.pose import inputs
 from capsie_hub.pose.alignment.fitting import NEAREST
 from capsie_hub.pose.cameras.depth import checked_depth
 from capsie_hub.pose.cameras.geometry import Photograph, degrees_between, transform
 from capsie_hub.pose.cameras.lens import Camera
 from capsie_hub.pose.found import Pose, draw_overlay
-from capsie_hub.pose.inputs import (
-    SMALLEST_BOX,
-    Observation,
-    checked_colour,
-    checked_distance,
-    checked_observation,
-    checked_rigid,
-    checked_sequence,
-    checked_up,
-    one_picture,
-)
 from capsie_hub.pose.search.instances import find_all, find_from, find_one
 from capsie_hub.pose.search.pipeline import Hypothesis
 from capsie_hub.pose.search.proposing import SEPARATION
@@ -45,6 +35,7 @@ from capsie_hub.pose.target.templates import TEMPLATES, make_templates
 from capsie_hub.pose.tracking.tracker import Tracker
 
 MOST_TEMPLATES = 1000
+ENDED = object()
 
 
 class PoseEstimator:
@@ -73,9 +64,21 @@ class PoseEstimator:
         settings: SearchSettings | None = None,
         colour: Any = None,
     ) -> None:
-        self._target = prepare(model, mesh, up=up, templates=templates, settings=settings, colour=colour)
+        network = Network(checked_model(model))
+        direction = inputs.checked_up(up)
+        settings = _checked_settings(settings) or SearchSettings()
+        if not isinstance(templates, Integral) or not 1 <= templates <= MOST_TEMPLATES:
+            raise CapsIEError(f"templates is {templates!r}. Give a whole number from 1 to {MOST_TEMPLATES:,}.")
+        if not isinstance(mesh, str | os.PathLike | TriangleMesh):
+            raise CapsIEError(f"mesh is of type {type(mesh).__name__}. Give a path, or TriangleMesh(vertices, faces).")
+        loaded = mesh if isinstance(mesh, TriangleMesh) else load_mesh(mesh)
+        if colour is not None:
+            loaded = TriangleMesh(loaded.vertices, loaded.faces, inputs.checked_colour(colour), unit=loaded.unit)
+        shape = Shape(loaded)
+        shape_up = None if direction is None else shape.axes @ direction
+        self._target = Target(network, shape, make_templates(network, shape, int(templates)), settings, shape_up)
         if symmetries is not None:
-            self._target.symmetries = checked_symmetries(symmetries, self._target.shape)
+            self._target.symmetries = checked_symmetries(symmetries, shape)
 
     @property
     def model(self) -> CapsIE:
@@ -150,70 +153,49 @@ class PoseEstimator:
         """
         if pose is not None and box is not None:
             raise CapsIEError("Both a pose and a box were given. Give one of them.")
-        depths = itertools.repeat(None) if depth is None else checked_sequence(depth, "depth", "depth maps")
-        return self._tracked(checked_sequence(frames, "frames", "pictures"), depths, pose, box, intrinsics, avoid)
-
-    def _tracked(
-        self,
-        frames: Iterator[ImageSource],
-        depths: Iterator[Any],
-        pose: Any,
-        box: Any,
-        intrinsics: Any,
-        avoid: Collection[Pose],
-    ) -> Iterator[Pose]:
+        depths = itertools.repeat(None) if depth is None else inputs.checked_sequence(depth, "depth", "depth maps")
+        pictures = inputs.checked_sequence(frames, "frames", "pictures")
         shape = self._target.shape
-        tracker = None
-        is_unit_known = False  # once it is, a frame that shows only a far wall is no mistake
-        for number, frame in enumerate(frames):
-            try:
-                depth = next(depths)
-            except StopIteration:
-                raise CapsIEError(
-                    f"depth ended at frame {number}. Give a depth map, or None, for each frame."
-                ) from None
-            photograph, box, camera = self._observation(
-                frame, intrinsics, depth, is_unit_known=is_unit_known, box=None if tracker else box
-            )
-            is_unit_known |= photograph.depth is not None
-            held = [shape.camera_from_shape(other.matrix) for other in avoid if other.is_confident]
-            photograph.taken = [partial(shape.overlaps, other) for other in held]
-            if tracker is None:
-                size = camera.size
-                previous = None if pose is None else self._start(pose, photograph)
-                tracker = Tracker(self._target, photograph, previous, box)
-            elif camera.size != size:
-                raise CapsIEError(f"Frame {number} has the size {camera.size}, and the first {size}. Give one video.")
-            else:
-                tracker.update(photograph)
-            found = self._as_pose(Hypothesis(tracker.camera_from_shape, tracker.confidence, [], {}), camera, previous)
-            previous = shape.camera_from_shape(found.matrix)
-            yield found
+
+        def poses() -> Iterator[Pose]:  # apart, so that the arguments are checked before the first pose is asked for
+            tracker = None
+            is_unit_known = False  # once it is, a frame that shows only a far wall is no mistake
+            for number, frame in enumerate(pictures):
+                if (depth := next(depths, ENDED)) is ENDED:
+                    raise CapsIEError(f"depth ended at frame {number}. Give a depth map, or None, for each frame.")
+                photograph, start_box, camera = inputs.observe(frame, intrinsics, box=None if tracker else box)
+                photograph.depth = checked_depth(depth, camera, shape.radius, is_unit_known=is_unit_known)
+                is_unit_known |= photograph.depth is not None
+                held = [shape.camera_from_shape(other.matrix) for other in avoid if other.is_confident]
+                photograph.taken = [partial(shape.overlaps, other) for other in held]
+                if tracker is None:
+                    size = camera.size
+                    previous = None if pose is None else self._start(pose, photograph)
+                    tracker = Tracker(self._target, photograph, previous, start_box)
+                elif camera.size != size:
+                    raise CapsIEError(f"Frame {number} has the size {camera.size}, and not {size}. Give one video.")
+                else:
+                    tracker.update(photograph)
+                found = self._as_pose(Hypothesis(tracker.camera_from_shape, tracker.confidence), camera, previous)
+                previous = shape.camera_from_shape(found.matrix)
+                yield found
+
+        return poses()
 
     def _observation(
-        self,
-        image: ImageSource,
-        intrinsics: Any,
-        depth: Any,
-        distance: Any = None,
-        *,
-        is_unit_known: bool = False,
-        **place: Any,
-    ) -> Observation:
-        observed = checked_observation(image, intrinsics=intrinsics, **place)
-        radius = self._target.shape.radius
-        observed.photograph.distances = checked_distance(distance, radius)
-        observed.photograph.depth = (
-            None if depth is None else checked_depth(depth, observed.camera, radius, is_unit_known=is_unit_known)
-        )
+        self, image: ImageSource, intrinsics: Any, depth: Any, distance: Any = None, **place: Any
+    ) -> inputs.Observation:
+        observed = inputs.observe(image, intrinsics, **place)
+        observed.photograph.distances = inputs.checked_distance(distance, self._target.shape.radius)
+        observed.photograph.depth = checked_depth(depth, observed.camera, self._target.shape.radius)
         return observed
 
     def _start(self, pose: Any, photograph: Photograph) -> np.ndarray:
         shape = self._target.shape
-        start = shape.camera_from_shape(checked_rigid(pose.matrix if isinstance(pose, Pose) else pose, "pose"))
+        start = shape.camera_from_shape(inputs.checked_rigid(pose.matrix if isinstance(pose, Pose) else pose, "pose"))
         corners = photograph.project(transform(start, shape.hull))
         shown = np.minimum(corners.max(0), photograph.image.size) - np.maximum(corners.min(0), 0)
-        if start[2, 3] < NEAREST or shown.min() <= 0 or shown.max() < SMALLEST_BOX:
+        if start[2, 3] < NEAREST or shown.min() <= 0 or shown.max() < inputs.SMALLEST_BOX:
             raise CapsIEError(
                 "In this pose the mesh is behind or around the camera, outside the picture, or too far to see. Give "
                 "the matrix from the mesh's frame to the camera's (x right, y down, z forward), in the mesh's units."
@@ -234,7 +216,7 @@ class PoseEstimator:
 
     def overlay(self, image: ImageSource, found: Pose) -> Image.Image:
         """The picture with the outline, orange if the confidence is low, and x, y and z in red, green and blue."""
-        return draw_overlay(one_picture(image), self._target.shape, found)
+        return draw_overlay(inputs.one_picture(image), self._target.shape, found)
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> Path:
         """Write the templates together with the model and the mesh."""
@@ -248,30 +230,6 @@ class PoseEstimator:
         estimator = cls.__new__(cls)
         estimator._target = load_target(folder, device, _checked_settings(settings))
         return estimator
-
-
-def prepare(
-    model: CapsIE,
-    mesh: str | os.PathLike[str] | TriangleMesh,
-    *,
-    up: Any = None,
-    templates: int = TEMPLATES,
-    settings: SearchSettings | None = None,
-    colour: Any = None,
-) -> Target:
-    network = Network(checked_model(model))
-    direction = checked_up(up)
-    settings = _checked_settings(settings) or SearchSettings()
-    if not isinstance(templates, Integral) or not 1 <= templates <= MOST_TEMPLATES:
-        raise CapsIEError(f"templates is {templates!r}. Give a whole number from 1 to {MOST_TEMPLATES:,}.")
-    if not isinstance(mesh, str | os.PathLike | TriangleMesh):
-        raise CapsIEError(f"mesh is of type {type(mesh).__name__}. Give a path, or TriangleMesh(vertices, faces).")
-    loaded = mesh if isinstance(mesh, TriangleMesh) else load_mesh(mesh)
-    if colour is not None:
-        loaded = TriangleMesh(loaded.vertices, loaded.faces, checked_colour(colour), unit=loaded.unit)
-    shape = Shape(loaded)
-    shape_up = None if direction is None else shape.axes @ direction
-    return Target(network, shape, make_templates(network, shape, int(templates)), settings, shape_up)
 
 
 def _checked_settings(settings: Any) -> SearchSettings | None:

@@ -36,9 +36,7 @@ class Observation(NamedTuple):
     camera: Camera
 
 
-def checked_observation(
-    image: ImageSource, *, intrinsics: Any, box: Any = None, mask: ImageSource | None = None
-) -> Observation:
+def observe(image: ImageSource, intrinsics: Any, *, box: Any = None, mask: ImageSource | None = None) -> Observation:
     if box is not None and mask is not None:
         raise CapsIEError("Both a box and a mask were given. Give one of them.")
     image = rereadable(image)

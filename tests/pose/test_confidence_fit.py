@@ -9,10 +9,9 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 from scipy.special import expit
 
-from capsie_hub import CapsIE
+from capsie_hub import CapsIE, PoseEstimator
 from capsie_hub.mesh import TriangleMesh, render
 from capsie_hub.pose.cameras.geometry import rigid
-from capsie_hub.pose.estimator import prepare
 from capsie_hub.pose.search.scoring import Cues
 from capsie_release import confidence, pose_trials
 from capsie_train.benchmarks.scenes import INTRINSICS, SIDE, Instance, as_triangle_mesh, table_scene
@@ -39,7 +38,7 @@ def test_only_a_symmetric_mesh_is_right_after_a_half_turn():
     box = trimesh.creation.box((50, 80, 120))
     true = rigid(Rotation.from_euler("xy", (30, 40), degrees=True).as_matrix(), (0, 0, 600))
     for mesh, is_symmetric in ((TriangleMesh(box.vertices, box.faces), True), (bracket(), False)):
-        target = prepare(tiny_model(), mesh, templates=1)
+        target = PoseEstimator(tiny_model(), mesh, templates=1)._target
         pose = target.shape.camera_from_shape(true)
         options = pose, pose @ np.diag([-1, -1, 1, 1]), rigid(pose[:3, :3], 1.3 * pose[:3, 3])
         rights = [pose_trials.is_right(target, option, Instance(true, None, 1)) for option in options]

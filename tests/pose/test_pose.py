@@ -82,7 +82,7 @@ def test_a_crop_shows_a_point_where_its_window_projects_it():
     pixels = np.zeros((3000, 4000, 3), np.uint8)
     pixels[500:520, 3300:3320] = 255
     picture = Photograph(Image.fromarray(pixels), np.array([[2000, 0, 1990], [0, 2100, 1510], [0, 0, 1.0]]))
-    window = picture.window((3000, 400, 3700, 1000))
+    window = picture.place((3000, 400, 3700, 1000)).window
     crop = picture.crop(window, 100)[..., 0].astype(float)
     seen = [(crop.sum(axis) @ np.arange(100)) / crop.sum() for axis in (0, 1)]
     ray = np.array([(3309.5 - 1990) / 2000, (509.5 - 1510) / 2100, 1])
@@ -145,7 +145,7 @@ def test_up_keeps_the_object_from_standing_on_its_head(up, axis):
     ready = PoseEstimator(tiny_model(), bracket(), up=up, templates=8, settings=SHORT_SEARCH)._target
     picture = Photograph(IMAGE, INTRINSICS)
     ranked = ready.shape.camera_from_mesh(find_in_box(ready, picture, picture.place(BOX)).stages["ranked"])
-    _, down, away = picture.window(BOX).turn @ ranked[:3, :3] @ axis
+    _, down, away = picture.place(BOX).window.turn @ ranked[:3, :3] @ axis
     assert down + away < -0.1
 
 

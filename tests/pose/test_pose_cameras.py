@@ -17,7 +17,7 @@ from capsie_hub.pose.cameras.exif import assumed_intrinsics
 from capsie_hub.pose.cameras.geometry import transform
 from capsie_hub.pose.cameras.lens import Camera, Distortion
 from capsie_hub.pose.found import Pose, draw_overlay
-from capsie_hub.pose.inputs import checked_camera, checked_mask, checked_observation
+from capsie_hub.pose.inputs import checked_camera, checked_mask, observe
 from capsie_hub.pose.target.shape import Shape
 from helpers.pose_samples import INTRINSICS, SIZE, bracket, placed
 
@@ -184,9 +184,9 @@ def test_distortion_is_undone_for_the_search_and_put_back_in_the_results(tmp_pat
     mask[tuple(np.rint(pixels).astype(int).T[::-1])] = True
     box = (*(pixels.min(0) + 0.5), *(pixels.max(0) + 0.5))
 
-    shot = checked_observation(Image.fromarray(mask), intrinsics=written(tmp_path, text), mask=mask)
+    shot = observe(Image.fromarray(mask), intrinsics=written(tmp_path, text), mask=mask)
     pinhole = render(mesh, truth, shot.photograph.intrinsics, shot.photograph.image.size).mask
-    depth = shot.camera.undistorted_depth(np.float32(450) * mask)
+    depth = np.array(shot.camera.undistorted(Image.fromarray(np.float32(450) * mask)))
     assert set(np.unique(depth)) == {0, 450}
     for seen in (np.array(shot.photograph.image)[..., 0] > 140, np.array(shot.photograph.mask.image) > 127, depth > 0):
         assert (seen & pinhole).sum() / (seen | pinhole).sum() > 0.88

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from capsie_hub import PoseEstimator
 from capsie_hub.pose.cameras.geometry import Photograph
-from capsie_hub.pose.estimator import prepare
 from capsie_hub.pose.search.locating import FrameTokens, locate
 from capsie_hub.pose.search.regions import Regions, means_by_label, superpixels
 from capsie_hub.pose.target.colours import opponent_colours
@@ -29,7 +29,7 @@ def test_a_patch_is_a_region_whose_borders_leave_the_grid():
 
 @pytest.mark.parametrize("distance", [200, 420, 1000])
 def test_only_places_of_a_size_that_the_distances_allow_are_located(distance):
-    target = prepare(tiny_model(), bracket(), templates=2, settings=SHORT_SEARCH)
+    target = PoseEstimator(tiny_model(), bracket(), templates=2, settings=SHORT_SEARCH)._target
     picture = Photograph(photograph(placed(1))[0], INTRINSICS)
     radii = distance / target.shape.radius
     picture.distances = (0.95 * radii, 1.05 * radii)

@@ -123,8 +123,8 @@ def test_only_a_doubt_that_lasts_starts_a_search(monkeypatch, doubt_passes, sear
 
     monkeypatch.setattr(tracker, "LocalTracker", Holding)
     monkeypatch.setattr(tracker, "confidence_of", lambda *_: next(scores))
-    monkeypatch.setattr(tracker, "find_from", lambda *_: Hypothesis(POSE, 0.6, [], {}))
-    monkeypatch.setattr(tracker, "find_one", lambda *_: searched.append(1) or Hypothesis(elsewhere, 0.97, [], {}))
+    monkeypatch.setattr(tracker, "find_from", lambda *_: Hypothesis(POSE, 0.6))
+    monkeypatch.setattr(tracker, "find_one", lambda *_: searched.append(1) or Hypothesis(elsewhere, 0.97))
     frame = SimpleNamespace(allows=lambda pose: True)
     state = tracker.Tracker(SimpleNamespace(shape=SimpleNamespace(overlaps=np.array_equal)), frame, POSE, None)
     for _ in range(30):

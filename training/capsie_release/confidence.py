@@ -36,15 +36,14 @@ def fit_confidence(model: str, /, *, data: list[str], backgrounds: Path, groups:
     loaded = CapsIE.from_pretrained(model)
     sources = [open_meshes(source, "val", image_size=MESH_SIZE).entries for source in data]
     photographs = PhotographPool(backgrounds, "val")
-    cues, rights = [], []
+    examples = []
     for group in tqdm(range(groups), "Searching", disable=None):
         rng = np.random.default_rng(group)
-        for trial in trials(loaded, [_random_mesh(sources, rng) for _ in range(MESHES)], photographs, rng):
-            cues.append(trial.cues)
-            rights.append(trial.is_right)
+        examples += trials(loaded, [_random_mesh(sources, rng) for _ in range(MESHES)], photographs, rng)
+    rights = [is_right for _, is_right in examples]
     if len(set(rights)) < 2:
         raise CapsIEError("The estimates were all right or all wrong, so nothing can be fitted. Give more --groups.")
-    bias, weights = logistic_fit(np.array(cues), np.array(rights))
+    bias, weights = logistic_fit(np.array([cues for cues, _ in examples]), np.array(rights))
     named = dict(zip(Cues._fields, weights.round(3).tolist(), strict=True))
     fit = {"estimates": len(rights), "right": sum(rights), "bias": round(bias, 3), "weights": named}
     write_text(FIT_FILE, json.dumps(fit, indent=1) + "\n")

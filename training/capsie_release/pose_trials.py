@@ -1,18 +1,15 @@
 """Estimates on rendered scenes, with whether each is right: the examples on which the confidence is fitted."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from capsie_hub import CapsIE, CapsIEError, SearchSettings
+from capsie_hub import CapsIE, CapsIEError, PoseEstimator, SearchSettings
 from capsie_hub.mesh import TriangleMesh
 from capsie_hub.pose.cameras.geometry import Box, Photograph, degrees_between
-from capsie_hub.pose.estimator import prepare
-from capsie_hub.pose.search.locating import FrameTokens
-from capsie_hub.pose.search.pipeline import find_in_box, find_in_frame
+from capsie_hub.pose.search.instances import find_one, sharing_one_frame
 from capsie_hub.pose.search.scoring import Cues
 from capsie_hub.pose.target.prepared import Target
 from capsie_train.benchmarks.scenes import INTRINSICS, Instance, as_triangle_mesh, table_scene
@@ -34,21 +31,17 @@ RIGHT_OFFSET = 0.15  # of the distance
 MOST = 0.8  # of two drawings, that must be alike for their poses to look the same
 
 
-class Trial(NamedTuple):
-    cues: Cues
-    is_right: bool  # never, if the object is absent or only a look-alike is there
-
-
 def trials(
     model: CapsIE, meshes: Sequence[Mesh], photographs: PhotographPool, rng: np.random.Generator
-) -> Iterator[Trial]:
+) -> list[tuple[Cues, bool]]:
     """One group's. The first `SOUGHT` of the meshes are looked for, and the others stand around."""
     sought = [_painted(mesh, photographs, rng) for mesh in meshes[:SOUGHT]]
     others = [_painted(mesh, photographs, rng) for mesh in meshes[SOUGHT:]]
     try:
         targets = [_target(model, mesh, is_colourless=rng.random() < 0.5) for mesh in sought]
     except CapsIEError:  # such as a flat mesh
-        return
+        return []
+    results = []
     for _ in range(SCENES):
         roles = rng.choice(["present", "absent", "look-alike"], SOUGHT, p=(0.62, 0.26, 0.12))
         strangers = [others[index] for index in rng.permutation(len(others))]
@@ -58,18 +51,16 @@ def trials(
         ]
         scene = table_scene([*shown, *strangers[:STRANGERS]], photographs, rng)
         photograph = Photograph(Image.fromarray(scene.image), INTRINSICS)
-        frame = FrameTokens(targets[0].network, photograph, SETTINGS.frame_tokens)
-        for target, role, instance in zip(targets, roles, scene.instances, strict=False):
-            is_there = role == "present" or (role == "look-alike" and target.shape.is_colourless)
-            truth = instance if is_there and instance.visible > LEAST_VISIBLE else None
-            for box in _boxes(instance, scene.instances[SOUGHT:], role, rng):
-                if box is None:
-                    finding = find_in_frame(target, frame)
-                else:
-                    finding = find_in_box(target, photograph, photograph.place(box))
-                is_found = truth is not None and is_right(target, finding.camera_from_shape, truth)
-                assert finding.evidence is not None
-                yield Trial(finding.evidence.cues, is_found)
+        with sharing_one_frame():
+            for target, role, instance in zip(targets, roles, scene.instances, strict=False):
+                is_there = role == "present" or (role == "look-alike" and target.shape.is_colourless)
+                is_seen = is_there and instance.visible > LEAST_VISIBLE
+                for box in _boxes(instance, scene.instances[SOUGHT:], role, rng):
+                    found = find_one(target, photograph, box)
+                    assert found.evidence is not None
+                    is_found = bool(is_seen) and is_right(target, found.camera_from_shape, instance)
+                    results.append((found.evidence.cues, is_found))
+    return results
 
 
 def _painted(mesh: Mesh, photographs: PhotographPool, rng: np.random.Generator) -> Mesh:
@@ -87,7 +78,7 @@ def _repainted(mesh: Mesh, photographs: PhotographPool, rng: np.random.Generator
 
 def _target(model: CapsIE, mesh: Mesh, *, is_colourless: bool) -> Target:
     given = TriangleMesh(mesh.vertices, mesh.faces) if is_colourless else as_triangle_mesh(mesh)
-    return prepare(model, given, templates=TEMPLATES, settings=SETTINGS)
+    return PoseEstimator(model, given, templates=TEMPLATES, settings=SETTINGS)._target
 
 
 def _boxes(own: Instance, strangers: Sequence[Instance], role: str, rng: np.random.Generator) -> list[Box | None]:

@@ -38,7 +38,7 @@ class Matches(NamedTuple):
 
     @property
     def weights(self) -> np.ndarray:
-        return _traces(self.precisions)
+        return np.asarray(np.trace(self.precisions, axis1=1, axis2=2))
 
     def scaled(self, factors: np.ndarray | float) -> "Matches":
         return self._replace(precisions=np.reshape(factors, (-1, 1, 1)) * self.precisions)
@@ -46,10 +46,8 @@ class Matches(NamedTuple):
     def linearised(self, in_camera: np.ndarray, window: Window) -> tuple[np.ndarray, np.ndarray]:
         across, forward = window.turn[:2], window.turn[2]
         places = window.project(in_camera)
-        depths = np.maximum(in_camera @ forward, 1e-3)
-        return self.places - places, (across / window.tan_half_fov - places[:, :, None] * forward) / depths[
-            :, None, None
-        ]
+        depths = np.maximum(in_camera @ forward, 1e-3)[:, None, None]
+        return self.places - places, (across / window.tan_half_fov - places[:, :, None] * forward) / depths
 
 
 def robust_fit(
@@ -57,36 +55,26 @@ def robust_fit(
 ) -> np.ndarray:
     """Iteratively reweighted Gauss-Newton with the Geman-McClure loss.
 
-    It takes one step for each tolerance: the residual beyond which a measurement soon stops counting.
+    It takes one step for each tolerance: the residual beyond which a measurement soon stops counting. The
+    unknowns are a turn about the shape's centre, a shift across the window, and the distance's logarithm.
     """
     across, forward = window.turn[:2], window.turn[2]
     for tolerance in tolerances:
-        curvature, gradient, total = normal_equations(camera_from_shape, terms, window, tolerance)
-        change = np.linalg.solve(curvature + (DAMPING * total + 1e-9) * np.eye(6), gradient)
+        centre = camera_from_shape[:3, 3]
+        shifts = np.vstack([across, centre])
+        sums = np.zeros((6, 7))  # the curvature, and the gradient
+        total = 0.0  # of the precision that still counts
+        for term in terms:
+            in_camera = transform(camera_from_shape, term.points)
+            arrays = *term.linearised(in_camera, window), term.precisions
+            residuals, slopes, precisions = (np.ascontiguousarray(array, float) for array in arrays)
+            total += _accumulate(sums, in_camera - centre, residuals, slopes, precisions, shifts, float(tolerance))
+        change = np.linalg.solve(sums[:, :6] + (DAMPING * total + 1e-9) * np.eye(6), sums[:, 6])
         change *= LONGEST_STEP / max(np.abs(change).max(), LONGEST_STEP)
-        centre = (camera_from_shape[:3, 3] + change[3:5] @ across) * np.exp(change[5])
+        centre = (centre + change[3:5] @ across) * np.exp(change[5])
         centre += max(NEAREST - centre @ forward, 0) * forward
         camera_from_shape = rigid(Rotation.from_rotvec(change[:3]).as_matrix() @ camera_from_shape[:3, :3], centre)
     return camera_from_shape
-
-
-def normal_equations(
-    camera_from_shape: np.ndarray, terms: Sequence[Term], window: Window, tolerance: float
-) -> tuple[np.ndarray, np.ndarray, float]:
-    """The (6, 6) curvature, the (6,) gradient and the total precision that still counts.
-
-    The unknowns are a turn about the shape's centre, a shift across the window, and the distance's logarithm.
-    """
-    centre = camera_from_shape[:3, 3]
-    shifts = np.vstack([window.turn[:2], centre])
-    sums = np.zeros((6, 7))
-    total = 0.0
-    for term in terms:
-        in_camera = transform(camera_from_shape, term.points)
-        arrays = *term.linearised(in_camera, window), term.precisions
-        residuals, slopes, precisions = (np.ascontiguousarray(array, float) for array in arrays)
-        total += _accumulate(sums, in_camera - centre, residuals, slopes, precisions, shifts, float(tolerance))
-    return sums[:, :6], sums[:, 6], total
 
 
 @numba.njit(cache=True, nogil=True, error_model="numpy")
@@ -119,7 +107,3 @@ def _accumulate(
         for i, j, row, column in np.ndindex(count, count, 6, 7):
             sums[row, column] += weight * precisions[point, i, j] * rows[i, row] * rows[j, column]
     return total
-
-
-def _traces(matrices: np.ndarray) -> np.ndarray:
-    return np.asarray(np.trace(matrices, axis1=1, axis2=2))

@@ -151,7 +151,7 @@ def depth_evidence(shape: Shape, photograph: Photograph, camera_from_shape: np.n
 
 
 def _drawn(shape: Shape, camera_from_shape: np.ndarray) -> Rendering:
-    return shape.draw(camera_from_shape, Window.around(transform(camera_from_shape, shape.hull), MARGIN), SIZE)
+    return shape.draw(camera_from_shape, shape.window(camera_from_shape, MARGIN), SIZE)
 
 
 def _in_camera(render: Rendering, depth: np.ndarray) -> np.ndarray:

@@ -78,6 +78,8 @@ def aligned_depth(source: Any, size: tuple[int, int], integer_scale: float = 1) 
 
 def checked_depth(source: Any, camera: Camera, radius: float, *, is_unit_known: bool = False) -> np.ndarray | None:
     """In radii of the shape, and aligned with the undistorted picture. None if all of it is missing."""
+    if source is None:
+        return None
     depth = aligned_depth(source, camera.size, camera.depth_scale)
     known = depth[depth > 0]
     if not len(known):
@@ -89,4 +91,4 @@ def checked_depth(source: Any, camera: Camera, radius: float, *, is_unit_known: 
             f"The depth's unit does not fit the mesh. Its median is {usual:.4g}, where a mesh of size {2 * radius:.4g} "
             f"would be {across / usual:,.1f} pixels across. {UNIT_ADVICE}"
         )
-    return camera.undistorted_depth(depth / np.float32(radius))
+    return np.asarray(camera.undistorted(Image.fromarray(depth / np.float32(radius))))

@@ -63,6 +63,14 @@ def distinct(rotations: np.ndarray, count: int, degrees: float) -> list[int]:
     return chosen
 
 
+def side_middles(box: Box) -> np.ndarray:
+    """(4, 2): of the left, top, right and bottom sides."""
+    left, top, right, bottom = box
+    x = (left + right) / 2
+    y = (top + bottom) / 2
+    return np.array([[left, y], [x, top], [right, y], [x, bottom]])
+
+
 def cell_places(side: int) -> np.ndarray:
     """(side * side, 2): the centres of a window's cells, row by row."""
     ticks = (2 * np.arange(side) + 1) / side - 1
@@ -155,18 +163,8 @@ class Photograph:
         is_free = not any(overlaps(camera_from_shape) for overlaps in self.taken)
         return is_free and bool(nearest <= np.linalg.norm(camera_from_shape[:3, 3]) <= furthest)
 
-    def side_rays(self, box: Box) -> np.ndarray:
-        """(4, 3): through the middles of the left, top, right and bottom sides."""
-        left, top, right, bottom = box
-        x = (left + right) / 2
-        y = (top + bottom) / 2
-        return self.rays(np.array([[left, y], [x, top], [right, y], [x, bottom]]))
-
-    def window(self, box: Box) -> Window:
-        return Window.around(self.side_rays(box))
-
     def place(self, box: Box) -> Place:
-        return Place.around(self.side_rays(box))
+        return Place.around(self.rays(side_middles(box)))
 
     def pixels_across(self, window: Window) -> float:
         """How many of the photograph's pixels the window spans, at the rate of its centre."""

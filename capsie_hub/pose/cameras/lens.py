@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from capsie_hub.errors import video_library
-from capsie_hub.pose.cameras.geometry import GREY, Box
+from capsie_hub.pose.cameras.geometry import GREY, Box, side_middles
 
 IntrinsicsSource = Literal["given", "exif", "guess"]
 
@@ -43,36 +43,19 @@ class Camera:
         return width, height
 
     def undistorted(self, image: Image.Image) -> Image.Image:
-        """A picture, or a mask."""
-        if self.distortion is None:
-            return image
-        cv2 = video_library("cv2")
-        beyond = GREY if image.mode == "RGB" else 0
-        return Image.fromarray(cv2.remap(np.asarray(image), self._sources, None, cv2.INTER_LINEAR, borderValue=beyond))
-
-    def undistorted_depth(self, depth: np.ndarray) -> np.ndarray:
-        """It is not interpolated, since a depth between an object's and its background's belongs to neither."""
-        if self.distortion is None:
-            return depth
-        cv2 = video_library("cv2")
-        return np.asarray(cv2.remap(depth, self._sources, None, cv2.INTER_NEAREST))
+        """A picture, a mask or a depth map."""
+        return image if self.distortion is None else _remapped(image, self._sources)
 
     def undistorted_box(self, box: Box) -> Box:
         """An object touches its box about at the middles of the sides, and seldom fills the corners."""
         if self.distortion is None:
             return box
-        left, top, right, bottom = box
-        x = (left + right) / 2
-        y = (top + bottom) / 2
-        middles = self._undistorted_pixels(np.array([[left, y], [x, top], [right, y], [x, bottom]]) - 0.5)
+        middles = self._undistorted_pixels(side_middles(box) - 0.5)
         return _bounds(middles + 0.5 - self._extent[0])
 
     def distorted(self, layer: Image.Image) -> Image.Image:
         """A rendering on the undistorted picture, as it lies on the user's."""
-        if self.distortion is None:
-            return layer
-        cv2 = video_library("cv2")
-        return Image.fromarray(cv2.remap(np.asarray(layer), self._destinations, None, cv2.INTER_LINEAR))
+        return _remapped(layer, self._destinations)
 
     def box_around(self, points: np.ndarray) -> Box:
         """In the user's picture, of (N, 3) points in the camera's frame."""
@@ -140,6 +123,14 @@ class Camera:
 
     def _to_pixels(self, rays: np.ndarray) -> np.ndarray:
         return np.asarray(rays @ self.intrinsics[:2, :2].T + self.intrinsics[:2, 2])
+
+
+def _remapped(image: Image.Image, sources: np.ndarray) -> Image.Image:
+    """Depth is not interpolated, since one between an object's and its background's belongs to neither."""
+    cv2 = video_library("cv2")
+    method = cv2.INTER_NEAREST if image.mode == "F" else cv2.INTER_LINEAR
+    beyond = GREY if image.mode == "RGB" else 0
+    return Image.fromarray(cv2.remap(np.asarray(image), sources, None, method, borderValue=beyond))
 
 
 def _grid(columns: np.ndarray, rows: np.ndarray) -> np.ndarray:

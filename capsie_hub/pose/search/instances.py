@@ -13,11 +13,11 @@ from capsie_hub.pose.cameras.depth import UNIT_ADVICE
 from capsie_hub.pose.cameras.geometry import Box, Photograph, Place, degrees_between, transform
 from capsie_hub.pose.found import CONFIDENT, SURE
 from capsie_hub.pose.search.locating import FrameTokens, locate
-from capsie_hub.pose.search.pipeline import Hypothesis, find_among, find_in_box, find_in_frame, find_near, refine_best
+from capsie_hub.pose.search.pipeline import Hypothesis, find_among, find_in_box, refine_best
 from capsie_hub.pose.search.proposing import propose
 from capsie_hub.pose.search.refining import encoded_crop, encoded_rendering
 from capsie_hub.pose.search.scoring import score
-from capsie_hub.pose.search.verifying import verify
+from capsie_hub.pose.search.verifying import Candidate, Verified, verify
 from capsie_hub.pose.search.voting import is_on_shape, voted_poses
 from capsie_hub.pose.target.prepared import Target
 from capsie_hub.pose.target.shape import Shape
@@ -66,7 +66,8 @@ def find_one(target: Target, photograph: Photograph, box: Box | None) -> Hypothe
     if all(hypothesis.confidence < SURE for hypothesis in hypotheses):
         plain = photograph.without_depth()
         if box is None:
-            hypothesis = find_in_frame(target, _encoded(target, plain))
+            frame = _encoded(target, plain)
+            hypothesis = find_among(target, frame, locate(target, frame))
         else:
             hypothesis = find_in_box(target, plain, plain.place(box))
         hypotheses.append(_checked_by_depth(target, photograph, hypothesis))
@@ -104,14 +105,15 @@ def find_from(target: Target, photograph: Photograph, camera_from_shape: np.ndar
     """Refines and scores a pose that is roughly right."""
     if photograph.depth is not None:
         camera_from_shape = slide_to_depth(target.shape, photograph, camera_from_shape)
-    return _rescored_by_depth(target.shape, photograph, find_near(target, photograph, camera_from_shape))
+    refined = refine_best(target, photograph, [Verified([Candidate(camera_from_shape, 0, 0)], {})])
+    return _rescored_by_depth(target.shape, photograph, refined)
 
 
 def confidence_of(target: Target, photograph: Photograph, camera_from_shape: np.ndarray) -> float:
     """Scores a pose without moving it."""
     seen = encoded_crop(target, photograph, camera_from_shape)
     by_picture = score(target.shape, seen, encoded_rendering(target, seen, camera_from_shape)).confidence
-    return _rescored_by_depth(target.shape, photograph, Hypothesis(camera_from_shape, by_picture, [], {})).confidence
+    return _rescored_by_depth(target.shape, photograph, Hypothesis(camera_from_shape, by_picture)).confidence
 
 
 def _checked_by_depth(target: Target, photograph: Photograph, hypothesis: Hypothesis) -> Hypothesis:

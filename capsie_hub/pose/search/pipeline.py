@@ -1,17 +1,16 @@
 """The stages in order: from a box, from a whole frame, or from a rough pose."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from capsie_hub.pose.cameras.geometry import Photograph, Place, Window, degrees_between, transform
-from capsie_hub.pose.search.locating import FrameTokens, box_object, locate
+from capsie_hub.pose.cameras.geometry import Photograph, Place, Window, degrees_between
+from capsie_hub.pose.search.locating import FrameTokens, box_object
 from capsie_hub.pose.search.proposing import SEPARATION, propose
 from capsie_hub.pose.search.refining import (
     EncodedCrop,
     EncodedRendering,
-    Refined,
     encoded_crop,
     encoded_rendering,
     fit_outline,
@@ -34,8 +33,8 @@ RIVAL_OFFSET = 1  # in the shape's radii
 class Hypothesis(NamedTuple):
     camera_from_shape: np.ndarray
     confidence: float
-    alternatives: list[tuple[np.ndarray, float]]
-    stages: dict[str, np.ndarray]  # the best pose after each
+    alternatives: Sequence[tuple[np.ndarray, float]] = ()
+    stages: Mapping[str, np.ndarray] = {}  # the best pose after each of the earlier ones
     evidence: Evidence | None = None  # by the picture alone
 
 
@@ -43,7 +42,6 @@ class _Finalist(NamedTuple):
     """After one round of refining. The rendering of the result both judges it and starts the next round."""
 
     seen: EncodedCrop
-    refined: Refined
     drawn: EncodedRendering
     evidence: Evidence
 
@@ -51,10 +49,6 @@ class _Finalist(NamedTuple):
 def find_in_box(target: Target, photograph: Photograph, place: Place) -> Hypothesis:
     proposals = propose(target, photograph, place, target.settings.candidates)
     return refine_best(target, photograph, [verify(target, photograph, proposals)])
-
-
-def find_in_frame(target: Target, frame: FrameTokens) -> Hypothesis:
-    return find_among(target, frame, locate(target, frame))
 
 
 def find_among(target: Target, frame: FrameTokens, located: Sequence[tuple[Place, float]]) -> Hypothesis:
@@ -70,10 +64,9 @@ def find_among(target: Target, frame: FrameTokens, located: Sequence[tuple[Place
     # A corner of a near object can pass for all of a far one, and a region may be only a part of the object. So the
     # best pose has to beat one for the likeliest region that holds it, and one for its place as seen from further back.
     best = _ranked(photograph, tried)[0][0]
-    outline = transform(best.camera_from_shape, target.shape.hull)
-    own = Window.around(outline)
+    own = target.shape.window(best.camera_from_shape)
     holders = [place for place, _ in located[len(tried) :] if _holds(place, own)]
-    wholes = [*holders[:1], box_object(target, frame, Window.around(outline, WIDER_MARGIN))]
+    wholes = [*holders[:1], box_object(target, frame, target.shape.window(best.camera_from_shape, WIDER_MARGIN))]
     # Where the object fills the frame, its many parts can take every place, and the likeliest holder is a part too.
     largest = max(holders, key=lambda place: place.window.tan_half_fov, default=None)
     if largest is not None and largest is not holders[0] and best.agreement < FOUND:
@@ -89,11 +82,6 @@ def _holds(place: Place, part: Window) -> bool:
     return bool(is_inside and place.window.tan_half_fov > LARGER * part.tan_half_fov)
 
 
-def find_near(target: Target, photograph: Photograph, camera_from_shape: np.ndarray) -> Hypothesis:
-    """Refines and scores one rough pose."""
-    return refine_best(target, photograph, [Verified([Candidate(camera_from_shape, 0, 0)], {})])
-
-
 def refine_best(target: Target, photograph: Photograph, tried: Sequence[Verified]) -> Hypothesis:
     """Refined poses are told apart far better than rough ones, so a close runner-up is refined too."""
     entries = _ranked(photograph, tried)
@@ -101,11 +89,11 @@ def refine_best(target: Target, photograph: Photograph, tried: Sequence[Verified
     entries = [entries[0], *rivals][: target.settings.finalists]
     finalists = [_finalist(target, photograph, one.camera_from_shape) for one, _ in entries]
     (best, verified), winner = max(zip(entries, finalists, strict=True), key=lambda pair: pair[1].evidence.log_odds)
-    seen, evidence = winner.seen, winner.evidence
-    camera_from_shape = winner.refined.outlined
+    seen, drawn, evidence = winner
+    camera_from_shape = drawn.render.camera_from_shape
     for done in range(1, target.settings.rounds):
-        start = winner.drawn if done == 1 else encoded_rendering(target, seen, camera_from_shape)
-        refined = refine(target, seen, start).outlined
+        start = drawn if done == 1 else encoded_rendering(target, seen, camera_from_shape)
+        refined = refine(target, seen, start)
         if photograph.allows(refined) == evidence.is_allowed:  # or the evidence would no longer be this pose's
             camera_from_shape = refined
 
@@ -118,8 +106,7 @@ def refine_best(target: Target, photograph: Photograph, tried: Sequence[Verified
         if degrees_between(known, fitted).min() > SEPARATION and photograph.allows(fitted):
             shortfall = max(best.agreement - other.agreement, 0)
             alternatives.append((fitted, evidence.with_less_agreement(shortfall).confidence))
-    stages = verified.stages | {"matched": winner.refined.matched, "outlined": camera_from_shape}
-    return Hypothesis(camera_from_shape, evidence.confidence, alternatives, stages, evidence)
+    return Hypothesis(camera_from_shape, evidence.confidence, alternatives, verified.stages, evidence)
 
 
 def _ranked(photograph: Photograph, tried: Sequence[Verified]) -> list[tuple[Candidate, Verified]]:
@@ -131,8 +118,8 @@ def _ranked(photograph: Photograph, tried: Sequence[Verified]) -> list[tuple[Can
 def _finalist(target: Target, photograph: Photograph, rough: np.ndarray) -> _Finalist:
     seen = encoded_crop(target, photograph, rough)
     refined = refine(target, seen, encoded_rendering(target, seen, rough))
-    drawn = encoded_rendering(target, seen, refined.outlined)
-    return _Finalist(seen, refined, drawn, score(target.shape, seen, drawn))
+    drawn = encoded_rendering(target, seen, refined)
+    return _Finalist(seen, drawn, score(target.shape, seen, drawn))
 
 
 def _is_rival(candidate: Candidate, first: Candidate) -> bool:

@@ -8,7 +8,7 @@ from capsie_hub.pose.alignment.fitting import Matches, Term, robust_fit
 from capsie_hub.pose.alignment.matching import token_matches
 from capsie_hub.pose.alignment.outline import Edges
 from capsie_hub.pose.alignment.surface import depth_terms
-from capsie_hub.pose.cameras.geometry import Photograph, Window, transform
+from capsie_hub.pose.cameras.geometry import Photograph, Window
 from capsie_hub.pose.target.network import Tokens
 from capsie_hub.pose.target.prepared import Target
 from capsie_hub.pose.target.shape import Rendering, Shape
@@ -37,13 +37,8 @@ class EncodedRendering(NamedTuple):
     tokens: Tokens
 
 
-class Refined(NamedTuple):
-    matched: np.ndarray  # `camera_from_shape` after matching tokens
-    outlined: np.ndarray  # and after fitting the outline too
-
-
 def encoded_crop(target: Target, photograph: Photograph, camera_from_shape: np.ndarray) -> EncodedCrop:
-    window = Window.around(transform(camera_from_shape, target.shape.hull), CROP_MARGIN)
+    window = target.shape.window(camera_from_shape, CROP_MARGIN)
     picture = photograph.crop(window, target.network.in_whole_patches(target.settings.refine_size))
     return EncodedCrop(photograph, window, picture, target.network.tokens(picture))
 
@@ -54,12 +49,12 @@ def encoded_rendering(target: Target, seen: EncodedCrop, camera_from_shape: np.n
     return EncodedRendering(render, picture, target.network.tokens(picture))
 
 
-def refine(target: Target, seen: EncodedCrop, start: EncodedRendering) -> Refined:
+def refine(target: Target, seen: EncodedCrop, start: EncodedRendering) -> np.ndarray:
     """One round, which runs no network."""
     matches = token_matches(start.render, start.tokens.shallow, seen.tokens.shallow)
     terms = [matches, *depth_terms(seen.photograph, start.render)]
     matched = robust_fit(start.render.camera_from_shape, terms, seen.window, TOKEN_TOLERANCES)
-    return Refined(matched, fit_outline(target.shape, seen.photograph, matched, seen.window, matches))
+    return fit_outline(target.shape, seen.photograph, matched, seen.window, matches)
 
 
 def fit_outline(

@@ -34,13 +34,8 @@ def save_target(target: Target, folder: str | Path, *, overwrite: bool) -> Path:
     shapes = {name: list(tensor.shape) for name, tensor in own.items()}
     defaults = asdict(SearchSettings())  # left out, so that a saved estimator gains from better ones
     settings = {name: value for name, value in asdict(target.settings).items() if value != defaults[name]}
-    fields: dict[str, object] = {
-        "model": model.config.to_dict(),
-        "shapes": shapes,
-        "unit": mesh.unit,
-        "settings": settings,
-    }
-    fields["radius"] = target.shape.radius
+    fields: dict[str, object] = {"model": model.config.to_dict(), "shapes": shapes, "settings": settings}
+    fields |= {"unit": mesh.unit, "radius": target.shape.radius}
     tensors = model.state_dict() | {PREFIX + name: tensor for name, tensor in own.items()}
     return write_folder(folder, KIND, fields, tensors, overwrite=overwrite)
 

@@ -7,7 +7,7 @@ from PIL import Image
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh import TriangleMesh, render
-from capsie_hub.pose.cameras.geometry import GREY, Photograph, Window, cell_places, rigid, transform
+from capsie_hub.pose.cameras.geometry import GREY, MARGIN, Photograph, Window, cell_places, rigid, transform
 
 DRAWN_SIZE = 224
 FLATTEST = 1e-6  # the least thickness of a mesh, in its radii. Less is only rounding
@@ -82,8 +82,8 @@ class Shape:
         """Whether both have colours to compare."""
         return not (self.is_colourless or photograph.is_monochrome)
 
-    def window(self, camera_from_shape: np.ndarray) -> Window:
-        return Window.around(transform(camera_from_shape, self.hull))
+    def window(self, camera_from_shape: np.ndarray, margin: float = MARGIN) -> Window:
+        return Window.around(transform(camera_from_shape, self.hull), margin)
 
     def draw(self, camera_from_shape: np.ndarray, window: Window, size: int = DRAWN_SIZE) -> Rendering:
         window_from_mesh = rigid(window.turn) @ camera_from_shape @ self.shape_from_mesh

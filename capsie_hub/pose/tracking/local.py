@@ -54,7 +54,7 @@ class LocalTracker:
     def __init__(self, shape: Shape, photograph: Photograph, camera_from_shape: np.ndarray) -> None:
         self._shape = shape
         self.camera_from_shape = self._earlier = camera_from_shape
-        window = self._window(camera_from_shape)
+        window = shape.window(camera_from_shape, MARGIN)
         self.keyframe = Keyframe(shape.draw(camera_from_shape, window), photograph.crop(window, DRAWN_SIZE))
         self.matches_keyframe = self.is_still = True
         self.inliers = 1.0  # their shares of the outline and of both kinds of patches, added up. A good fit has 1 to 2
@@ -65,7 +65,7 @@ class LocalTracker:
         last, earlier = self.camera_from_shape, self._earlier
         turn = Rotation.from_matrix(last[:3, :3] @ earlier[:3, :3].T) ** MOMENTUM
         pose = rigid(turn.as_matrix() @ last[:3, :3], last[:3, 3] + MOMENTUM * (last - earlier)[:3, 3])
-        window = self._window(pose)
+        window = self._shape.window(pose, MARGIN)
         edges = Edges(photograph, window, self._histograms)
         seen = np.asarray(Image.fromarray(edges.picture).reduce(DRAWN_SIZE // SIZE), np.float32)
         ends = self._shape.hull[:: 1 + len(self._shape.hull) // 12]
@@ -105,9 +105,6 @@ class LocalTracker:
         if degrees > KEYFRAME_CHANGE[0] or abs(pose[2, 3] / key.camera_from_shape[2, 3] - 1) > KEYFRAME_CHANGE[1]:
             self.keyframe = Keyframe(self._shape.draw(pose, window), edges.picture)
         return True
-
-    def _window(self, camera_from_shape: np.ndarray) -> Window:
-        return Window.around(transform(camera_from_shape, self._shape.hull), MARGIN)
 
 
 def _joined(*terms: Matches) -> Matches:

@@ -13,10 +13,8 @@ from capsie_hub.pose.target.prepared import Target
 from capsie_hub.pose.tracking.local import Keyframe, LocalTracker
 
 CHECK_EVERY = 20  # frames, while the view changes
-LONGEST_WAITS = {
-    False: 8,
-    True: 60,
-}  # frames between searches, by whether the local tracker still holds on to something
+# Frames between searches, by whether the local tracker still holds on to something.
+LONGEST_WAITS = {False: 8, True: 60}
 DROP = 0.5  # of the recent inliers. With fewer, the network checks the pose at once
 MOST_SEARCHES = 3  # of one frame, if they keep finding other instances
 SAME_DEGREES = 45

@@ -155,16 +155,16 @@ def test_the_estimators_stages_are_scored_and_written_as_bops_csv(data, tmp_path
     answers = [placed(0), rigid(np.eye(3), (0, 0, 12)) @ placed(1), placed(3) @ quarter_turn]
     queue = list(zip(answers, (0.9, 0.8, 0.1), strict=True))
 
-    def in_box(target, photograph, place):
+    def in_box(target, photograph, box):
         answer, confidence = queue.pop(0)
         pose = np.diag([*[1 / target.shape.radius] * 3, 1]) @ answer @ np.linalg.inv(target.shape.shape_from_mesh)
-        return Hypothesis(pose, confidence, [], {"proposed": pose @ HALF_TURN, "outlined": pose})
+        return Hypothesis(pose, confidence, [], {"proposed": pose @ HALF_TURN})
 
-    monkeypatch.setattr(estimation, "find_in_box", in_box)
+    monkeypatch.setattr(estimation, "find_one", in_box)
     model = tiny_model().save_pretrained(tmp_path / "model")
     main(["evaluate", str(model), "--bop", str(data), "--bop-templates", "2", "--workers", "1", "--out", str(tmp_path)])
     results = json.loads((tmp_path / "bop-boxes.json").read_text())
-    assert (results["targets"], results["well_visible_targets"], results["confidence_auc"]) == (3, 2, 1)
+    assert (results["targets"], results["well_visible_targets"]) == (3, 2)
     assert [(row["targets"], row["right"]) for row in results["calibration"]] == [(1, 0), (0, 0), (0, 0), (2, 2)]
     final = results["stages"]["outlined"]
     # 12 mm is 0.11 diameters, which passes 8 thresholds of 10, and it moves no vertex by 5 pixels.
@@ -181,18 +181,18 @@ def test_the_estimators_stages_are_scored_and_written_as_bops_csv(data, tmp_path
 
 
 def test_a_search_never_sees_the_true_boxes(data, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(estimation, "find_in_box", None)
     monkeypatch.setattr(SearchSettings, "fast", lambda: SHORT_SEARCH)
     searched = []
-    find_in_frame = estimation.find_in_frame
-    monkeypatch.setattr(estimation, "find_in_frame", lambda *args: searched.append(args[0]) or find_in_frame(*args))
+    find_one = estimation.find_one
+    monkeypatch.setattr(estimation, "find_one", lambda *args: searched.append(args) or find_one(*args))
     model = tiny_model().save_pretrained(tmp_path / "model")
     flags = ["--bop-task", "search", "--bop-every", "2", "--bop-templates", "4", "--workers", "2"]
     flags += ["--bop-fast", "--bop-colourless"]
     threads = torch.get_num_threads()
     main(["evaluate", str(model), "--bop", str(data), *flags, "--out", str(tmp_path)])
     assert torch.get_num_threads() == threads
-    assert searched[0].settings == SHORT_SEARCH and searched[0].shape.is_colourless
+    for target, _, box in searched:
+        assert box is None and target.settings == SHORT_SEARCH and target.shape.is_colourless
     rows = (tmp_path / "capsie_toy-test.csv").read_text().splitlines()[1:]
     assert [row.split(",")[1] for row in rows] == ["0", "3"]
     assert list(json.loads((tmp_path / "bop-search.json").read_text())["stages"]) == list(report.STAGES)

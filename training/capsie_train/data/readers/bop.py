@@ -45,7 +45,7 @@ class BopViews(StoredViews):
         for view in range(len(self._views[index])) if views is None else views:
             frame, box, rotation = self._views[index][view]
             photograph = frame.photograph()
-            window = photograph.window(box)
+            window = photograph.place(box).window
             images.append(photograph.crop(window, self.image_size))
             rotations.append(window.turn @ rotation)
         return Views(np.stack(images), Rotation.from_matrix(np.stack(rotations)).as_quat().astype(np.float32))

@@ -8,9 +8,8 @@ from pathlib import Path
 
 import torch
 
-from capsie_hub import CapsIE, CapsIEError, SearchSettings
+from capsie_hub import CapsIE, CapsIEError, PoseEstimator, SearchSettings
 from capsie_hub.mesh.triangle_mesh import GREY
-from capsie_hub.pose.estimator import prepare
 from capsie_hub.pose.target.templates import TEMPLATES
 from capsie_hub.store.files import locked, refuse_existing, write_text
 from capsie_train.data.readers.bop_files import Benchmark
@@ -70,8 +69,9 @@ def evaluate_bop(
             workers = workers or min(torch.get_num_threads(), MOST_WORKERS)
             search = task == "search"
             settings = SearchSettings.fast() if fast else None
-            prepared = partial(prepare, loaded, templates=count, settings=settings, colour=GREY if colourless else None)
-            answers = estimate_poses(prepared, benchmark, frames, search=search, workers=workers)
+            colour = GREY if colourless else None
+            prepare = partial(PoseEstimator, loaded, templates=count, settings=settings, colour=colour)
+            answers = estimate_poses(prepare, benchmark, frames, search=search, workers=workers)
             write_text(out / names[2], "\n".join([*result_rows(answers), ""]))
             if not benchmark.has_truth:
                 print(f"The split {benchmark.split} has no true poses, so only BOP can score {out / names[2]}.")

@@ -12,13 +12,12 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
+from capsie_hub import PoseEstimator
 from capsie_hub.mesh import load_mesh
-from capsie_hub.pose.search.locating import FrameTokens
-from capsie_hub.pose.search.pipeline import find_in_box, find_in_frame
-from capsie_hub.pose.target.prepared import Target
+from capsie_hub.pose.cameras.geometry import Box
+from capsie_hub.pose.search.instances import find_one, sharing_one_frame
 from capsie_train.data.readers.bop_files import WELL_VISIBLE, Benchmark, Frame
 from capsie_train.evaluation.bop import errors
-from capsie_train.evaluation.metrics import area_under_curve
 
 FINAL = "outlined"  # the stage that gives the estimator's answer
 RIGHT_DEGREES = 15  # of a pose that the confidence should vouch for
@@ -50,7 +49,7 @@ class TargetScore(NamedTuple):
 
 
 def estimate_poses(
-    prepare: Callable[[Path], Target], benchmark: Benchmark, frames: Sequence[Frame], *, search: bool, workers: int
+    prepare: Callable[[Path], PoseEstimator], benchmark: Benchmark, frames: list[Frame], *, search: bool, workers: int
 ) -> list[Answers]:
     """One estimate for each true box, or with `search` one for each object that is listed for a frame."""
     object_ids = sorted({target.object_id for frame in frames for target in frame.instances})
@@ -67,21 +66,21 @@ def estimate_poses(
         torch.set_num_threads(threads)
 
 
-def _answer(prepared: Mapping[int, Target], frame: Frame, *, search: bool) -> Answers:
+def _answer(prepared: Mapping[int, PoseEstimator], frame: Frame, *, search: bool) -> Answers:
     photograph = frame.photograph()
     start = time.perf_counter()
     if search:
-        object_ids = sorted({target.object_id for target in frame.instances})
-        first = prepared[object_ids[0]]
-        tokens = FrameTokens(first.network, photograph, first.settings.frame_tokens)
-        findings = [(object_id, find_in_frame(prepared[object_id], tokens)) for object_id in object_ids]
+        sought: list[tuple[int, Box | None]] = sorted({(one.object_id, None) for one in frame.instances})
     else:
-        places = [(target.object_id, photograph.place(target.box)) for target in frame.instances if target.box]
-        findings = [(object_id, find_in_box(prepared[object_id], photograph, place)) for object_id, place in places]
+        sought = [(one.object_id, one.box) for one in frame.instances if one.box]
     estimates = []
-    for object_id, finding in findings:
-        poses = {stage: prepared[object_id].shape.camera_from_mesh(pose) for stage, pose in finding.stages.items()}
-        estimates.append(Estimate(object_id, finding.confidence, poses))
+    with sharing_one_frame():
+        for object_id, box in sought:
+            target = prepared[object_id]._target
+            found = find_one(target, photograph, box)
+            stages = {**found.stages, FINAL: found.camera_from_shape}
+            poses = {stage: target.shape.camera_from_mesh(pose) for stage, pose in stages.items()}
+            estimates.append(Estimate(object_id, found.confidence, poses))
     return Answers(frame, photograph.image.width, estimates, time.perf_counter() - start)
 
 
@@ -91,17 +90,15 @@ def score_poses(benchmark: Benchmark, answers: Sequence[Answers]) -> dict[str, A
     scores: dict[str, list[TargetScore]] = {stage: [] for stage in stages or [FINAL]}
     object_ids = sorted({target.object_id for one in answers for target in one.frame.instances})
     for object_id in object_ids:
-        scorer = _Scorer(benchmark, object_id)
+        vertices = load_mesh(benchmark.mesh_path(object_id, for_scoring=True)).vertices
+        facts = object_id, vertices, benchmark.symmetries(object_id), benchmark.diameter(object_id)
         for stage, found in scores.items():
-            found.extend(score for one in answers for score in scorer.scores(one, stage))
+            found.extend(score for one in answers for score in _scores(one, stage, *facts))
     final = scores[FINAL]
-    well_visible = [score for score in final if score.visibility >= WELL_VISIBLE]
     return {
         "frames": len(answers),
         "targets": len(final),
-        "well_visible_targets": len(well_visible),
-        "confidence_auc": _confidence_auc(final),
-        "well_visible_confidence_auc": _confidence_auc(well_visible),
+        "well_visible_targets": sum(score.visibility >= WELL_VISIBLE for score in final),
         "calibration": _calibration(final),
         "stages": {stage: _summary(found) for stage, found in scores.items()},
         "objects": {str(one): _summary([score for score in final if score.object_id == one]) for one in object_ids},
@@ -121,38 +118,33 @@ def result_rows(answers: Sequence[Answers]) -> list[str]:
     return rows
 
 
-class _Scorer:
-    def __init__(self, benchmark: Benchmark, object_id: int) -> None:
-        self._object_id = object_id
-        self._vertices = load_mesh(benchmark.mesh_path(object_id, for_scoring=True)).vertices
-        self._symmetries = benchmark.symmetries(object_id)
-        self._diameter = benchmark.diameter(object_id)
+def _scores(
+    answers: Answers, stage: str, object_id: int, vertices: np.ndarray, symmetries: np.ndarray, diameter: float
+) -> list[TargetScore]:
+    targets = [target for target in answers.frame.instances if target.object_id == object_id]
+    if not targets:
+        return []
+    estimates = [estimate for estimate in answers.estimates if estimate.object_id == object_id]
+    estimates.sort(key=lambda estimate: -estimate.confidence)
+    distances = np.empty((len(estimates), len(targets)))
+    pixels = np.empty_like(distances)
+    for row, column in np.ndindex(distances.shape):
+        pair = estimates[row].poses[stage], targets[column].pose, symmetries, vertices
+        distances[row, column] = errors.mssd(*pair) / diameter
+        pixels[row, column] = errors.mspd(*pair, answers.frame.intrinsics) * errors.MSPD_WIDTH / answers.width
+    mssd_recalls = errors.recalled(distances, errors.MSSD_THRESHOLDS)
+    mspd_recalls = errors.recalled(pixels, errors.MSPD_THRESHOLDS)
 
-    def scores(self, answers: Answers, stage: str) -> list[TargetScore]:
-        targets = [target for target in answers.frame.instances if target.object_id == self._object_id]
-        if not targets:
-            return []
-        estimates = [estimate for estimate in answers.estimates if estimate.object_id == self._object_id]
-        estimates.sort(key=lambda estimate: -estimate.confidence)
-        distances = np.empty((len(estimates), len(targets)))
-        pixels = np.empty_like(distances)
-        for row, column in np.ndindex(distances.shape):
-            pair = estimates[row].poses[stage], targets[column].pose, self._symmetries, self._vertices
-            distances[row, column] = errors.mssd(*pair) / self._diameter
-            pixels[row, column] = errors.mspd(*pair, answers.frame.intrinsics) * errors.MSPD_WIDTH / answers.width
-        mssd_recalls = errors.recalled(distances, errors.MSSD_THRESHOLDS)
-        mspd_recalls = errors.recalled(pixels, errors.MSPD_THRESHOLDS)
-
-        confidences = np.zeros(len(targets))
-        degrees = np.full(len(targets), 180.0)
-        is_taken = np.zeros(len(targets), bool)
-        for estimate, row in zip(estimates, pixels, strict=True):
-            nearest = np.where(is_taken, np.inf, row).argmin()
-            is_taken[nearest] = True
-            confidences[nearest] = estimate.confidence
-            degrees[nearest] = errors.rotation_error(estimate.poses[stage], targets[nearest].pose, self._symmetries)
-        columns = zip(targets, confidences, degrees, mssd_recalls, mspd_recalls, strict=True)
-        return [TargetScore(self._object_id, target.visibility, *map(float, rest)) for target, *rest in columns]
+    confidences = np.zeros(len(targets))
+    degrees = np.full(len(targets), 180.0)
+    is_taken = np.zeros(len(targets), bool)
+    for estimate, row in zip(estimates, pixels, strict=True):
+        nearest = np.where(is_taken, np.inf, row).argmin()
+        is_taken[nearest] = True
+        confidences[nearest] = estimate.confidence
+        degrees[nearest] = errors.rotation_error(estimate.poses[stage], targets[nearest].pose, symmetries)
+    columns = zip(targets, confidences, degrees, mssd_recalls, mspd_recalls, strict=True)
+    return [TargetScore(object_id, target.visibility, *map(float, rest)) for target, *rest in columns]
 
 
 def _summary(scores: Sequence[TargetScore]) -> dict[str, float]:
@@ -172,11 +164,3 @@ def _calibration(scores: Sequence[TargetScore]) -> list[dict[str, float]]:
         {"from": low, "to": high, "targets": int((steps == step).sum()), "right": int(is_right[steps == step].sum())}
         for step, (low, high) in enumerate(pairwise(CONFIDENCE_STEPS))
     ]
-
-
-def _confidence_auc(scores: Sequence[TargetScore]) -> float | None:
-    is_right = [score.degrees < RIGHT_DEGREES for score in scores]
-    if len(set(is_right)) < 2:
-        return None
-    confidences = torch.tensor([score.confidence for score in scores], dtype=torch.float64)
-    return area_under_curve(confidences, torch.tensor(is_right))

@@ -44,7 +44,7 @@ def score_proposals(
         photograph = frame.photograph()
         for target in frame.instances:
             if target.box and target.visibility >= WELL_VISIBLE:
-                window = photograph.window(target.box)
+                window = photograph.place(target.box).window
                 crops.setdefault(target.object_id, []).append({side: photograph.crop(window, side) for side in sizes})
                 truths.setdefault(target.object_id, []).append(window.turn @ target.pose[:3, :3])
     if not crops:

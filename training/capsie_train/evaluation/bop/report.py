@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from capsie_train.evaluation.bop.poses import RIGHT_DEGREES
-from capsie_train.evaluation.report import format_table
+from capsie_train.evaluation.report import format_figure, format_table
 
 ROTATION_COLUMNS = {"median_degrees": "Median error, degrees", "within_15": "Within 15", "within_30": "Within 30"}
 POSE_COLUMNS = ROTATION_COLUMNS | {"mssd_recall": "MSSD recall", "mspd_recall": "MSPD recall", "mean_recall": "Mean"}
@@ -13,8 +13,7 @@ STAGES = {
     "proposed": "Propose: the capsules and the predictor alone",
     "ranked": "Propose: ranked by parts and patches too",
     "verified": "Verify",
-    "matched": "Refine: by matching patches",
-    "outlined": "Refine: on the outline, and repeated (the answer)",
+    "outlined": "Refine (the answer)",
 }
 
 
@@ -39,7 +38,6 @@ def poses_report(results: Mapping[str, Any]) -> list[str]:
     ranges = [
         [f"{row['from']} to {row['to']}", f"{row['targets']:,}", f"{row['right']:,}"] for row in results["calibration"]
     ]
-    aucs = [_cell(results[key]) for key in ("confidence_auc", "well_visible_confidence_auc")]
     return [
         f"Poses from {results['templates']} templates, for {results['targets']:,} targets in {results['frames']:,} "
         f"frames. Recalls are of all targets, and rotation errors of the {results['well_visible_targets']:,} that are "
@@ -49,9 +47,6 @@ def poses_report(results: Mapping[str, Any]) -> list[str]:
         "",
         *_table("Stage", {STAGES[stage]: row for stage, row in results["stages"].items()}, POSE_COLUMNS),
         "",
-        f"As a detector of poses within {RIGHT_DEGREES} degrees, the confidence has an AUC of {aucs[0]} on all "
-        f"targets, and {aucs[1]} on the well visible ones.",
-        "",
         *format_table(["Confidence", "Targets", f"Within {RIGHT_DEGREES} degrees"], ranges, text_columns=1),
         "",
         *_table("Object", results["objects"], POSE_COLUMNS),
@@ -60,11 +55,7 @@ def poses_report(results: Mapping[str, Any]) -> list[str]:
 
 def _table(heading: str, summaries: Mapping[str, Mapping[str, float]], columns: Mapping[str, str]) -> list[str]:
     rows = [
-        [name, *(_cell(row.get(key), 1 if key == "median_degrees" else 2) for key in columns)]
+        [name, *(format_figure(row.get(key), 1 if key == "median_degrees" else 2) for key in columns)]
         for name, row in summaries.items()
     ]
     return format_table([heading, *columns.values()], rows, text_columns=1)
-
-
-def _cell(value: float | None, digits: int = 2) -> str:
-    return "n/a" if value is None else f"{value:.{digits}f}"
