@@ -12,7 +12,7 @@ from PIL import Image
 
 from capsie_hub import PoseEstimator, SearchSettings
 from capsie_hub.cli import main
-from capsie_hub.commands.pose.footage import frames_to_check, named_files, video_frames
+from capsie_hub.commands.pose.footage import listed_frames, named_files, video_frames
 from capsie_hub.commands.pose.search import declared_symmetries
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images import read_image
@@ -196,9 +196,9 @@ def test_depth_is_paired_and_scaled_and_each_box_and_mesh_is_used(saved, calls, 
 
 def test_a_picture_is_paired_with_itself_only_if_there_is_no_other_file():
     picture = Path("frames/1_rgb.png")
-    assert frames_to_check([picture], None, Path("frames"))[0].depth == Path("frames/depth/1_depth.png")
+    assert listed_frames([picture], None, Path("frames"))[0].depth == Path("frames/depth/1_depth.png")
     Path("frames/depth/1_depth.png").unlink()
-    assert frames_to_check([picture], Path("frames"), None)[0].mask == picture
+    assert listed_frames([picture], Path("frames"), None)[0].mask == picture
 
 
 def test_fast_replaces_the_saved_settings(saved, monkeypatch):
@@ -226,7 +226,7 @@ def test_a_phones_video_is_tracked_upright_and_resumes_with_a_whole_overlay(save
     assert [call["depth"][0, 0] for call in calls] == [4001, 4002, 4002, 4010]  # a pose starts in its own frame
     assert calls[0]["box"] == BOX and calls[2]["pose"] == TRUTH.tolist()
     assert [(int(row["frame"]), float(row["time"])) for row in records("poses.csv")] == list(enumerate(TIMES))
-    drawn = list(video_frames(Path("out.mp4"), None, None))
+    drawn = list(video_frames(listed_frames([Path("out.mp4")], None, None)))
     assert [frame.time for frame in drawn] == TIMES
     for frame in drawn:
         changed = np.abs(np.asarray(frame.image, int) - IMAGE).max(2) > 80
@@ -248,10 +248,10 @@ def test_a_cut_video_is_an_error_and_its_poses_are_kept(saved, calls, capsys):
 
 def test_a_videos_depth_is_counted_against_the_frames_that_it_shows():
     write_clip(Path("trimmed.mp4"), count=5, first=-2)
-    assert frames_to_check([Path("trimmed.mp4")], None, Path("frames/depth"))[0].depth.name == "1_depth.png"
+    assert listed_frames([Path("trimmed.mp4")], None, Path("frames/depth"))[0].depth.name == "1_depth.png"
     write_clip(Path("short.mkv"), count=2)
     with pytest.raises(CapsIEError, match="shows 2 frames, and frames/depth has 3 files"):
-        frames_to_check([Path("short.mkv")], None, Path("frames/depth"))
+        listed_frames([Path("short.mkv")], None, Path("frames/depth"))
 
 
 def touched(folder, names):
@@ -274,13 +274,13 @@ def test_pictures_are_in_the_order_of_their_times(names):
     ],
 )
 def test_depth_that_is_named_by_time_is_paired_with_the_nearest_picture(pictures, depths, paired):
-    frames = frames_to_check(named_files([touched("rgb", pictures)]), None, touched("depth", depths))
+    frames = listed_frames(named_files([touched("rgb", pictures)]), None, touched("depth", depths))
     assert [frame.depth and frame.depth.stem for frame in frames] == (paired or depths.split())
 
 
 def test_numbered_pictures_do_not_borrow_a_neighbours_depth():
     with pytest.raises(CapsIEError, match="0 depth files named 0000010"):
-        frames_to_check(named_files([touched("rgb", "0000010 0000020")]), None, touched("depth", "0000011 0000020"))
+        listed_frames(named_files([touched("rgb", "0000010 0000020")]), None, touched("depth", "0000011 0000020"))
 
 
 def test_the_longest_names_are_written(saved, calls):

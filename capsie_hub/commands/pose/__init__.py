@@ -1,16 +1,15 @@
 """`capsie pose`"""
 
-from contextlib import ExitStack, nullcontext
+from collections import deque
+from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import tyro
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.store.files import locked, refuse_existing
-
-if TYPE_CHECKING:
-    from capsie_hub.pose.found import Pose
 
 POSE_MODEL = "capsie-dino"
 Four = tuple[float, float, float, float]
@@ -75,7 +74,7 @@ def pose(
     from capsie_hub.commands.bulk import note, printable
     from capsie_hub.commands.pose import checks, footage
     from capsie_hub.commands.pose.results import Record, Results, journal_path
-    from capsie_hub.commands.pose.search import Search, load_estimators, split_meshes
+    from capsie_hub.commands.pose.search import Search, split_meshes
 
     meshes, images = split_meshes(mesh, images)
     flags: dict[str, Any] = {"box": box, "mask": mask, "intrinsics": intrinsics, "camera": camera, "track": track}
@@ -83,50 +82,50 @@ def pose(
     flags |= {"colour": colour, "up": up, "symmetries": symmetries, "fast": fast}
     checks.check_flags(meshes, **flags, model=model, save=save)
     files = footage.named_files(images, overlay, mask, depth)
-    video = files[0] if footage.is_video(files[0]) else None
-    if video and skip_unreadable:
+    is_video = footage.is_video(files[0])
+    if is_video and skip_unreadable:
         raise CapsIEError("--skip-unreadable passes over pictures, and cannot mend a video. Leave it out.")
-    frames = footage.frames_to_check(files, mask, depth)
+    frames = footage.listed_frames(files, mask, depth)
+    checked = [next(footage.video_frames(frames))] if is_video else frames
     inputs = {*meshes, camera, symmetries, *(path for one in frames for path in (one.file, one.mask, one.depth))}
     drawn = footage.overlay_targets(overlay, files) if overlay else []
     journal = journal_path(output) if (output := out or overlay) else None
     may_resume = bool(journal and journal.exists())
     checks.check_outputs(set(filter(None, inputs)), out, overlay, drawn, save, overwrite=overwrite or may_resume)
 
-    with ExitStack() as stack:
-        if journal and output:
-            stack.enter_context(locked(journal, output))  # which also shows that its folder can be written to
-        frames = checks.usable_frames(frames, box, camera or intrinsics, skip_unreadable=skip_unreadable)
-        estimators = load_estimators(meshes, model or POSE_MODEL, device, symmetries, fast=fast, up=up, colour=colour)
-        search = Search(estimators, meshes, box, camera or intrinsics, depth_scale, distance, track, all)
-        results = Results(out, journal, str(mesh), search.fingerprint(flags), frames, [overlay, save])
-        stack.enter_context(results)
-        if not overwrite and not results.resumed:
+    # Taking the lock also shows that the folder can be written to.
+    with locked(journal, output) if journal and output else nullcontext():
+        checked = checks.usable_frames(checked, box, camera or intrinsics, skip_unreadable=skip_unreadable)
+        frames = frames if is_video else checked
+        search = Search(meshes, flags, model or POSE_MODEL, device)
+        results = Results(out, journal, str(mesh), search.fingerprint(), frames, [overlay, save])
+        if not overwrite and not results.earlier:
             checks.refuse_stale(journal, [*filter(None, [out]), *drawn])
-        if not overwrite and not results.was_writing(overlay):
+        if not overwrite and str(overlay) not in results.replaceable:
             for path in drawn:
                 refuse_existing(path)
-        if results.resumed:
-            note(f"Resuming an interrupted run, with the poses of its first {results.resumed} frames.")
+        if results.earlier:
+            note(f"Resuming an interrupted run, with the poses of its first {len(results.earlier)} frames.")
 
-        source = footage.video_frames(video, mask, depth) if video else frames
-        remaining = (one for one in stack.enter_context(tqdm(source, unit="frame", disable=None, leave=False)))
-        with footage.overlay_writer(overlay, files) if overlay else nullcontext() as write_overlay:
-            last = None
-            records: list[Record] = []
-            for records, last in zip(results.earlier(), remaining, strict=False):
-                if write_overlay:
-                    write_overlay(last, search.overlay(last, records))
-            for frame, detections in search.detections(remaining, last, records):
-                previous, records = records, [detection.record(frame) for detection in detections]
-                results.add(frame, records)
-                is_news = [one["found"] for one in previous] != [one["found"] for one in records]
-                for detection in detections if is_news or not (track and out) else ():
-                    tqdm.write(printable(f"{frame.label}{search.label(detection)}: {describe(detection.pose)}"))
-                if write_overlay:
-                    write_overlay(frame, search.overlay(frame, records))
+        def finished(source: Iterator[footage.Frame]) -> Iterator[tuple[footage.Frame, list[Record]]]:
+            were_found = None
+            for number, (frame, records) in enumerate(search.results(source, results.earlier)):
+                are_found = [record["found"] for record in records]
+                if number >= len(results.earlier):
+                    results.add(frame, records)
+                    for record in records if are_found != were_found or not (track and out) else ():
+                        tqdm.write(printable(f"{frame.label}{search.label(record)}: {describe(record)}"))
+                were_found = are_found
+                yield frame, records
+
+        with tqdm(footage.video_frames(frames) if is_video else frames, unit="frame", disable=None, leave=False) as bar:
+            done = finished(frame for frame in bar)
+            if overlay:
+                footage.write_overlays(overlay, files, ((frame, search.overlay(frame, own)) for frame, own in done))
+            else:
+                deque(done, maxlen=0)
         if save:  # last, or a run that fails at its first frame would leave it in the way
-            estimators[mesh].save(save, overwrite=overwrite or results.was_writing(save))
+            search.estimators[mesh].save(save, overwrite=overwrite or str(save) in results.replaceable)
         results.finish()
     for remark in results.remarks():
         note(remark)
@@ -134,12 +133,13 @@ def pose(
         print(printable(f"Wrote {', '.join(written)}"))
 
 
-def describe(found: "Pose | None") -> str:
-    if found is None:
+def describe(record: dict[str, Any]) -> str:
+    if "matrix" not in record:
         return "not found"
-    rotation = " ".join(f"{value:+.4f}" for value in found.rotation)
-    translation = " ".join([*(f"{value:+.5g}" for value in found.translation), *filter(None, [found.unit_name])])
-    text = f"rotation xyzw {rotation}, translation {translation}, confidence {found.confidence:.2f}"
-    if not found.is_confident:
+    rotation = " ".join(f"{value:+.4f}" for value in record["rotation"])
+    translation = " ".join([*(f"{value:+.5g}" for value in record["translation"]), *filter(None, [record["unit"]])])
+    text = f"rotation xyzw {rotation}, translation {translation}, confidence {record['confidence']:.2f}"
+    if not record["found"]:
         return f"not found: the object is absent, or the best guess is probably wrong ({text})"
-    return f"{text} (other poses that fit about as well: {len(found.alternatives)})" if found.alternatives else text
+    others = len(record["alternatives"])
+    return f"{text} (other poses that fit about as well: {others})" if others else text

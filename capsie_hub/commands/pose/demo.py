@@ -26,7 +26,7 @@ def pose_demo(model: str, out: Path, *, overwrite: bool) -> None:
         overlay.save(partial, format=None if out.suffix else "png")
     print(f"{model} searched a picture for a toy engine, given only its mesh and the camera.")
     print("The sample is a render, which is easier than a photograph.")
-    print(f"Found: {describe(found)}")
+    print(f"Found: {describe(found.to_dict())}")
     distance = np.linalg.norm(found.translation - sample.pose[:3, 3])
     print(f"That is {degrees_between(found.matrix, sample.pose):.1f} degrees and {distance:.1f} mm from the true pose.")
     print(f"Wrote {out}")

@@ -5,12 +5,11 @@ import itertools
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -79,15 +78,15 @@ def _in_order(files: list[Path]) -> list[Path]:
     return sorted(files, key=lambda file: (natural_key(file.parent), keys[file][2:]))
 
 
-def frames_to_check(files: list[Path], mask: Path | None, depth: Path | None) -> list[Frame]:
-    """All the pictures, or a video's first frame."""
+def listed_frames(files: list[Path], mask: Path | None, depth: Path | None) -> list[Frame]:
+    """The files of each frame. A video's depth files go with its frames in order, and without any it has one entry."""
     depths = _depth_files(depth) if depth else []
     if is_video(video := files[0]):
         if mask and mask.is_dir():
             raise CapsIEError("A video's frames have no names, so --mask cannot be a folder. Give one mask, or a box.")
         if depth and (count := sum(1 for _ in decoded_frames(video))) != len(depths):  # headers count hidden frames too
             raise CapsIEError(f"{video} shows {count} frames, and {depth} has {len(depths)} files. Give one for each.")
-        return [next(video_frames(video, mask, depth))]
+        return [Frame(video, number, mask, path) for number, path in enumerate(depths)] or [Frame(video, 0, mask)]
     if depth and not depth.is_dir() and len(files) > 1:
         raise CapsIEError(f"{depth} is one file, for {len(files)} pictures. Give --depth a folder with one for each.")
     masks = _paired_by_name(files, mask, image_files(mask) if mask else [], "masks")
@@ -149,11 +148,13 @@ def _depth_files(source: Path) -> list[Path]:
     return _in_order(arrays + list_images(source) if arrays else image_files(source))
 
 
-def video_frames(file: Path, mask: Path | None, depth: Path | None) -> Iterator[Frame]:
-    """A folder's depth files go with them in order."""
-    depths = _depth_files(depth) if depth else []
-    for number, (image, time) in enumerate(shown_frames(file)):
-        yield Frame(file, number, mask, depths[number] if depth else None, image, time)
+def listed(frames: list[Frame], number: int) -> Frame:
+    return frames[min(number, len(frames) - 1)]
+
+
+def video_frames(frames: list[Frame]) -> Iterator[Frame]:
+    for number, (image, time) in enumerate(shown_frames(frames[0].file)):
+        yield listed(frames, number)._replace(number=number, decoded=image, time=time)
 
 
 def shortened(name: str) -> str:
@@ -181,35 +182,26 @@ def overlay_targets(overlay: Path, files: list[Path]) -> list[Path]:
     return list(overlay_paths(overlay, files).values())
 
 
-@contextmanager
-def overlay_writer(overlay: Path, files: list[Path]) -> Iterator[Callable[[Frame, Image.Image], None]]:
+def write_overlays(overlay: Path, files: list[Path], drawn: Iterable[tuple[Frame, Image.Image]]) -> None:
     """Pictures appear one by one, and a video when it is whole."""
-    paths = overlay_paths(overlay, files)
-
-    def write_picture(frame: Frame, image: Image.Image) -> None:
-        path = paths[frame.file]
-        with atomic_path(path.with_stem(f"{path.stem}-{frame.number:06}") if frame.decoded else path) as partial:
-            image.save(partial, quality=92)
-
     if not is_video(overlay):
-        yield write_picture
+        paths = overlay_paths(overlay, files)
+        for frame, image in drawn:
+            path = paths[frame.file]
+            with atomic_path(path.with_stem(f"{path.stem}-{frame.number:06}") if frame.decoded else path) as partial:
+                image.save(partial, quality=92)
         return
     av = video_library("av")
     with atomic_path(overlay) as partial, av.open(str(partial.absolute()), "w") as container:
-        stream: Any = None
+        stream = container.add_stream("h264", FRAME_RATE, {"preset": "veryfast"})
+        stream.codec_context.time_base = Fraction(1, TICKS)
         tick = -1
-
-        def write_frame(frame: Frame, image: Image.Image) -> None:
-            nonlocal stream, tick
+        for frame, image in drawn:
             encoded = av.VideoFrame.from_image(image.crop((0, 0, image.width // 2 * 2, image.height // 2 * 2)))
-            if stream is None:  # players want even sides
-                stream = container.add_stream("h264", FRAME_RATE, {"preset": "veryfast"})
+            if tick < 0:  # players want even sides
                 stream.width, stream.height = encoded.width, encoded.height
-                stream.codec_context.time_base = Fraction(1, TICKS)
             time = frame.number / FRAME_RATE if frame.time is None else frame.time
             encoded.pts = tick = max(tick + 1, round(time * TICKS))
             encoded.time_base = Fraction(1, TICKS)
             container.mux(stream.encode(encoded))
-
-        yield write_frame
         container.mux(stream.encode())

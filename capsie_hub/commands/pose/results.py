@@ -5,20 +5,21 @@ import io
 import json
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import suppress
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from capsie_hub.commands.bulk import cell_text
-from capsie_hub.commands.pose.footage import Frame, shortened
+from capsie_hub.commands.pose.footage import Frame, listed, shortened
 from capsie_hub.pose.cameras.exif import GUESSED_LENS
 from capsie_hub.store.files import explained_write, refuse_other_kind, sha256
 
 FORMAT_VERSION = 1
 SCALARS = ("image", "frame", "time", "mesh", "instance", "found", "confidence", "unit", "intrinsics_from")
 VECTORS = {"translation": "x y z", "rotation": "qx qy qz qw", "box": "left top right bottom"}
-CSV_HEADER = ",".join([*SCALARS, *" ".join(VECTORS.values()).split()])
+CSV_HEADER = [*SCALARS, *" ".join(VECTORS.values()).split()]
 
 Record = dict[str, Any]
 
@@ -36,7 +37,7 @@ def refuse_other_format(out: Path) -> None:
                 raise FileExistsError(f"{out} is not a table of poses, so it is not replaced. Write somewhere else.")
 
 
-class Results(ExitStack):
+class Results:
     """Nothing is written before the first frame is done, so that a mistake leaves no file in the next try's way.
 
     The journal's first line identifies the settings, and each further one has a frame's records and the checksums of
@@ -46,22 +47,33 @@ class Results(ExitStack):
     def __init__(
         self, out: Path | None, journal: Path | None, mesh: str, settings: str, frames: list[Frame], others: list[Any]
     ) -> None:
-        super().__init__()
         self._out = out
         self._journal = journal
         self._mesh = mesh
         self._header = {"format": "capsie-pose-progress", "format_version": 1, "settings": settings}
         self._others = [str(path) for path in others if path]  # the run's other outputs, which it may replace
-        self._counts: Counter[Any] = Counter()
         self._checksum = lru_cache(8)(sha256)  # a video is read once for all of its frames
-        self._files: dict[str, IO[bytes]] = {}
-        self._has_records = False
-        self._journal_length = 0
-        self.resumed = self._finished_count(frames)
+        self._lengths: Counter[Path] = Counter()  # the bytes of each file that stay
+        self._counts: Counter[Any] = Counter()
+        self.earlier: list[list[Record]] = []  # of each frame that an interrupted run finished
+        self.replaceable: list[str] = []  # the other outputs of that run
+        if journal and journal.exists():
+            self._resume(journal, frames)
+        self._unwritten = list(self.earlier)
 
-    def was_writing(self, output: Path | None) -> bool:
-        """Whether the run that is resumed wrote there."""
-        return bool(self.resumed) and str(output) in next(self._entries())[0]["outputs"]
+    def _resume(self, journal: Path, frames: list[Frame]) -> None:
+        """Only if it is of these settings and files. A kill may have cut its last line."""
+        entries, length = [], 0
+        with journal.open("rb") as file, suppress(ValueError):
+            for line in file:
+                entries.append(json.loads(line[: line.index(b"\n")]))
+                length += len(line)
+        header, *done = entries or [None]
+        is_same_run = done and isinstance(header, dict) and header.items() >= self._header.items()
+        if is_same_run and all(entry["files"] == self._sources(listed(frames, at)) for at, entry in enumerate(done)):
+            self.earlier = [entry["records"] for entry in done]
+            self.replaceable = header["outputs"]
+            self._lengths[journal] = length
 
     def remarks(self) -> Iterator[str]:
         counts = self._counts
@@ -72,100 +84,46 @@ class Results(ExitStack):
                 fix = "For a true one, give --intrinsics or --camera."
                 yield f"The focal length was {how}, so the distance is approximate. {fix}"
 
-    def earlier(self) -> Iterator[list[Record]]:
-        """The records of each frame that an interrupted run finished."""
-        for _, (entry, _) in zip(range(-1, self.resumed), self._entries(), strict=False):
-            if "records" in entry:
-                yield entry["records"]
-
     def add(self, frame: Frame, records: list[Record]) -> None:
-        self._open()
         if self._journal:
-            self._write("journal", json.dumps({"files": self._sources(frame), "records": records}) + "\n")
+            if not self._lengths[self._journal]:
+                self._write(self._journal, json.dumps(self._header | {"outputs": self._others}) + "\n")
+            self._write(self._journal, json.dumps({"files": self._sources(frame), "records": records}) + "\n")
         self._append(records)
 
     def finish(self) -> None:
-        self._open()
         self._append([], complete=True)
-        self.close()
         if self._journal:
             self._journal.unlink()
 
     def _sources(self, frame: Frame) -> list[list[str]]:
         return [[str(path), self._checksum(path)] for path in (frame.file, frame.mask, frame.depth) if path]
 
-    def _entries(self) -> Iterator[tuple[Any, int]]:
-        """Each whole line with its length. A kill may have cut the last one."""
-        if self._journal and self._journal.exists():
-            with self._journal.open("rb") as file:
-                for line in file:
-                    try:
-                        entry = json.loads(line[: line.index(b"\n")])
-                    except ValueError:
-                        return
-                    yield entry, len(line)
-
-    def _finished_count(self, frames: list[Frame]) -> int:
-        """0 unless the journal is of these settings and files. `frames` are the pictures, or a video's first frame."""
-        entries = self._entries()
-        header, length = next(entries, (None, 0))
-        if not isinstance(header, dict) or not header.items() >= self._header.items():
-            return 0
-        count = 0
-        for count, (entry, size) in enumerate(entries, 1):
-            if frames[0].decoded:
-                paths = [Path(name) for name, _ in entry["files"]]
-                frame = frames[0]._replace(depth=frames[0].depth and paths[-1])
-            elif count <= len(frames):
-                frame = frames[count - 1]
-            else:
-                return 0
-            if (frame.depth and not frame.depth.exists()) or entry["files"] != self._sources(frame):
-                return 0
-            length += size
-        self._journal_length = length if count else 0
-        return count
-
-    def _open(self) -> None:
-        if self._files or not self._journal:
-            return
-        self.enter_context(explained_write(self._out or self._journal, self._journal))  # closing a file writes too
-        self._files["journal"] = self.enter_context(self._journal.open("ab"))
-        self._files["journal"].truncate(self._journal_length)
-        if not self.resumed:
-            self._write("journal", json.dumps(self._header | {"outputs": self._others}) + "\n")
-        if self._out:
-            self._files["out"] = self.enter_context(self._out.open("wb"))
-            fields = {"format": "capsie-poses", "format_version": FORMAT_VERSION, "mesh": self._mesh}
-            start = f'{json.dumps(fields)[:-1]}, "poses": [' if self._is_json else f"{CSV_HEADER}\r\n"
-            self._write("out", start)
-            for records in self.earlier():
-                self._append(records)
-
-    @property
-    def _is_json(self) -> bool:
-        return self._out is not None and self._out.suffix.lower() == ".json"
-
     def _append(self, records: list[Record], *, complete: bool = False) -> None:
+        records = list(chain(*self._unwritten, records))
+        self._unwritten.clear()
         self._counts.update(record.get(name) for record in records for name in ("found", "intrinsics_from"))
         if self._out is None:
             return
-        if not self._is_json:
-            csv.writer(text := io.StringIO()).writerows(map(_csv_row, records))
-            self._write("out", text.getvalue())
+        is_first = not self._lengths[self._out]
+        if self._out.suffix.lower() == ".csv":
+            csv.writer(text := io.StringIO()).writerows([CSV_HEADER] * is_first + list(map(_csv_row, records)))
+            self._write(self._out, text.getvalue())
             return
+        fields = {"format": "capsie-poses", "format_version": FORMAT_VERSION, "mesh": self._mesh}
         lines = "".join(f",\n{json.dumps(record)}" for record in records)
         end = f'\n], "complete": {json.dumps(complete):5}}}\n'  # the file is whole JSON after every frame
-        self._write("out", (lines if self._has_records else lines[1:]) + end)
-        self._files["out"].seek(-len(end), io.SEEK_CUR)
-        self._has_records = True
+        self._write(self._out, f'{json.dumps(fields)[:-1]}, "poses": [{lines[1:]}' if is_first else lines, end)
 
-    def _write(self, role: str, text: str) -> None:
-        self._files[role].write(text.encode())
-        self._files[role].flush()
+    def _write(self, path: Path, text: str, end: str = "") -> None:
+        """Continues a file. The next text is written over `end`."""
+        with explained_write(self._out or path, path), path.open("r+b" if self._lengths[path] else "wb") as file:
+            file.seek(self._lengths[path])
+            self._lengths[path] += file.write((text + end).encode()) - len(end)
+            file.truncate()
 
 
-def _csv_row(record: Record) -> list[object]:
+def _csv_row(record: Record) -> list[Any]:
     scalars = [record.get(name) for name in SCALARS]
     cells = [cell_text(value) if isinstance(value, str) else value for value in scalars]
     cells[SCALARS.index("found")] = int(record["found"])

@@ -4,11 +4,10 @@ import hashlib
 import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,22 +22,11 @@ from capsie_hub.mesh import load_mesh
 from capsie_hub.mesh.formats.table import READERS
 from capsie_hub.model import CapsIE
 from capsie_hub.pose.cameras.depth import read_depth
-from capsie_hub.pose.cameras.geometry import Box
 from capsie_hub.pose.estimator import PoseEstimator
 from capsie_hub.pose.found import Pose
 from capsie_hub.pose.search.instances import sharing_one_frame
 from capsie_hub.pose.settings import SearchSettings
 from capsie_hub.store.files import sha256
-
-
-class Detection(NamedTuple):
-    mesh: Path
-    instance: int  # from 0, among those of this mesh in the frame
-    pose: Pose | None
-
-    def record(self, frame: Frame) -> Record:
-        fields = {"image": str(frame.file), "frame": frame.number, "time": frame.time, "mesh": str(self.mesh)}
-        return fields | ({"instance": self.instance, **self.pose.to_dict()} if self.pose else {"found": False})
 
 
 def split_meshes(mesh: Path, paths: list[Path]) -> tuple[list[Path], list[Path]]:
@@ -48,21 +36,6 @@ def split_meshes(mesh: Path, paths: list[Path]) -> tuple[list[Path], list[Path]]
         return any(path.glob("estimator*.safetensors")) if path.is_dir() else path.suffix.lower() in READERS
 
     return [mesh, *filter(is_mesh, paths)], [path for path in paths if not is_mesh(path)]
-
-
-def load_estimators(
-    meshes: list[Path], model: str, device: str, symmetries: Path | None, *, fast: bool, **options: Any
-) -> dict[Path, PoseEstimator]:
-    files = [path for path in dict.fromkeys(meshes) if not path.is_dir()]
-    loaded = [
-        (path, load_mesh(path), symmetries and declared_symmetries(symmetries, path, len(files))) for path in files
-    ]
-    options["settings"] = settings = SearchSettings.fast() if fast else None
-    estimators = {path: PoseEstimator.load(path, device=device, settings=settings) for path in meshes if path.is_dir()}
-    if loaded:  # only now, so that a mistake in the files shows before any download
-        network = CapsIE.from_pretrained(model, device=device)
-        estimators |= {path: PoseEstimator(network, mesh, symmetries=entry, **options) for path, mesh, entry in loaded}
-    return estimators
 
 
 def declared_symmetries(file: Path, mesh: Path, mesh_count: int) -> Any:
@@ -81,84 +54,91 @@ def declared_symmetries(file: Path, mesh: Path, mesh_count: int) -> Any:
     raise CapsIEError(f"{file} has no entry {key!r}, for {mesh}. Add one, or name the mesh as in obj_000007.ply.")
 
 
-@dataclass(frozen=True)
 class Search:
-    estimators: dict[Path, PoseEstimator]
-    meshes: list[Path]  # one, or else one for each box
-    boxes: Sequence[Box]
-    intrinsics: Any
-    depth_scale: float | None  # in place of the calibration file's
-    distance: tuple[float, float] | None
-    is_tracking: bool
-    wants_all: bool
+    """`flags` are those of the command that decide the poses. There is one mesh, or else one for each box."""
 
-    @property
-    def sought(self) -> list[tuple[Path, int, Box | None]]:
-        """Each object's mesh, its number among the instances of that mesh, and its box."""
-        if not self.boxes:
-            return [(mesh, 0, None) for mesh in dict.fromkeys(self.meshes)]
-        meshes = self.meshes * (len(self.boxes) // len(self.meshes))
-        return [(mesh, meshes[:index].count(mesh), self.boxes[index]) for index, mesh in enumerate(meshes)]
+    def __init__(self, meshes: list[Path], flags: dict[str, Any], model: str, device: str) -> None:
+        self._flags = flags
+        self._lens = flags["camera"] or flags["intrinsics"]
+        boxes, symmetries = flags["box"], flags["symmetries"]
+        meshes = meshes * (len(boxes) // len(meshes)) or list(dict.fromkeys(meshes))
+        # Each object's mesh, its number among the instances of that mesh, and its box.
+        self._sought = [(mesh, meshes[:at].count(mesh), boxes[at] if boxes else None) for at, mesh in enumerate(meshes)]
+        files = {path: load_mesh(path) for path in dict.fromkeys(meshes) if not path.is_dir()}
+        entries = {path: symmetries and declared_symmetries(symmetries, path, len(files)) for path in files}
+        settings = SearchSettings.fast() if flags["fast"] else None
+        saved = dict.fromkeys(path for path in meshes if path.is_dir())
+        self.estimators = {path: PoseEstimator.load(path, device=device, settings=settings) for path in saved}
+        if files:  # only now, so that a mistake in the files shows before any download
+            network = CapsIE.from_pretrained(model, device=device)
+            prepare = partial(PoseEstimator, network, up=flags["up"], colour=flags["colour"], settings=settings)
+            self.estimators |= {path: prepare(mesh, symmetries=entries[path]) for path, mesh in files.items()}
+        units = {estimator.mesh.unit for estimator in self.estimators.values()} - {None}
+        if len(units) > 1 and (flags["depth"] or flags["distance"]):
+            raise CapsIEError("The meshes' units differ, so no depth or distance fits all. Give one at a time.")
 
-    def detections(
-        self, frames: Iterator[Frame], last: Frame | None, records: list[Record]
-    ) -> Iterator[tuple[Frame, list[Detection]]]:
-        """If a run is resumed, `last` is the frame before these, and `records` are its results."""
-        current = self._read(last) if last else {}  # a tracker reads one frame for each pose that it gives
-        latest = {index: Pose.from_dict(one, (0, 0)) for index, one in enumerate(records) if one["found"]}
-        avoided: list[list[Pose]] = [[] for _ in self.sought]
-        starts = itertools.zip_longest(self.sought, avoided, records) if self.is_tracking else ()
-        trackers = [self._tracker(current, *start) for start in starts]
-
-        def tracked() -> Iterator[Detection]:
-            for index, (mesh, instance, _) in enumerate(self.sought):
-                avoided[index][:] = [one for at, one in latest.items() if at != index and self.sought[at][0] == mesh]
-                latest[index] = next(trackers[index])
-                yield Detection(mesh, instance, latest[index])
-
+    def results(self, frames: Iterator[Frame], earlier: list[list[Record]]) -> Iterator[tuple[Frame, list[Record]]]:
+        """The records of each frame. Those of the first frames are the `earlier` ones, if a run is resumed."""
+        records: list[Record] = []
+        for records, frame in zip(earlier, frames, strict=False):
+            self._frame = frame
+            yield frame, records
+        self._latest = {index: Pose.from_dict(one, (0, 0)) for index, one in enumerate(records) if one["found"]}
+        starts = itertools.zip_longest(range(len(self._sought)), records) if self._flags["track"] else ()
+        tracks = [self._track(*start) for start in starts]
         for frame in frames:
+            self._frame = frame
             try:
-                current |= self._read(frame)
-                with nullcontext() if self.is_tracking else sharing_one_frame():
-                    detections = list(tracked() if self.is_tracking else self._estimated(frame, current["depth"]))
+                found = [advance() for advance in tracks] or self._estimated()
             except CapsIEError as error:
                 raise CapsIEError(f"{frame.label}: {error}") from None
-            yield frame, detections
+            yield frame, found
 
-    def _read(self, frame: Frame) -> dict[str, Any]:
-        units = {estimator.mesh.unit for estimator in self.estimators.values()} - {None}
-        if len(units) > 1 and (frame.depth or self.distance):
-            raise CapsIEError("The meshes' units differ, so no depth or distance fits all. Give one at a time.")
-        if frame.depth and self.depth_scale:
-            return {"image": frame.image, "depth": read_depth(frame.depth) * np.float32(self.depth_scale)}
-        return {"image": frame.image, "depth": frame.depth}
+    def _depth(self) -> Any:
+        depth, scale = self._frame.depth, self._flags["depth_scale"]  # in place of the calibration file's
+        return read_depth(depth) * np.float32(scale) if depth and scale else depth
 
-    def _estimated(self, frame: Frame, depth: Any) -> Iterator[Detection]:
-        given = {"intrinsics": self.intrinsics, "depth": depth, "distance": self.distance}
-        for mesh, instance, box in self.sought:
-            estimator = self.estimators[mesh]
-            if self.wants_all:
-                poses: Sequence[Pose | None] = estimator.estimate_all(frame.image, **given) or [None]
-                yield from (Detection(mesh, *numbered) for numbered in enumerate(poses))
-            else:
-                yield Detection(mesh, instance, estimator.estimate(frame.image, box=box, mask=frame.mask, **given))
+    def _record(self, mesh: Path, instance: int, pose: Pose | None) -> Record:
+        frame = self._frame
+        fields = {"image": str(frame.file), "frame": frame.number, "time": frame.time, "mesh": str(mesh)}
+        return fields | ({"instance": instance, **pose.to_dict()} if pose else {"found": False})
 
-    def _tracker(
-        self, current: dict[str, Any], sought: tuple[Path, int, Box | None], avoid: list[Pose], last: Any
-    ) -> Iterator[Pose]:
-        mesh, _, box = sought
+    def _estimated(self) -> list[Record]:
+        image, mask = self._frame.image, self._frame.mask
+        given = {"intrinsics": self._lens, "depth": self._depth(), "distance": self._flags["distance"]}
+        records = []
+        with sharing_one_frame():
+            for mesh, instance, box in self._sought:
+                estimator = self.estimators[mesh]
+                if self._flags["all"]:
+                    poses: Sequence[Pose | None] = estimator.estimate_all(image, **given) or [None]
+                    records += [self._record(mesh, *numbered) for numbered in enumerate(poses)]
+                else:
+                    records.append(self._record(mesh, instance, estimator.estimate(image, box=box, mask=mask, **given)))
+        return records
+
+    def _track(self, index: int, last: Record | None) -> Callable[[], Record]:
+        """A tracker reads one frame for each pose that it gives, so it is always given the current one."""
+        mesh, instance, box = self._sought[index]
         start = {"box": box} if last is None else {"pose": last["matrix"] if last["found"] else None}
-        images = (current["image"] for _ in itertools.count())
-        depths = (current["depth"] for _ in itertools.count())
-        poses = self.estimators[mesh].track(images, depth=depths, intrinsics=self.intrinsics, avoid=avoid, **start)
+        images = (self._frame.image for _ in itertools.count())
+        depths = (self._depth() for _ in itertools.count())
+        avoid: list[Pose] = []
+        poses = self.estimators[mesh].track(images, depth=depths, intrinsics=self._lens, avoid=avoid, **start)
         if start.get("pose"):
             next(poses)  # that pose belongs to the last finished frame, so the tracker begins there
-        return poses
 
-    def label(self, detection: Detection) -> str:
-        """What tells it from the frame's other detections."""
-        is_numbered = detection.pose is not None and (self.wants_all or len(self.sought) > len(self.estimators))
-        return f", {detection.mesh}" * (len(self.estimators) > 1) + f", instance {detection.instance}" * is_numbered
+        def advance() -> Record:
+            avoid[:] = [pose for at, pose in self._latest.items() if at != index and self._sought[at][0] == mesh]
+            self._latest[index] = next(poses)
+            return self._record(mesh, instance, self._latest[index])
+
+        return advance
+
+    def label(self, record: Record) -> str:
+        """What tells it from the frame's other records."""
+        is_numbered = "instance" in record and (self._flags["all"] or len(self._sought) > len(self.estimators))
+        return f", {record['mesh']}" * (len(self.estimators) > 1) + f", instance {record.get('instance')}" * is_numbered
 
     def overlay(self, frame: Frame, records: list[Record]) -> Image.Image:
         image = read_image(frame.image)
@@ -167,10 +147,10 @@ class Search:
                 image = self.estimators[Path(record["mesh"])].overlay(image, Pose.from_dict(record, image.size))
         return image
 
-    def fingerprint(self, flags: dict[str, Any]) -> str:
+    def fingerprint(self) -> str:
         """Of all that decides the poses, apart from the frames. Files count by their content."""
-        contents = [sha256(flags[name]) for name in ("camera", "symmetries") if flags[name]]
-        digest = hashlib.sha256(repr([__version__, self.meshes, flags, contents]).encode())
+        contents = [sha256(self._flags[name]) for name in ("camera", "symmetries") if self._flags[name]]
+        digest = hashlib.sha256(repr([__version__, self._sought, self._flags, contents]).encode())
         for path, estimator in self.estimators.items():
             if path.is_dir():
                 digest.update((path / "config.json").read_bytes())  # which holds the checksum of the rest
