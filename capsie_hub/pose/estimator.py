@@ -19,7 +19,7 @@ from capsie_hub.model import CapsIE, checked_model
 from capsie_hub.pose import inputs
 from capsie_hub.pose.alignment.fitting import NEAREST
 from capsie_hub.pose.cameras.depth import checked_depth
-from capsie_hub.pose.cameras.geometry import Photograph, degrees_between, transform
+from capsie_hub.pose.cameras.geometry import Box, Photograph, degrees_between, transform
 from capsie_hub.pose.cameras.lens import Camera
 from capsie_hub.pose.found import Pose, draw_overlay
 from capsie_hub.pose.search.instances import find_all, find_from, find_one
@@ -30,7 +30,7 @@ from capsie_hub.pose.target.network import Network
 from capsie_hub.pose.target.prepared import Target
 from capsie_hub.pose.target.saving import load_target, save_target
 from capsie_hub.pose.target.shape import Shape
-from capsie_hub.pose.target.symmetries import checked_symmetries, nearest_equivalent
+from capsie_hub.pose.target.symmetries import checked_symmetries
 from capsie_hub.pose.target.templates import TEMPLATES, make_templates
 from capsie_hub.pose.tracking.tracker import Tracker
 
@@ -184,11 +184,11 @@ class PoseEstimator:
 
     def _observation(
         self, image: ImageSource, intrinsics: Any, depth: Any, distance: Any = None, **place: Any
-    ) -> inputs.Observation:
-        observed = inputs.observe(image, intrinsics, **place)
-        observed.photograph.distances = inputs.checked_distance(distance, self._target.shape.radius)
-        observed.photograph.depth = checked_depth(depth, observed.camera, self._target.shape.radius)
-        return observed
+    ) -> tuple[Photograph, Box | None, Camera]:
+        photograph, box, camera = inputs.observe(image, intrinsics, **place)
+        photograph.distances = inputs.checked_distance(distance, self._target.shape.radius)
+        photograph.depth = checked_depth(depth, camera, self._target.shape.radius)
+        return photograph, box, camera
 
     def _start(self, pose: Any, photograph: Photograph) -> np.ndarray:
         shape = self._target.shape
@@ -205,7 +205,8 @@ class PoseEstimator:
     def _as_pose(self, hypothesis: Hypothesis, camera: Camera, previous: np.ndarray | None = None) -> Pose:
         shape, symmetries = self._target.shape, self._target.symmetries
         reference = shape.axes.T if previous is None else previous
-        pose = nearest_equivalent(hypothesis.camera_from_shape, symmetries, reference)
+        equivalents = hypothesis.camera_from_shape @ symmetries
+        pose = equivalents[degrees_between(equivalents, reference).argmin()]
         known = [pose]
         alternatives = []
         for other, confidence in hypothesis.alternatives:

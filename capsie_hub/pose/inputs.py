@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.images.read import ImageSource, read_alpha, read_header, read_image, read_values
 from capsie_hub.mesh.view import camera_matrix, checked_numbers
 from capsie_hub.pose.cameras.calibration import calibrated_camera
-from capsie_hub.pose.cameras.exif import SHORTEST_FOCAL, assumed_intrinsics
+from capsie_hub.pose.cameras.exif import SHORTEST_FOCAL, assumed_camera
 from capsie_hub.pose.cameras.geometry import Box, Photograph, rigid
 from capsie_hub.pose.cameras.lens import Camera
 
@@ -28,31 +28,23 @@ OFF_CENTRE = 0.075  # of the picture's size. Real cameras' principal points stay
 MOST_LABELS = 64  # a mask with more values than this is a soft one
 
 
-class Observation(NamedTuple):
-    """A picture as the search sees it, without distortion, and the user's `camera`, to which results refer."""
-
-    photograph: Photograph
-    box: Box | None
-    camera: Camera
-
-
-def observe(image: ImageSource, intrinsics: Any, *, box: Any = None, mask: ImageSource | None = None) -> Observation:
+def observe(
+    image: ImageSource, intrinsics: Any, *, box: Any = None, mask: ImageSource | None = None
+) -> tuple[Photograph, Box | None, Camera]:
+    """The picture and the box as the search sees them, without distortion, and the camera to which results refer."""
     if box is not None and mask is not None:
         raise CapsIEError("Both a box and a mask were given. Give one of them.")
     image = rereadable(image)
     picture = one_picture(image)
-    if intrinsics is None:
-        matrix, source = assumed_intrinsics(image, picture.size)
-        camera = Camera(matrix, picture.size, source)
-    else:
-        camera = checked_camera(intrinsics, picture.size, image)
+    size = picture.size
+    camera = assumed_camera(image, size) if intrinsics is None else checked_camera(intrinsics, size, image)
     stencil = None
     if mask is not None:
-        stencil = camera.undistorted(checked_mask(mask, picture.size)[0])
+        stencil = camera.undistorted(checked_mask(mask, size)[0])
         box = checked_box(stencil.getbbox() or (0, 0, 0, 0), stencil.size)
     elif box is not None:
-        box = camera.undistorted_box(checked_box(box, picture.size))
-    return Observation(Photograph(camera.undistorted(picture), camera.pinhole, stencil), box, camera)
+        box = camera.undistorted_box(checked_box(box, size))
+    return Photograph(camera.undistorted(picture), camera.pinhole, stencil), box, camera
 
 
 def one_picture(image: ImageSource) -> Image.Image:

@@ -19,7 +19,7 @@ from capsie_hub.cli import main
 from capsie_hub.mesh import TriangleMesh, render
 from capsie_hub.pose.alignment.fitting import Matches, robust_fit
 from capsie_hub.pose.alignment.outline import Edges
-from capsie_hub.pose.cameras.exif import assumed_intrinsics
+from capsie_hub.pose.cameras.exif import assumed_camera
 from capsie_hub.pose.cameras.geometry import Photograph, degrees_between, rigid, transform
 from capsie_hub.pose.found import AXIS_COLOURS, OUTLINE_COLOURS, Pose
 from capsie_hub.pose.inputs import checked_mask
@@ -207,9 +207,9 @@ def test_the_box_refers_to_the_upright_picture(estimator, found):
     ],
 )
 def test_the_focal_length_comes_from_exif_or_a_guess(tags, focal, source):
-    matrix, origin = assumed_intrinsics(encoded(IMAGE, "JPEG", **tags), SIZE)
-    assert origin == source
-    assert matrix == pytest.approx(np.array([[focal, 0, 159.5], [0, focal, 119.5], [0, 0, 1]]), rel=1e-4)
+    camera = assumed_camera(encoded(IMAGE, "JPEG", **tags), SIZE)
+    assert camera.source == source
+    assert camera.intrinsics == pytest.approx(np.array([[focal, 0, 159.5], [0, focal, 119.5], [0, 0, 1]]), rel=1e-4)
 
 
 def test_every_form_of_a_mask_reads_alike():

@@ -13,7 +13,7 @@ from scipy import ndimage
 from capsie_hub import CapsIEError
 from capsie_hub.mesh import render
 from capsie_hub.pose.cameras.depth import checked_depth
-from capsie_hub.pose.cameras.exif import assumed_intrinsics
+from capsie_hub.pose.cameras.exif import assumed_camera
 from capsie_hub.pose.cameras.geometry import transform
 from capsie_hub.pose.cameras.lens import Camera, Distortion
 from capsie_hub.pose.found import Pose, draw_overlay
@@ -184,19 +184,19 @@ def test_distortion_is_undone_for_the_search_and_put_back_in_the_results(tmp_pat
     mask[tuple(np.rint(pixels).astype(int).T[::-1])] = True
     box = (*(pixels.min(0) + 0.5), *(pixels.max(0) + 0.5))
 
-    shot = observe(Image.fromarray(mask), intrinsics=written(tmp_path, text), mask=mask)
-    pinhole = render(mesh, truth, shot.photograph.intrinsics, shot.photograph.image.size).mask
-    depth = np.array(shot.camera.undistorted(Image.fromarray(np.float32(450) * mask)))
+    shot, masks_box, camera = observe(Image.fromarray(mask), intrinsics=written(tmp_path, text), mask=mask)
+    pinhole = render(mesh, truth, shot.intrinsics, shot.image.size).mask
+    depth = np.array(camera.undistorted(Image.fromarray(np.float32(450) * mask)))
     assert set(np.unique(depth)) == {0, 450}
-    for seen in (np.array(shot.photograph.image)[..., 0] > 140, np.array(shot.photograph.mask.image) > 127, depth > 0):
+    for seen in (np.array(shot.image)[..., 0] > 140, np.array(shot.mask.image) > 127, depth > 0):
         assert (seen & pinhole).sum() / (seen | pinhole).sum() > 0.88
     straight_box = Image.fromarray(pinhole).getbbox()
-    assert shot.box == pytest.approx(straight_box, abs=2)
-    assert shot.camera.undistorted_box(box) == pytest.approx(straight_box, abs=4)
+    assert masks_box == pytest.approx(straight_box, abs=2)
+    assert camera.undistorted_box(box) == pytest.approx(straight_box, abs=4)
 
     shape = Shape(mesh)
     pose = np.diag([1 / shape.radius] * 3 + [1]) @ truth @ np.linalg.inv(shape.shape_from_mesh)
-    found = Pose.of_shape(shape, shot.camera, pose, 0.9)
+    found = Pose.of_shape(shape, camera, pose, 0.9)
     assert found.box == pytest.approx(box, abs=1)
     assert found.image_size == SIZE and found.intrinsics == pytest.approx(INTRINSICS)
     red, green, blue = np.array(draw_overlay(Image.new("RGB", SIZE), shape, found), int).transpose(2, 0, 1)
@@ -218,15 +218,16 @@ def test_render_takes_four_numbers():
 @pytest.mark.parametrize(("tagged", "source"), [(6000, "exif"), (640, "guess"), (2048, "guess")])
 def test_a_focal_plane_density_is_believed_only_for_a_real_sensor(tagged, source):
     tags = {"FocalLength": 33.75, "FocalPlaneXResolution": 6000 / 36 * 25.4, "ExifImageWidth": tagged}
-    matrix, origin = assumed_intrinsics(saved(Image.new("RGB", (640, 480)), "JPEG", **tags), (640, 480))
-    assert origin == source and matrix[0, 0] == pytest.approx(600 if source == "exif" else 554.7, abs=0.1)
+    camera = assumed_camera(saved(Image.new("RGB", (640, 480)), "JPEG", **tags), (640, 480))
+    assert camera.source == source
+    assert camera.intrinsics[0, 0] == pytest.approx(600 if source == "exif" else 554.7, abs=0.1)
 
 
 def test_a_cropped_picture_with_its_old_tags_gives_a_warning():
     tags = {"FocalLengthIn35mmFilm": 32, "ExifImageWidth": 640, "ExifImageHeight": 480}
-    assumed_intrinsics(saved(Image.new("RGB", (240, 320)), "JPEG", **tags), (240, 320))  # turned and halved
+    assumed_camera(saved(Image.new("RGB", (240, 320)), "JPEG", **tags), (240, 320))  # turned and halved
     with pytest.warns(UserWarning, match="cropped"):
-        assumed_intrinsics(saved(Image.new("RGB", (340, 340)), "JPEG", **tags), (340, 340))
+        assumed_camera(saved(Image.new("RGB", (340, 340)), "JPEG", **tags), (340, 340))
 
 
 def test_labels_are_refused_and_one_label_is_read_in_every_form():

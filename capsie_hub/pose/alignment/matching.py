@@ -6,6 +6,7 @@ Tokens are (side, side, channels).
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
+from scipy.special import softmax
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -56,8 +57,7 @@ def token_matches(render: Rendering, drawn: Tensor, seen: Tensor) -> Matches:
     before, after = around[:, [3, 1]], around[:, [5, 7]]
     fractions = (after - before) / (2 * np.maximum(peak - np.minimum(before, after), 1e-3))  # the tip of a V
     flow = np.stack([shifts[columns], shifts[rows]], axis=1) + fractions.clip(-0.5, 0.5)
-    shares = np.exp(np.minimum(around - peak, 0) / TEMPERATURE)
-    shares /= shares.sum(1, keepdims=True)
+    shares = softmax(np.minimum(around - peak, 0) / TEMPERATURE, axis=1)
     spread = NEIGHBOURS - (shares @ NEIGHBOURS)[:, None]
     covariances = (shares[:, :, None] * spread).swapaxes(1, 2) @ spread + LEAST_VARIANCE * np.eye(2)
     matches = Matches(points[cells], cell_places(side)[cells] + GAIN * flow * 2 / side, np.linalg.inv(covariances))
@@ -80,15 +80,7 @@ def _by_shift(cosines: np.ndarray, cells: np.ndarray, side: int) -> np.ndarray:
     Tokens on the outline resemble their inner neighbours more than their outer ones. Matched one way only, they all
     move inwards, and the object comes out too far away. Between the two ways this cancels.
     """
+    indices = np.pad(np.arange(side**2).reshape(side, side), REACH + 1, "reflect")
+    shifted = sliding_window_view(indices, (2 * REACH + 3,) * 2)[np.divmod(cells, side)]
     own = cells[:, None, None]
-    rows, columns = np.divmod(own, side)
-
-    def shifted(shifts: np.ndarray) -> np.ndarray:
-        return _mirrored(rows + shifts[:, None], side) * side + _mirrored(columns + shifts, side)
-
-    shifts = np.arange(-REACH - 1, REACH + 2)
-    return np.asarray((cosines[own, shifted(shifts)] + cosines[shifted(-shifts), own]) / 2)
-
-
-def _mirrored(indices: np.ndarray, count: int) -> np.ndarray:
-    return np.asarray(np.abs(count - 1 - np.abs(count - 1 - indices)).clip(0, count - 1))
+    return np.asarray((cosines[own, shifted] + cosines[shifted[:, ::-1, ::-1], own]) / 2)

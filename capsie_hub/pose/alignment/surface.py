@@ -1,13 +1,14 @@
 """A rendering's surface against the measured depth: a term of the fit, and evidence for the pose."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
 from scipy.special import expit, logit
 
-from capsie_hub.pose.alignment.fitting import Term, robust_fit
-from capsie_hub.pose.cameras.geometry import Photograph, Window, cell_places, rigid, transform
+from capsie_hub.pose.alignment.fitting import Matches, Term, robust_fit
+from capsie_hub.pose.cameras.geometry import Photograph, Window, rigid, transform
 from capsie_hub.pose.target.shape import Rendering, Shape
 
 POINTS = 400  # at most, in the term
@@ -18,20 +19,6 @@ TOLERANCES = ((0.3, 0.2, 0.15), (0.15, 0.1, 0.07), (0.07, 0.05))  # of the steps
 CLOSE = 0.07  # in radii: surfaces that are nearer than this agree, if the noise is small
 DISTANCE_SIGMA = 0.15  # of the logarithm of a distance that was judged from the picture
 LEAST_KNOWN = 0.15  # of a render. Less depth than this may all be the background's, seen past its edges
-
-
-class PointToPlane(NamedTuple):
-    """Point-to-plane ICP. Each step pairs the points anew, along the camera's rays."""
-
-    points: np.ndarray
-    normals: np.ndarray  # (N, 3) in the camera's frame
-    precisions: np.ndarray
-    photograph: Photograph
-
-    def linearised(self, in_camera: np.ndarray, window: Window) -> tuple[np.ndarray, np.ndarray]:
-        slopes = self.normals / (window.tan_half_fov * np.linalg.norm(in_camera, axis=1, keepdims=True))
-        gaps = np.nan_to_num(depth_gaps(self.photograph, in_camera), nan=1e3)  # so that a hole counts for nothing
-        return ((slopes * in_camera).sum(1) * gaps / in_camera[:, 2])[:, None], slopes[:, None]
 
 
 class DepthEvidence(NamedTuple):
@@ -71,10 +58,14 @@ def depth_gaps(photograph: Photograph, in_camera: np.ndarray) -> np.ndarray:
     return np.where((depth > 0) & (np.abs(corners - pixels) <= 0.5).all(-1), depth - in_camera[..., 2], np.nan)
 
 
-def depth_terms(photograph: Photograph, render: Rendering) -> list[Term]:
-    """None without depth."""
-    if photograph.depth is None:
-        return []
+def fit_rendering(photograph: Photograph, render: Rendering, tolerances: Iterable[float], *seen: Matches) -> np.ndarray:
+    """Moves a rendering's pose to where its points were seen, and onto the measured surface if there is depth."""
+    terms = seen if photograph.depth is None else (*seen, _point_to_plane(photograph, render))
+    return robust_fit(render.camera_from_shape, terms, render.window, tolerances)
+
+
+def _point_to_plane(photograph: Photograph, render: Rendering) -> Term:
+    """Point-to-plane ICP. Each step pairs the points anew, along the camera's rays."""
     mask = render.mask
     rows, columns = np.nonzero(mask[:-1, :-1] & mask[1:, :-1] & mask[:-1, 1:])
     pixels = np.stack([columns, rows], axis=1)[:: 1 + len(rows) // POINTS]
@@ -85,15 +76,19 @@ def depth_terms(photograph: Photograph, render: Rendering) -> list[Term]:
     normals = np.cross(right - points, below - points) @ render.camera_from_shape[:3, :3].T
     normals /= np.linalg.norm(normals, axis=1, keepdims=True)
     is_facing = np.abs(normals @ render.window.turn[2]) > 0.25  # sensors miss steep surfaces, and steps have no normal
-    return [PointToPlane(points, normals, PRECISION * is_facing[:, None, None], photograph)]
+
+    def linearised(in_camera: np.ndarray, window: Window) -> tuple[np.ndarray, np.ndarray]:
+        slopes = normals / (window.tan_half_fov * np.linalg.norm(in_camera, axis=1, keepdims=True))
+        gaps = np.nan_to_num(depth_gaps(photograph, in_camera), nan=1e3)  # so that a hole counts for nothing
+        return ((slopes * in_camera).sum(1) * gaps / in_camera[:, 2])[:, None], slopes[:, None]
+
+    return Term(points, PRECISION * is_facing[:, None, None], linearised)
 
 
-def depth_ratio(
-    shape: Shape, photograph: Photograph, camera_from_shape: np.ndarray, sigma: float = DISTANCE_SIGMA
-) -> float:
+def depth_ratio(shape: Shape, photograph: Photograph, camera_from_shape: np.ndarray, sigma: float) -> float:
     """The commonest ratio of the measured depth to the drawn one, under a log-normal prior of width `sigma`."""
     render = _drawn(shape, camera_from_shape)
-    points = _in_camera(render, render.depth)[render.mask]
+    points = render.in_camera(render.depth)[render.mask]
     logs = np.log1p(depth_gaps(photograph, points) / points[:, 2])
     logs = np.sort(logs[np.isfinite(logs)])
     if len(logs) <= LEAST_KNOWN * len(points):
@@ -105,23 +100,20 @@ def depth_ratio(
 
 def slide_to_depth(shape: Shape, photograph: Photograph, camera_from_shape: np.ndarray) -> np.ndarray:
     """Slides a pose along its ray to the measured surface."""
-    ratio = depth_ratio(shape, photograph, camera_from_shape)
+    ratio = depth_ratio(shape, photograph, camera_from_shape, DISTANCE_SIGMA)
     return rigid(camera_from_shape[:3, :3], ratio * camera_from_shape[:3, 3])
 
 
-def fit_depth(
-    shape: Shape, photograph: Photograph, camera_from_shape: np.ndarray, *, is_close: bool = False
-) -> np.ndarray:
+def fit_depth(shape: Shape, photograph: Photograph, camera_from_shape: np.ndarray, is_close: bool) -> np.ndarray:
     for tolerances in TOLERANCES[is_close:]:
-        render = _drawn(shape, camera_from_shape)
-        camera_from_shape = robust_fit(camera_from_shape, depth_terms(photograph, render), render.window, tolerances)
+        camera_from_shape = fit_rendering(photograph, _drawn(shape, camera_from_shape), tolerances)
     return camera_from_shape
 
 
 def depth_evidence(shape: Shape, photograph: Photograph, camera_from_shape: np.ndarray) -> DepthEvidence:
     render = _drawn(shape, camera_from_shape)
     spread = np.where(render.mask, render.depth, ndimage.maximum_filter(render.depth, 9))
-    points = _in_camera(render, spread)
+    points = render.in_camera(spread)
     gaps = np.where(spread > 0, depth_gaps(photograph, points), np.nan)
     is_known = np.isfinite(gaps)
     own, ring = gaps[render.mask & is_known], gaps[~render.mask & is_known]
@@ -152,7 +144,3 @@ def depth_evidence(shape: Shape, photograph: Photograph, camera_from_shape: np.n
 
 def _drawn(shape: Shape, camera_from_shape: np.ndarray) -> Rendering:
     return shape.draw(camera_from_shape, shape.window(camera_from_shape, MARGIN), SIZE)
-
-
-def _in_camera(render: Rendering, depth: np.ndarray) -> np.ndarray:
-    return render.window.rays(cell_places(SIZE)).reshape(SIZE, SIZE, 3) * depth[..., None]

@@ -5,12 +5,11 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 from PIL import ExifTags, Image
 
 from capsie_hub.images.read import ImageSource, read_header
 from capsie_hub.mesh.view import camera_matrix
-from capsie_hub.pose.cameras.lens import IntrinsicsSource
+from capsie_hub.pose.cameras.lens import Camera
 
 GUESSED_LENS = 30  # millimetres, on 35 mm film: between a phone's main camera and a webcam
 FILM_DIAGONAL = math.hypot(36, 24)
@@ -19,12 +18,13 @@ MILLIMETRES = {2: 25.4, 3: 10.0, 4: 1.0}  # in each of EXIF's units of resolutio
 SIZE_TAGS = (ExifTags.Base.ExifImageWidth, ExifTags.Base.ExifImageHeight)
 
 
-def assumed_intrinsics(source: ImageSource, size: tuple[int, int]) -> tuple[np.ndarray, IntrinsicsSource]:
+def assumed_camera(source: ImageSource, size: tuple[int, int]) -> Camera:
     """From the picture's EXIF focal length, or else a guess. The principal point is taken to be the middle."""
     header = read_header(source)
     focal = None if header is None else _exif_focal(header, size)
     length = focal or GUESSED_LENS / FILM_DIAGONAL * math.hypot(*size)
-    return camera_matrix((length, length, (size[0] - 1) / 2, (size[1] - 1) / 2)), "exif" if focal else "guess"
+    matrix = camera_matrix((length, length, (size[0] - 1) / 2, (size[1] - 1) / 2))
+    return Camera(matrix, size, "exif" if focal else "guess")
 
 
 def _exif_focal(header: Image.Image, size: tuple[int, int]) -> float | None:

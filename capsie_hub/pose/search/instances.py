@@ -14,10 +14,10 @@ from capsie_hub.pose.cameras.geometry import Box, Photograph, Place, degrees_bet
 from capsie_hub.pose.found import CONFIDENT, SURE
 from capsie_hub.pose.search.locating import FrameTokens, locate
 from capsie_hub.pose.search.pipeline import Hypothesis, find_among, find_in_box, refine_best
-from capsie_hub.pose.search.proposing import propose
-from capsie_hub.pose.search.refining import encoded_crop, encoded_rendering
+from capsie_hub.pose.search.proposing import Proposals, propose
+from capsie_hub.pose.search.refining import EncodedCrop
 from capsie_hub.pose.search.scoring import score
-from capsie_hub.pose.search.verifying import Candidate, Verified, verify
+from capsie_hub.pose.search.verifying import Candidate, verify
 from capsie_hub.pose.search.voting import is_on_shape, voted_poses
 from capsie_hub.pose.target.prepared import Target
 from capsie_hub.pose.target.shape import Shape
@@ -105,14 +105,14 @@ def find_from(target: Target, photograph: Photograph, camera_from_shape: np.ndar
     """Refines and scores a pose that is roughly right."""
     if photograph.depth is not None:
         camera_from_shape = slide_to_depth(target.shape, photograph, camera_from_shape)
-    refined = refine_best(target, photograph, [Verified([Candidate(camera_from_shape, 0, 0)], {})])
+    refined = refine_best(target, photograph, [Candidate(camera_from_shape)])
     return _rescored_by_depth(target.shape, photograph, refined)
 
 
 def confidence_of(target: Target, photograph: Photograph, camera_from_shape: np.ndarray) -> float:
     """Scores a pose without moving it."""
-    seen = encoded_crop(target, photograph, camera_from_shape)
-    by_picture = score(target.shape, seen, encoded_rendering(target, seen, camera_from_shape)).confidence
+    seen = EncodedCrop(target, photograph, camera_from_shape)
+    by_picture = score(seen, seen.draw(camera_from_shape)).confidence
     return _rescored_by_depth(target.shape, photograph, Hypothesis(camera_from_shape, by_picture)).confidence
 
 
@@ -181,16 +181,14 @@ def _find_at(target: Target, photograph: Photograph, place: Place, seeds: list[n
     shape = target.shape
     proposals = propose(target, photograph, place, count)
     slid = [slide_to_depth(shape, photograph, pose) for pose in proposals.camera_from_shape]
-    poses = np.stack([*(fit_depth(shape, photograph, pose) for pose in slid), *seeds])
+    poses = np.stack([*(fit_depth(shape, photograph, pose, is_close=False) for pose in slid), *seeds])
     supports = np.array([depth_evidence(shape, photograph, pose).support for pose in poses])
     # A neighbour's pose may fit the depth better, but it leaves much of this box empty.
     outlines = place.window.project(transform(poses, shape.hull))
     supports -= (place.sides / 2 - np.minimum(outlines.max(1), -outlines.min(1)) - 0.25).max(1).clip(0)
     order = np.argsort(-supports, kind="stable")[: min((supports >= supports.max() - SUPPORT_GAP).sum(), count)]
-    verified = verify(
-        target, photograph, proposals._replace(camera_from_shape=poses[order], rank_scores=supports[order])
-    )
-    return _rescored_by_depth(shape, photograph, refine_best(target, photograph, [verified]))
+    verified = verify(target, photograph, Proposals(place.window, poses[order], supports[order], {}))
+    return _rescored_by_depth(shape, photograph, refine_best(target, photograph, verified))
 
 
 def _rescored_by_depth(shape: Shape, photograph: Photograph, hypothesis: Hypothesis) -> Hypothesis:

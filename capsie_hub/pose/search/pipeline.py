@@ -8,16 +8,9 @@ import numpy as np
 from capsie_hub.pose.cameras.geometry import Photograph, Place, Window, degrees_between
 from capsie_hub.pose.search.locating import FrameTokens, box_object
 from capsie_hub.pose.search.proposing import SEPARATION, propose
-from capsie_hub.pose.search.refining import (
-    EncodedCrop,
-    EncodedRendering,
-    encoded_crop,
-    encoded_rendering,
-    fit_outline,
-    refine,
-)
+from capsie_hub.pose.search.refining import EncodedCrop
 from capsie_hub.pose.search.scoring import Evidence, score
-from capsie_hub.pose.search.verifying import Candidate, Verified, verify
+from capsie_hub.pose.search.verifying import Candidate, verify
 from capsie_hub.pose.target.prepared import Target
 
 WIDER_MARGIN = 1.9
@@ -38,34 +31,28 @@ class Hypothesis(NamedTuple):
     evidence: Evidence | None = None  # by the picture alone
 
 
-class _Finalist(NamedTuple):
-    """After one round of refining. The rendering of the result both judges it and starts the next round."""
-
-    seen: EncodedCrop
-    drawn: EncodedRendering
-    evidence: Evidence
-
-
 def find_in_box(target: Target, photograph: Photograph, place: Place) -> Hypothesis:
     proposals = propose(target, photograph, place, target.settings.candidates)
-    return refine_best(target, photograph, [verify(target, photograph, proposals)])
+    return refine_best(target, photograph, verify(target, photograph, proposals))
 
 
 def find_among(target: Target, frame: FrameTokens, located: Sequence[tuple[Place, float]]) -> Hypothesis:
     photograph = frame.photograph
     count = target.settings.place_candidates
-    tried = []
-    for place, odds in located[: target.settings.places]:
+    untried = list(located)
+    candidates = []
+    for _ in located[: target.settings.places]:
+        place, odds = untried.pop(0)
         proposals = propose(target, photograph, place, count, is_guess=True)
-        tried.append(verify(target, photograph, proposals, ODDS_WEIGHT * odds))
-        first = tried[-1].candidates[0]
+        first, *others = verify(target, photograph, proposals, ODDS_WEIGHT * odds)
+        candidates += [first, *others]
         if first.agreement > FOUND and photograph.allows(first.camera_from_shape):
             break
     # A corner of a near object can pass for all of a far one, and a region may be only a part of the object. So the
     # best pose has to beat one for the likeliest region that holds it, and one for its place as seen from further back.
-    best = _ranked(photograph, tried)[0][0]
+    best = _ranked(photograph, candidates)[0]
     own = target.shape.window(best.camera_from_shape)
-    holders = [place for place, _ in located[len(tried) :] if _holds(place, own)]
+    holders = [place for place, _ in untried if _holds(place, own)]
     wholes = [*holders[:1], box_object(target, frame, target.shape.window(best.camera_from_shape, WIDER_MARGIN))]
     # Where the object fills the frame, its many parts can take every place, and the likeliest holder is a part too.
     largest = max(holders, key=lambda place: place.window.tan_half_fov, default=None)
@@ -73,8 +60,8 @@ def find_among(target: Target, frame: FrameTokens, located: Sequence[tuple[Place
         wholes.append(largest)
     for place in wholes:
         proposals = propose(target, photograph, place, 3 * count // 2, is_guess=True)
-        tried.append(verify(target, photograph, proposals, best.prior))
-    return refine_best(target, photograph, tried)
+        candidates += verify(target, photograph, proposals, best.prior)
+    return refine_best(target, photograph, candidates)
 
 
 def _holds(place: Place, part: Window) -> bool:
@@ -82,44 +69,39 @@ def _holds(place: Place, part: Window) -> bool:
     return bool(is_inside and place.window.tan_half_fov > LARGER * part.tan_half_fov)
 
 
-def refine_best(target: Target, photograph: Photograph, tried: Sequence[Verified]) -> Hypothesis:
+def refine_best(target: Target, photograph: Photograph, candidates: Sequence[Candidate]) -> Hypothesis:
     """Refined poses are told apart far better than rough ones, so a close runner-up is refined too."""
-    entries = _ranked(photograph, tried)
-    rivals = [entry for entry in entries if _is_rival(entry[0], entries[0][0])]
-    entries = [entries[0], *rivals][: target.settings.finalists]
-    finalists = [_finalist(target, photograph, one.camera_from_shape) for one, _ in entries]
-    (best, verified), winner = max(zip(entries, finalists, strict=True), key=lambda pair: pair[1].evidence.log_odds)
-    seen, drawn, evidence = winner
+    first, *others = _ranked(photograph, candidates)
+    finalists = []
+    for candidate in [first, *(other for other in others if _is_rival(other, first))][: target.settings.finalists]:
+        seen = EncodedCrop(target, photograph, candidate.camera_from_shape)
+        drawn = seen.draw(seen.refine(seen.draw(candidate.camera_from_shape)))
+        finalists.append((score(seen, drawn), candidate, seen, drawn))
+    evidence, best, seen, drawn = max(finalists, key=lambda finalist: finalist[0].log_odds)
     camera_from_shape = drawn.render.camera_from_shape
     for done in range(1, target.settings.rounds):
-        start = drawn if done == 1 else encoded_rendering(target, seen, camera_from_shape)
-        refined = refine(target, seen, start)
+        refined = seen.refine(drawn if done == 1 else seen.draw(camera_from_shape))
         if photograph.allows(refined) == evidence.is_allowed:  # or the evidence would no longer be this pose's
             camera_from_shape = refined
 
+    at_place = [candidate for candidate in candidates if candidate.proposals is best.proposals]
     alternatives: list[tuple[np.ndarray, float]] = []
-    for other in verified.candidates:
+    for other in at_place:
         if other is best or other.agreement <= ALTERNATIVE_SHARE * best.agreement:
             continue
-        fitted = fit_outline(target.shape, photograph, other.camera_from_shape, seen.window)
+        fitted = seen.fit_outline(other.camera_from_shape)
         known = np.stack([camera_from_shape, *(earlier for earlier, _ in alternatives)])
         if degrees_between(known, fitted).min() > SEPARATION and photograph.allows(fitted):
             shortfall = max(best.agreement - other.agreement, 0)
             alternatives.append((fitted, evidence.with_less_agreement(shortfall).confidence))
-    return Hypothesis(camera_from_shape, evidence.confidence, alternatives, verified.stages, evidence)
+    stages = best.proposals.stages | {"verified": at_place[0].camera_from_shape} if best.proposals else {}
+    return Hypothesis(camera_from_shape, evidence.confidence, alternatives, stages, evidence)
 
 
-def _ranked(photograph: Photograph, tried: Sequence[Verified]) -> list[tuple[Candidate, Verified]]:
+def _ranked(photograph: Photograph, candidates: Sequence[Candidate]) -> list[Candidate]:
     """Best first. Those at an impossible distance are left out, unless there are no others."""
-    entries = sorted(((one, place) for place in tried for one in place.candidates), key=lambda pair: -pair[0].score)
-    return [entry for entry in entries if photograph.allows(entry[0].camera_from_shape)] or entries
-
-
-def _finalist(target: Target, photograph: Photograph, rough: np.ndarray) -> _Finalist:
-    seen = encoded_crop(target, photograph, rough)
-    refined = refine(target, seen, encoded_rendering(target, seen, rough))
-    drawn = encoded_rendering(target, seen, refined)
-    return _Finalist(seen, drawn, score(target.shape, seen, drawn))
+    allowed = [candidate for candidate in candidates if photograph.allows(candidate.camera_from_shape)]
+    return sorted(allowed or candidates, key=lambda candidate: -candidate.score)
 
 
 def _is_rival(candidate: Candidate, first: Candidate) -> bool:

@@ -16,7 +16,7 @@ class Proposals(NamedTuple):
     window: Window
     camera_from_shape: np.ndarray  # (N, 4, 4), best first
     rank_scores: np.ndarray  # (N,)
-    by_one_cue: dict[str, np.ndarray]  # the pose that the patches alone would choose, and the capsules alone
+    stages: dict[str, np.ndarray]  # the best pose by the patches alone, by the capsules alone, and by all cues
 
 
 def propose(target: Target, photograph: Photograph, place: Place, count: int, *, is_guess: bool = False) -> Proposals:
@@ -24,17 +24,16 @@ def propose(target: Target, photograph: Photograph, place: Place, count: int, *,
     window = place.window
     looks = min(target.settings.looks, LOOKS_AT_A_GUESS) if is_guess else target.settings.looks
     angles = np.arange(looks) * 2 * np.pi / looks
-    features = target.network.features_in(
-        photograph, [Window(roll @ window.turn, window.tan_half_fov) for roll in rolls(angles)]
-    )
-    patches, capsules, combined = (
-        scores[target.is_allowed] for scores in target.ranker.scores(features, angles, place.sides)
-    )
+    rolled = [Window(roll @ window.turn, window.tan_half_fov) for roll in rolls(angles)]
+    scores = target.ranker.scores(target.network.features_in(photograph, rolled), angles, place.sides)
+    patches, capsules, combined = (values[target.is_allowed] for values in scores)
     rotations = target.ranker.rotations[target.is_allowed]
     order = np.argsort(-combined, kind="stable")
     order = order[distinct(rotations[order], count, SEPARATION)]
     poses = poses_filling_box(rotations[[patches.argmax(), capsules.argmax(), *order]], target.shape.hull, place)
-    return Proposals(window, poses[2:], combined[order], {"patches": poses[0], "proposed": poses[1]})
+    return Proposals(
+        window, poses[2:], combined[order], {"patches": poses[0], "proposed": poses[1], "ranked": poses[2]}
+    )
 
 
 def poses_filling_box(window_from_shape: np.ndarray, hull: np.ndarray, place: Place) -> np.ndarray:

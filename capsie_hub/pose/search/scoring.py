@@ -17,7 +17,7 @@ from capsie_hub.pose.alignment.matching import agreement, share_in_place
 from capsie_hub.pose.alignment.outline import colour_histograms, edge_support, inner_edge_support
 from capsie_hub.pose.search.refining import EncodedCrop, EncodedRendering
 from capsie_hub.pose.target.colours import opponent_colours
-from capsie_hub.pose.target.shape import Rendering, Shape
+from capsie_hub.pose.target.shape import Rendering
 from capsie_hub.store.zoo import WEIGHTS_FOLDER
 
 FIT_FILE = WEIGHTS_FOLDER / "confidence.json"
@@ -61,11 +61,11 @@ class Evidence(NamedTuple):
         return self._replace(cues=self.cues._replace(agreement=self.cues.agreement - shortfall))
 
 
-def score(shape: Shape, seen: EncodedCrop, drawn: EncodedRendering) -> Evidence:
+def score(seen: EncodedCrop, drawn: EncodedRendering) -> Evidence:
     render = drawn.render
     mask = np.asarray(Image.fromarray(render.mask).resize(seen.picture.shape[:2]))
     pixels = seen.photograph.pixels_across(seen.window)
-    is_colourless = not shape.has_colours_in(seen.photograph)
+    is_colourless = not seen.target.shape.has_colours_in(seen.photograph)
     cues = Cues(
         agreement=agreement(render, drawn.tokens.deep, seen.tokens.deep),
         in_place=share_in_place(render, drawn.tokens.deep, seen.tokens.deep),

@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from capsie_hub.pose.alignment.fitting import robust_fit
 from capsie_hub.pose.alignment.matching import agreement
 from capsie_hub.pose.alignment.outline import Edges
-from capsie_hub.pose.alignment.surface import depth_terms
+from capsie_hub.pose.alignment.surface import fit_rendering
 from capsie_hub.pose.cameras.geometry import Photograph
 from capsie_hub.pose.search.proposing import Proposals
 from capsie_hub.pose.target.prepared import Target
@@ -20,47 +19,30 @@ RANK_WEIGHT = 0.15  # of a candidate's score before it was drawn, beside its agr
 
 class Candidate(NamedTuple):
     camera_from_shape: np.ndarray
-    agreement: float
-    rank_score: float
+    agreement: float = 0
+    score: float = 0
     prior: float = 0  # of its place, where there are several
-
-    @property
-    def score(self) -> float:
-        return self.agreement + RANK_WEIGHT * self.rank_score + self.prior
+    proposals: Proposals | None = None  # at its place
 
 
-class Verified(NamedTuple):
-    """What was tried at one place."""
-
-    candidates: list[Candidate]  # best first
-    stages: dict[str, np.ndarray]  # the best pose after each
-
-
-def verify(target: Target, photograph: Photograph, proposals: Proposals, prior: float = 0) -> Verified:
+def verify(target: Target, photograph: Photograph, proposals: Proposals, prior: float = 0) -> list[Candidate]:
+    """Best first."""
     shape, window = target.shape, proposals.window
     # A rendering that is 15 degrees off agrees little better than a wrong one, so each is fitted first.
     renderings = [shape.draw(pose, window, DRAWN_SIZE // 2) for pose in proposals.camera_from_shape]
     edges = Edges(photograph, window, np.mean([render.mask for render in renderings], axis=0) > 0.5)
     for stride, drawn_size in zip(ROUGH_STRIDES, (DRAWN_SIZE // 2, DRAWN_SIZE), strict=True):
-        fitted = [
-            robust_fit(
-                render.camera_from_shape,
-                [edges.matches(render, stride), *depth_terms(photograph, render)],
-                window,
-                stride * ROUGH_TOLERANCES,
-            )
-            for render in renderings
-        ]
+        tolerances = stride * ROUGH_TOLERANCES
+        fitted = [fit_rendering(photograph, render, tolerances, edges.matches(render, stride)) for render in renderings]
         renderings = [shape.draw(pose, window, drawn_size) for pose in fitted]
 
     size = target.network.in_whole_patches(target.settings.verify_size)
     detail = photograph.pixels_across(window)
     pictures = [*(render.picture(size, detail=detail) for render in renderings), photograph.crop(window, size)]
     *drawn, seen = target.network.deep_tokens(np.stack(pictures))
-    candidates = [
-        Candidate(render.camera_from_shape, agreement(render, tokens, seen), float(score), prior)
-        for render, tokens, score in zip(renderings, drawn, proposals.rank_scores, strict=True)
-    ]
-    candidates.sort(key=lambda candidate: -candidate.score)
-    stages = {"ranked": proposals.camera_from_shape[0], "verified": candidates[0].camera_from_shape}
-    return Verified(candidates, proposals.by_one_cue | stages)
+    candidates = []
+    for render, tokens, rank_score in zip(renderings, drawn, proposals.rank_scores.tolist(), strict=True):
+        agreeing = agreement(render, tokens, seen)
+        score = agreeing + RANK_WEIGHT * rank_score + prior
+        candidates.append(Candidate(render.camera_from_shape, agreeing, score, prior, proposals))
+    return sorted(candidates, key=lambda candidate: -candidate.score)

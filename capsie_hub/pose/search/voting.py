@@ -8,7 +8,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from capsie_hub.pose.alignment.surface import depth_gaps
-from capsie_hub.pose.cameras.geometry import Box, Photograph, cell_places, rigid, rolls, transform
+from capsie_hub.pose.cameras.geometry import Box, Photograph, rigid, rolls, transform
 from capsie_hub.pose.target.shape import Shape
 from capsie_hub.pose.target.templates import draw_template, upright_views
 
@@ -60,9 +60,8 @@ def _pair_table(shape: Shape) -> tuple[np.ndarray, ...]:
     views = []
     for view in upright_views(24):
         render = draw_template(shape, view)
-        depth = render.depth[1::3, 1::3].ravel()
-        places = cell_places(len(render.depth)).reshape(*render.depth.shape, 2)[1::3, 1::3].reshape(-1, 2)
-        points, normals = _oriented(_voxels((render.window.rays(places) * depth[:, None])[depth > 0]))
+        cloud = render.in_camera(render.depth)[1::3, 1::3][render.mask[1::3, 1::3]]
+        points, normals = _oriented(_voxels(cloud))
         views.append(np.hstack([(points - render.camera_from_shape[:3, 3]) @ view, normals @ view]))
     surface = np.concatenate(views)
     sides = np.abs(surface[:, 3:]).argmax(1)

@@ -43,6 +43,10 @@ class Rendering(NamedTuple):
         depth = np.where(cover > 0, depth / np.maximum(cover, 1e-6), np.linalg.norm(self.camera_from_shape[:3, 3]))
         return cover, self.points(cell_places(side), depth)
 
+    def in_camera(self, depth: np.ndarray) -> np.ndarray:
+        """(S, S) depths to (S, S, 3) points in the real camera's frame."""
+        return self.window.rays(cell_places(len(depth))).reshape(*depth.shape, 3) * depth[..., None]
+
     def points(self, places: np.ndarray, depth: np.ndarray) -> np.ndarray:
         """Places in the window, with their depths, to the shape's frame."""
         pose = self.camera_from_shape

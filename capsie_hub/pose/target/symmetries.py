@@ -8,7 +8,7 @@ from scipy.spatial.transform import Rotation
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.mesh.view import checked_numbers
-from capsie_hub.pose.cameras.geometry import degrees_between, rigid, transform
+from capsie_hub.pose.cameras.geometry import rigid, transform
 from capsie_hub.pose.inputs import checked_rigid
 from capsie_hub.pose.target.shape import Shape, sphere_directions
 
@@ -46,9 +46,3 @@ def checked_symmetries(declared: Any, shape: Shape) -> np.ndarray:
             "Check its axis, and give its offset or translation in the mesh's frame and units."
         )
     return np.asarray(symmetries)
-
-
-def nearest_equivalent(camera_from_shape: np.ndarray, symmetries: np.ndarray, reference: np.ndarray) -> np.ndarray:
-    """Of the poses that look the same, the one whose rotation is nearest to the reference's."""
-    equivalents = camera_from_shape @ symmetries
-    return np.asarray(equivalents[degrees_between(equivalents, reference).argmin()])

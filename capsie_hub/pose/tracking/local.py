@@ -11,9 +11,9 @@ from PIL import Image
 from scipy.spatial.distance import cdist
 from scipy.spatial.transform import Rotation
 
-from capsie_hub.pose.alignment.fitting import Matches, robust_fit
+from capsie_hub.pose.alignment.fitting import Matches
 from capsie_hub.pose.alignment.outline import Edges, colour_histograms
-from capsie_hub.pose.alignment.surface import depth_terms
+from capsie_hub.pose.alignment.surface import fit_rendering
 from capsie_hub.pose.cameras.geometry import Photograph, Window, degrees_between, rigid, transform
 from capsie_hub.pose.target.shape import DRAWN_SIZE, Rendering, Shape
 from capsie_hub.pose.tracking.patches import UNKNOWN, patch_matches, reproject
@@ -83,7 +83,7 @@ class LocalTracker:
             # Only on a still object do lost patches mean that something is in front: a turn changes the light too.
             absolute = absolute.scaled(_visibility(absolute, remembered) ** (3 * stillness))
             joined = _joined(absolute, remembered.scaled(np.interp(stillness, (0, 1), (TURNING_SHARE, 1))), prior)
-            pose = robust_fit(pose, [joined, *depth_terms(photograph, render)], window, stride * TOLERANCES)
+            pose = fit_rendering(photograph, render, stride * TOLERANCES, joined)
             before, after = (window.project(transform(one, ends)) for one in (render.camera_from_shape, pose))
             if number and np.abs(after - before).max() < stride:
                 break
