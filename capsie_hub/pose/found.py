@@ -1,7 +1,6 @@
 """An estimate, and its picture."""
 
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -109,45 +108,25 @@ def draw_overlay(image: Image.Image, shape: Shape, found: Pose) -> Image.Image:
             f"{found.image_size[0]} x {found.image_size[1]}. Pass the same picture."
         )
     width = max(1, round(max(image.size) / 500))
-    if found.distortion is None:
-        _draw(image, shape, found, found.intrinsics, width)
-        return image
-    camera = _distorting_camera(tuple(found.intrinsics.ravel()), image.size, found.distortion)
-    layer = Image.new("RGBA", camera.pinhole_size)
-    _draw(layer, shape, found, camera.pinhole, width)
-    layer = Image.frombytes("RGBa", image.size, camera.distorted(layer).tobytes())  # its soft edges fade to black
-    image.paste(layer.convert("RGBA"), mask=layer.getchannel(3))
+    camera = Camera(found.intrinsics, image.size, distortion=found.distortion)
+    project = Photograph(image, camera.pinhole).project
+    pose = shape.camera_from_shape(found.matrix)
+    draw = ImageDraw.Draw(image)
+    hull = project(transform(pose, shape.hull))
+    margin = 0.05 * np.ptp(hull, axis=0).max() + 2 * width + 2
+    low, high = np.clip([hull.min(0) - margin, hull.max(0) + margin], 0, camera.pinhole_size).astype(int)
+    if (low < high).all():
+        step = max(1, (high - low).max() / LARGEST_OUTLINE)  # pixels of the picture in one of the rendering
+        to_pixels = np.array([[step, 0, low[0]], [0, step, low[1]], [0, 0, 1]])
+        size = np.ceil((high - low) / step).astype(int)
+        mask = render(shape.mesh, found.matrix, np.linalg.solve(to_pixels, camera.pinhole), size, shaded=False).mask
+        outline = ndimage.binary_dilation(mask, iterations=max(1, round(width / step))) & ~mask
+        centres = camera.distorted(low + step * np.argwhere(outline.T))
+        for dot in np.hstack([centres - (step - 1) / 2, centres + (step - 1) / 2]).round().tolist():
+            draw.rectangle(dot, OUTLINE_COLOURS[found.is_confident])
+    lengths = np.linspace(0, 0.7, 2 if found.distortion is None else 12)  # a lens bends the axes
+    axes = transform(pose, shape.axes.T[:, None] * lengths[:, None])
+    for axis in np.argsort(-axes[:, -1, 2]):  # the nearest on top
+        line = camera.distorted(project(axes[axis]).clip(-1e5, 1e5) - 0.5) + 0.5
+        draw.line(line.ravel().tolist(), AXIS_COLOURS[axis], width + 1)
     return image
-
-
-@lru_cache(maxsize=1)  # the frames of a video share its maps
-def _distorting_camera(intrinsics: tuple[float, ...], size: tuple[int, int], distortion: Distortion) -> Camera:
-    return Camera(np.reshape(intrinsics, (3, 3)), size, distortion=distortion)
-
-
-def _draw(image: Image.Image, shape: Shape, found: Pose, pinhole: np.ndarray, width: int) -> None:
-    project = Photograph(image, pinhole).project
-    to_file = np.linalg.inv(shape.shape_from_mesh)
-    hull = project(transform(found.matrix @ to_file, shape.hull) / shape.radius)
-    _draw_outline(image, shape, found, pinhole, np.array([hull.min(0), hull.max(0)]), width)
-    ends = transform(found.matrix, to_file[:3, 3] + 0.7 * shape.radius * np.eye(4, 3, k=-1))
-    start, *tips = project(ends / shape.radius).clip(-1e5, 1e5).tolist()
-    for axis in np.argsort(-ends[1:, 2]):  # the nearest on top
-        ImageDraw.Draw(image).line([*start, *tips[axis]], fill=AXIS_COLOURS[axis], width=width + 1)
-
-
-def _draw_outline(
-    image: Image.Image, shape: Shape, found: Pose, pinhole: np.ndarray, corners: np.ndarray, width: int
-) -> None:
-    margin = 0.05 * np.ptp(corners, axis=0).max() + 2 * width + 2
-    low, high = (corners + np.array([[-margin], [margin]])).clip(0, image.size).astype(int)
-    if (high <= low).any():
-        return
-    size = np.ceil((high - low) * min(1, LARGEST_OUTLINE / (high - low).max())).astype(int)
-    scale = size / (high - low)
-    to_region = np.diag([*scale, 1.0])
-    to_region[:2, 2] = (0.5 - low) * scale - 0.5
-    mask = render(shape.mesh, found.matrix, to_region @ pinhole, tuple(size), shaded=False).mask
-    outline = ndimage.binary_dilation(mask, iterations=max(1, round(width * scale[0]))) & ~mask
-    stencil = Image.fromarray(np.uint8(255) * outline).resize(tuple(high - low), Image.Resampling.BILINEAR)
-    image.paste(OUTLINE_COLOURS[found.is_confident], (*low.tolist(), *high.tolist()), stencil)

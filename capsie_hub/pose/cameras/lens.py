@@ -43,8 +43,13 @@ class Camera:
         return width, height
 
     def undistorted(self, image: Image.Image) -> Image.Image:
-        """A picture, a mask or a depth map."""
-        return image if self.distortion is None else _remapped(image, self._sources)
+        """A picture or a mask, or a depth map, in which a value between two surfaces' would belong to neither."""
+        if self.distortion is None:
+            return image
+        cv2 = video_library("cv2")
+        method = cv2.INTER_NEAREST if image.mode == "F" else cv2.INTER_LINEAR
+        beyond = GREY if image.mode == "RGB" else 0
+        return Image.fromarray(cv2.remap(np.asarray(image), self._sources, None, method, borderValue=beyond))
 
     def undistorted_box(self, box: Box) -> Box:
         """An object touches its box about at the middles of the sides, and seldom fills the corners."""
@@ -53,9 +58,12 @@ class Camera:
         middles = self._undistorted_pixels(side_middles(box) - 0.5)
         return _bounds(middles + 0.5 - self._extent[0])
 
-    def distorted(self, layer: Image.Image) -> Image.Image:
-        """A rendering on the undistorted picture, as it lies on the user's."""
-        return _remapped(layer, self._destinations)
+    def distorted(self, pixels: np.ndarray) -> np.ndarray:
+        """(N, 2) pixels of the undistorted picture in the user's, without those where the polynomial turns back."""
+        if self.distortion is None or not len(pixels):
+            return pixels
+        bent = self._distorted_pixels(straight := pixels + self._extent[0])
+        return np.asarray(bent[np.abs(self._undistorted_pixels(bent) - straight).max(1) < 1])
 
     def box_around(self, points: np.ndarray) -> Box:
         """In the user's picture, of (N, 3) points in the camera's frame."""
@@ -72,7 +80,7 @@ class Camera:
         size = np.array(self.size)
         if self.distortion is None:
             return np.array([[0, 0], size])
-        pixels = self._undistorted_pixels(_grid(*np.linspace(0, size - 1, 17).T))
+        pixels = self._undistorted_pixels(np.dstack(np.meshgrid(*np.linspace(0, size - 1, 17).T)))
         corners = np.array([np.floor(pixels.min((0, 1))), np.ceil(pixels.max((0, 1))) + 1])
         return np.asarray(corners.clip(-WIDEST_MARGIN * size, (1 + WIDEST_MARGIN) * size).astype(int))
 
@@ -90,12 +98,6 @@ class Camera:
         y_down, y_across = np.gradient(y)
         x[(x_across * y_down <= x_down * y_across) | (x_across + y_down <= 0)] = -9
         return np.dstack([x, y])
-
-    @cached_property
-    def _destinations(self) -> np.ndarray:
-        """The inverse of `_sources`."""
-        pixels = self._undistorted_pixels(_grid(*map(np.arange, self.size)))
-        return np.asarray(pixels - self._extent[0], np.float32)
 
     def _undistorted_pixels(self, pixels: np.ndarray) -> np.ndarray:
         """(..., 2) pixels of the user's picture to those of a pinhole camera with the same intrinsics."""
@@ -123,18 +125,6 @@ class Camera:
 
     def _to_pixels(self, rays: np.ndarray) -> np.ndarray:
         return np.asarray(rays @ self.intrinsics[:2, :2].T + self.intrinsics[:2, 2])
-
-
-def _remapped(image: Image.Image, sources: np.ndarray) -> Image.Image:
-    """Depth is not interpolated, since one between an object's and its background's belongs to neither."""
-    cv2 = video_library("cv2")
-    method = cv2.INTER_NEAREST if image.mode == "F" else cv2.INTER_LINEAR
-    beyond = GREY if image.mode == "RGB" else 0
-    return Image.fromarray(cv2.remap(np.asarray(image), sources, None, method, borderValue=beyond))
-
-
-def _grid(columns: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    return np.stack(np.meshgrid(columns, rows), axis=-1)
 
 
 def _bounds(corners: np.ndarray) -> Box:
