@@ -38,7 +38,8 @@ def trials(
     sought = [_painted(mesh, photographs, rng) for mesh in meshes[:SOUGHT]]
     others = [_painted(mesh, photographs, rng) for mesh in meshes[SOUGHT:]]
     try:
-        targets = [_target(model, mesh, is_colourless=rng.random() < 0.5) for mesh in sought]
+        given = [TriangleMesh(it.vertices, it.faces) if rng.random() < 0.5 else as_triangle_mesh(it) for it in sought]
+        targets = [PoseEstimator(model, mesh, templates=TEMPLATES, settings=SETTINGS)._target for mesh in given]
     except CapsIEError:  # such as a flat mesh
         return []
     results = []
@@ -74,11 +75,6 @@ def _repainted(mesh: Mesh, photographs: PhotographPool, rng: np.random.Generator
         return other
     colours = np.tile(random_colour(rng).astype(np.float32), (len(mesh.vertices), 1))
     return replace(mesh, colours=colours, uv=None, textures=None, face_textures=None)
-
-
-def _target(model: CapsIE, mesh: Mesh, *, is_colourless: bool) -> Target:
-    given = TriangleMesh(mesh.vertices, mesh.faces) if is_colourless else as_triangle_mesh(mesh)
-    return PoseEstimator(model, given, templates=TEMPLATES, settings=SETTINGS)._target
 
 
 def _boxes(own: Instance, strangers: Sequence[Instance], role: str, rng: np.random.Generator) -> list[Box | None]:

@@ -90,14 +90,14 @@ def test_a_continuous_symmetry_turns_about_its_offset_axis(tmp_path):
 
 def test_errors_match_values_worked_out_by_hand():
     shifted = rigid(np.eye(3), (3, 4, 310))
-    assert errors.mssd(shifted, FAR, NO_SYMMETRY, CUBE) == pytest.approx(5)
+    mssd, mspd = errors.mssd_and_mspd(shifted, FAR, NO_SYMMETRY, CUBE, INTRINSICS)
     # The nearest corners are 300 away, so they move by 3 * 300 / 300 and 4 * 305 / 300 pixels.
-    assert errors.mspd(shifted, FAR, NO_SYMMETRY, CUBE, INTRINSICS) == pytest.approx(np.hypot(3, 4 * 305 / 300))
+    assert (mssd, mspd) == pytest.approx((5, np.hypot(3, 4 * 305 / 300)))
     turned = FAR @ HALF_TURN
-    assert errors.mssd(turned, FAR, NO_SYMMETRY, CUBE) == pytest.approx(np.hypot(20, 20))
+    assert errors.mssd_and_mspd(turned, FAR, NO_SYMMETRY, CUBE, INTRINSICS)[0] == pytest.approx(np.hypot(20, 20))
     assert errors.rotation_error(turned, FAR, NO_SYMMETRY) == pytest.approx(180)
     both = np.stack([np.eye(4), HALF_TURN])
-    assert errors.mssd(turned, FAR, both, CUBE) == errors.mspd(turned, FAR, both, CUBE, INTRINSICS) == 0
+    assert errors.mssd_and_mspd(turned, FAR, both, CUBE, INTRINSICS).tolist() == [0, 0]
     assert errors.rotation_error(FAR, FAR * 0.99, NO_SYMMETRY) == pytest.approx(0, abs=1e-5)
 
 

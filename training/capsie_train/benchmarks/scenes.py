@@ -10,7 +10,7 @@ from PIL import Image, ImageFilter
 from scipy.spatial.transform import Rotation
 
 from capsie_hub.mesh.drawing.vectors import rows, vector
-from capsie_hub.mesh.triangle_mesh import Paint, TriangleMesh
+from capsie_hub.mesh.triangle_mesh import TriangleMesh
 from capsie_hub.pose.cameras.geometry import Box, rigid
 from capsie_train.render.backgrounds import random_background
 from capsie_train.render.cluttered.camera import photographed
@@ -46,14 +46,9 @@ class Scene(NamedTuple):
 
 
 def as_triangle_mesh(mesh: Mesh) -> TriangleMesh:
-    count = len(mesh.faces)
-    paint = Paint(
-        np.zeros((len(mesh.vertices), 2), np.float32) if mesh.uv is None else np.array(mesh.uv),
-        None if mesh.textures is None else np.array(mesh.textures),
-        np.full(count, -1, np.int32) if mesh.face_textures is None else np.array(mesh.face_textures),
-        np.ones(count, np.float32) if mesh.opacity is None else np.array(mesh.opacity),
-    )
-    return TriangleMesh(mesh.vertices, mesh.faces, mesh.colours.clip(0, 1), paint=paint)
+    plain = TriangleMesh(mesh.vertices, mesh.faces).paint
+    own = {name: np.array(values) for name in vars(plain) if (values := getattr(mesh, name)) is not None}
+    return TriangleMesh(mesh.vertices, mesh.faces, mesh.colours.clip(0, 1), paint=replace(plain, **own))
 
 
 def table_scene(meshes: Sequence[Mesh], photographs: PhotographPool, rng: np.random.Generator) -> Scene:
@@ -72,16 +67,9 @@ def table_scene(meshes: Sequence[Mesh], photographs: PhotographPool, rng: np.ran
         mesh = weathered(meshes[index], photographs, rng) if rng.random() < 0.6 else meshes[index]
         turn = Rotation.from_quat(rng.standard_normal(4) * ((0, 0, 1, 1) if rng.random() < 0.7 else 1)).as_matrix()
         up = to_camera[:, 2]
-        shot = Shot(
-            rotation=to_camera @ turn,
-            scale=np.exp(rng.normal(0, 0.015, 3)),
-            position=position,
-            focal=FOCAL,
-            background=image,
-            floor=Floor(vector(up), float(position @ up + (mesh.vertices @ turn[2]).min()), False, rng.uniform(0, 0.6)),
-            lights=lights._replace(spot_position=vector(lights.spot_position + position)),
-            finish=_finish(rng),
-        )
+        scale = np.exp(rng.normal(0, 0.015, 3))
+        floor = Floor(vector(up), float(position @ up + (mesh.vertices @ turn[2]).min()), False, rng.uniform(0, 0.6))
+        shot = Shot(to_camera @ turn, scale, position, FOCAL, image, floor, lights, _finish(rng))
         shots[index] = _dented(mesh, rng), shot
     scene = _drawn(image, shots, len(meshes))
     return scene._replace(image=photographed(scene.image, np.zeros((1, 1), bool), rng, detail=SIDE / 2))
@@ -107,6 +95,7 @@ def video(
     clutter = [_random_pose(rng, (-4, -4, 9), (4, 4, 11.5)) for _ in range(20)]
     wall = _floating(_table(photographs, rng), [others[index % len(others)] for index in range(20)], clutter, lights)
     pose, occluder = (_random_pose(rng, (0, 0, 6.6), (0, 0, 6.6)) for _ in range(2))
+    small = replace(others[0], vertices=0.55 * others[0].vertices)
     for number in range(count):
         if number % LEG == 0:
             spin = Rotation.from_rotvec(_of_length(rng.normal(size=3), MOST_DEGREES, rng), degrees=True).as_matrix()
@@ -115,22 +104,15 @@ def video(
         bearing = np.array([np.cos(number / 10), np.sin(number / 10), 0])
         occluder = rigid(occluder[:3, :3], 0.73 * pose[:3, 3] + (0.72 + 0.31 * np.cos(number / 7)) * bearing)
         image, depth = (np.roll(layer, 2 * number, axis=1) for layer in wall[:2])
-        scene = _floating(
-            image, [mesh, replace(others[0], vertices=0.55 * others[0].vertices)], [pose, occluder], lights
-        )
+        scene = _floating(image, [mesh, small], [pose, occluder], lights)
         yield _sensed(scene._replace(depth=np.where(scene.depth > 0, scene.depth, depth)), rng)
 
 
 def _floating(background: np.ndarray, meshes: Sequence[Mesh], poses: Sequence[np.ndarray], lights: Lights) -> Scene:
     no_floor = Floor((0.0, 0.0, -1.0), 0.0, False, 0.0)
-    shots = {}
-    for index, pose in sorted(enumerate(poses), key=lambda pair: -pair[1][2, 3]):
-        own = lights._replace(spot_position=vector(lights.spot_position + pose[:3, 3]))
-        shots[index] = (
-            meshes[index],
-            Shot(pose[:3, :3], np.ones(3), pose[:3, 3].copy(), FOCAL, background, no_floor, own),
-        )
-    return _drawn(background, shots, len(meshes))
+    shots = [Shot(pose[:3, :3], np.ones(3), pose[:3, 3].copy(), FOCAL, background, no_floor, lights) for pose in poses]
+    far_first = np.argsort([-shot.position[2] for shot in shots], kind="stable")
+    return _drawn(background, {index: (meshes[index], shots[index]) for index in far_first}, len(meshes))
 
 
 def _drawn(image: np.ndarray, shots: dict[int, tuple[Mesh, Shot]], count: int) -> Scene:
@@ -140,7 +122,8 @@ def _drawn(image: np.ndarray, shots: dict[int, tuple[Mesh, Shot]], count: int) -
     poses = np.tile(np.eye(4), (count, 1, 1))
     areas = np.ones(count)
     for index, (mesh, shot) in shots.items():
-        image, nearness, faces = draw(mesh, replace(shot, background=image))
+        lights = shot.lights._replace(spot_position=vector(shot.lights.spot_position + shot.position))
+        image, nearness, faces = draw(mesh, replace(shot, background=image, lights=lights))
         covered = faces[::2, ::2] >= 0
         owners[covered] = index
         depth[covered] = 1 / nearness[::2, ::2][covered]

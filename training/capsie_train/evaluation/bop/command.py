@@ -81,9 +81,8 @@ def evaluate_bop(
             lines = poses_report(results)
         report = "\n".join([f"# {escaped(str(loaded.name))} on {escaped(str(data))}", "", *lines, ""])
         write_text(out / names[0], report)
-        write_text(
-            out / names[1], json.dumps({"model": loaded.name, "task": task, "every": every, **results}, indent=2) + "\n"
-        )
+        results = {"model": loaded.name, "task": task, "every": every, **results}
+        write_text(out / names[1], json.dumps(results, indent=2) + "\n")
     print(f"{report}\nWrote {', '.join(names)} in {out}")
 
 

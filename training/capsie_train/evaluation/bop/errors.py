@@ -17,36 +17,34 @@ def rotation_error(estimate: np.ndarray, truth: np.ndarray, symmetries: np.ndarr
     return float(degrees_between(estimate, left @ right).min())
 
 
-def mssd(estimate: np.ndarray, truth: np.ndarray, symmetries: np.ndarray, vertices: np.ndarray) -> float:
-    """The maximum symmetry-aware surface distance, in the mesh's units."""
-    placed = transform(estimate, vertices)
-    return min(_largest_distance(placed, transform(truth @ symmetry, vertices)) for symmetry in symmetries)
-
-
-def mspd(
+def mssd_and_mspd(
     estimate: np.ndarray, truth: np.ndarray, symmetries: np.ndarray, vertices: np.ndarray, intrinsics: np.ndarray
-) -> float:
-    """The maximum symmetry-aware projection distance, in pixels."""
+) -> np.ndarray:
+    """The maximum symmetry-aware surface distance in the mesh's units, and the projection distance in pixels."""
 
-    def pixels(pose: np.ndarray) -> np.ndarray:
-        rays = transform(pose, vertices) @ intrinsics.T
-        return rays[:, :2] / rays[:, 2:]
+    def placed(pose: np.ndarray) -> np.ndarray:
+        points = transform(pose, vertices)
+        return np.hstack([points, points @ intrinsics[:2].T / points[:, 2:]])
 
-    placed = pixels(estimate)
-    return min(_largest_distance(placed, pixels(truth @ symmetry)) for symmetry in symmetries)
+    estimated = placed(estimate)
+    gaps = (np.hsplit(estimated - placed(truth @ symmetry), [3]) for symmetry in symmetries)
+    return np.asarray(np.min([[np.linalg.norm(gap, axis=1).max() for gap in both] for both in gaps], axis=0))
 
 
-def recalled(errors: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
-    """For each of one object's instances in a picture, the share of the thresholds at which it is found.
+def matched(errors: np.ndarray, threshold: float = np.inf) -> np.ndarray:
+    """For each of one object's instances in a picture, the estimate that finds it, or -1.
 
     `errors` is (estimates, instances), with the most confident estimate first. Each takes the nearest free instance.
     """
-    is_found = np.zeros((len(thresholds), errors.shape[1]), bool)
-    for found, threshold in zip(is_found, thresholds, strict=True):
-        for row in errors:
-            free = np.where(found, np.inf, row)
-            found[free.argmin()] |= free.min() < threshold
-    return np.asarray(is_found.mean(0))
+    finders = np.full(errors.shape[1], -1)
+    for estimate, row in enumerate(errors):
+        if (free := np.where(finders < 0, row, np.inf)).min() < threshold:
+            finders[free.argmin()] = estimate
+    return finders
+
+
+def recalled(errors: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+    return np.asarray(np.mean([matched(errors, threshold) >= 0 for threshold in thresholds], axis=0))
 
 
 def summarise_degrees(errors: Sequence[float]) -> dict[str, float]:
@@ -56,7 +54,3 @@ def summarise_degrees(errors: Sequence[float]) -> dict[str, float]:
         "within_15": float((degrees < 15).mean()),
         "within_30": float((degrees < 30).mean()),
     }
-
-
-def _largest_distance(a: np.ndarray, b: np.ndarray) -> float:
-    return float(np.linalg.norm(a - b, axis=1).max())

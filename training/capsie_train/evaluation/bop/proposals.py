@@ -1,5 +1,7 @@
 """Rotations from a few templates with no verifying or refining: `Gallery.orient` beside the simple rivals."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -36,33 +38,32 @@ def score_proposals(
         raise CapsIEError(f"The number of templates is {templates}. Give 1 or more.")
     benchmark = Benchmark(Path(data))
     size = model.config.image_size
-    sizes = {size, RIVAL_SIZE} if rivals else {size}
-    crops: dict[int, list[dict[int, np.ndarray]]] = {}
-    truths: dict[int, list[np.ndarray]] = {}
+    crops: defaultdict[int, list[tuple[np.ndarray, ...]]] = defaultdict(list)  # both sizes, and the true rotation
     frames = benchmark.frames(every)
     for frame in frames:
         photograph = frame.photograph()
         for target in frame.instances:
             if target.box and target.visibility >= WELL_VISIBLE:
                 window = photograph.place(target.box).window
-                crops.setdefault(target.object_id, []).append({side: photograph.crop(window, side) for side in sizes})
-                truths.setdefault(target.object_id, []).append(window.turn @ target.pose[:3, :3])
+                pictures = (photograph.crop(window, side) for side in (size, RIVAL_SIZE))
+                crops[target.object_id].append((*pictures, window.turn @ target.pose[:3, :3]))
     if not crops:
         raise CapsIEError(f"No target in {data} is at least {WELL_VISIBLE:.0%} visible. Score more frames.")
 
-    errors: dict[str, list[float]] = {}
+    errors: defaultdict[str, list[float]] = defaultdict(list)
+    views = upright_views(templates)
     for object_id in tqdm(sorted(crops), unit="object", disable=None, leave=False):
-        drawings, rotations = _templates(Shape(load_mesh(benchmark.mesh_path(object_id))), templates)
+        shape = Shape(load_mesh(benchmark.mesh_path(object_id)))
+        drawings = [draw_template(shape, view @ shape.axes.T) for view in views]
+        rotations = np.stack([drawing.window.turn for drawing in drawings]) @ views  # from the mesh file's frame
+        own, for_rivals, truths = zip(*crops[object_id], strict=True)
         gallery = Gallery(model, [drawing.picture(size) for drawing in drawings], rotations=rotations, crop=False)
-        found = gallery.orient([crop[size] for crop in crops[object_id]])
-        answers = {GALLERY: to_matrix(found.rotations.double()).numpy()}
+        answers = {GALLERY: to_matrix(gallery.orient(list(own)).rotations.double()).numpy()}
         if rivals:
-            nearest = _nearest_templates(drawings, np.stack([crop[RIVAL_SIZE] for crop in crops[object_id]]))
-            answers |= {name: rotations[indices] for name, indices in nearest.items()}
+            answers |= {name: rotations[indices] for name, indices in _nearest(drawings, np.stack(for_rivals))}
         symmetries = benchmark.symmetries(object_id)
         for name, estimates in answers.items():
-            pairs = zip(estimates, truths[object_id], strict=True)
-            errors.setdefault(name, []).extend(rotation_error(*pair, symmetries) for pair in pairs)
+            errors[name] += [rotation_error(*pair, symmetries) for pair in zip(estimates, truths, strict=True)]
     return {
         "frames": len(frames),
         "targets": len(errors[GALLERY]),
@@ -71,17 +72,9 @@ def score_proposals(
     }
 
 
-def _templates(shape: Shape, count: int) -> tuple[list[Rendering], np.ndarray]:
-    """The drawings, and the rotation from the mesh file to each one's window."""
-    to_file = shape.radius * shape.shape_from_mesh[:3, :3].T
-    views = upright_views(count)
-    drawings = [draw_template(shape, view @ to_file) for view in views]
-    return drawings, np.stack([drawing.window.turn for drawing in drawings]) @ views
-
-
-def _nearest_templates(drawings: list[Rendering], crops: np.ndarray) -> dict[str, np.ndarray]:
+def _nearest(drawings: list[Rendering], crops: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    """Each rival's choice among the templates."""
     stored = rival_features(np.stack([drawing.picture(RIVAL_SIZE) for drawing in drawings]))
-    nearest = {}
     for name, seen in rival_features(crops).items():
         if name == CLASS_TOKEN:
             scores = normalize(seen[:, 0]) @ normalize(stored[name][:, 0]).T
@@ -90,8 +83,7 @@ def _nearest_templates(drawings: list[Rendering], crops: np.ndarray) -> dict[str
             masks = torch.from_numpy(np.stack([drawing.cells(side)[0] for drawing in drawings])) + 1e-9
             compare = masked_correlation if name == PIXELS else masked_cosine
             scores = compare(seen, stored[name], masks / masks.sum(1, keepdim=True))
-        nearest[name] = scores.argmax(1).numpy()
-    return nearest
+        yield name, scores.argmax(1).numpy()
 
 
 def masked_cosine(seen: Tensor, stored: Tensor, weights: Tensor) -> Tensor:

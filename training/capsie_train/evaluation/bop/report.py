@@ -8,6 +8,7 @@ from capsie_train.evaluation.report import format_figure, format_table
 
 ROTATION_COLUMNS = {"median_degrees": "Median error, degrees", "within_15": "Within 15", "within_30": "Within 30"}
 POSE_COLUMNS = ROTATION_COLUMNS | {"mssd_recall": "MSSD recall", "mspd_recall": "MSPD recall", "mean_recall": "Mean"}
+DECIMALS = dict.fromkeys(POSE_COLUMNS, 2) | {"median_degrees": 1, "targets": 0, "right": 0}
 STAGES = {
     "patches": "Encoder's patches alone, from the same templates",
     "proposed": "Propose: the capsules and the predictor alone",
@@ -35,9 +36,7 @@ def poses_report(results: Mapping[str, Any]) -> list[str]:
         boxes += "it is found. Every stage is scored at the place that the whole search chose."
     boxes += " The meshes' colours were removed." * results["colourless"]
     boxes += " The settings were the fast ones." * results["fast"]
-    ranges = [
-        [f"{row['from']} to {row['to']}", f"{row['targets']:,}", f"{row['right']:,}"] for row in results["calibration"]
-    ]
+    ranges = {f"{row['from']} to {row['to']}": row for row in results["calibration"]}
     return [
         f"Poses from {results['templates']} templates, for {results['targets']:,} targets in {results['frames']:,} "
         f"frames. Recalls are of all targets, and rotation errors of the {results['well_visible_targets']:,} that are "
@@ -47,15 +46,12 @@ def poses_report(results: Mapping[str, Any]) -> list[str]:
         "",
         *_table("Stage", {STAGES[stage]: row for stage, row in results["stages"].items()}, POSE_COLUMNS),
         "",
-        *format_table(["Confidence", "Targets", f"Within {RIGHT_DEGREES} degrees"], ranges, text_columns=1),
+        *_table("Confidence", ranges, {"targets": "Targets", "right": f"Within {RIGHT_DEGREES} degrees"}),
         "",
         *_table("Object", results["objects"], POSE_COLUMNS),
     ]
 
 
 def _table(heading: str, summaries: Mapping[str, Mapping[str, float]], columns: Mapping[str, str]) -> list[str]:
-    rows = [
-        [name, *(format_figure(row.get(key), 1 if key == "median_degrees" else 2) for key in columns)]
-        for name, row in summaries.items()
-    ]
+    rows = [[name, *(format_figure(row.get(key), DECIMALS[key]) for key in columns)] for name, row in summaries.items()]
     return format_table([heading, *columns.values()], rows, text_columns=1)
