@@ -36,9 +36,9 @@ def demo(
     if not overwrite:
         refuse_existing(out)
     if pose or track:
-        from capsie_hub.commands.pose.demo import pose_demo, track_demo
+        from capsie_hub.commands.pose.demo import pose_demo
 
-        (track_demo if track else pose_demo)(model or POSE_MODEL, out, overwrite=overwrite)
+        pose_demo(model or POSE_MODEL, out, track=track, overwrite=overwrite)
     else:
         _retrieval_demo(model or "capsie-32", out, overwrite=overwrite)
 

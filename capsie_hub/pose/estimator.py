@@ -53,6 +53,8 @@ class PoseEstimator:
         settings: How much work an estimate does.
     """
 
+    _target: Target
+
     def __init__(
         self,
         model: CapsIE,
@@ -209,7 +211,7 @@ class PoseEstimator:
         pose = equivalents[degrees_between(equivalents, reference).argmin()]
         known = [pose]
         alternatives = []
-        for other, confidence in hypothesis.alternatives:
+        for other, confidence, *_ in hypothesis.alternatives:
             if all(degrees_between(other @ symmetries, earlier).min() > SEPARATION / 2 for earlier in known):
                 known.append(other)
                 alternatives.append(Pose.of_shape(shape, camera, other, confidence))

@@ -92,7 +92,7 @@ def test_the_demo_writes_an_animation_of_a_track(model, tmp_path, monkeypatch, c
     monkeypatch.setattr(demo, "sample_frames", lambda sample, count: islice(sample_frames(sample, 48), count))
     monkeypatch.setattr(demo, "PoseEstimator", partial(PoseEstimator, templates=20, settings=QUICK))
     main(["demo", "--track", "--out", str(tmp_path / "track.gif")])
-    assert float(re.search(r"([\d.]+) at most", capsys.readouterr().out)[1]) < 5
+    assert float(re.search(r"at most ([\d.]+) degrees", capsys.readouterr().out)[1]) < 5
     with Image.open(tmp_path / "track.gif") as animation:
         assert animation.n_frames == 3
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import ImageDraw
 
 from capsie_hub.commands.pose import describe
 from capsie_hub.images.sheet import caption_font
@@ -17,35 +17,25 @@ FRAMES = 48
 CAPTION = "A render, not a photograph. The outline and the axes show the estimated pose."
 
 
-def pose_demo(model: str, out: Path, *, overwrite: bool) -> None:
+def pose_demo(model: str, out: Path, *, track: bool, overwrite: bool) -> None:
     sample = load_pose_sample()
     estimator = PoseEstimator(CapsIE.from_pretrained(model), sample.mesh)
-    found = estimator.estimate(sample.image, intrinsics=sample.intrinsics)
-    overlay = _captioned(estimator.overlay(sample.image, found))
+    frames, truths = zip(*sample_frames(sample, FRAMES if track else 1), strict=True)
+    if track:
+        poses = list(estimator.track(frames, box=sample.box, intrinsics=sample.intrinsics))
+        print(f"{model} found a toy engine in a box, and followed it through {FRAMES} rendered frames.")
+    else:
+        poses = [estimator.estimate(sample.image, intrinsics=sample.intrinsics)]
+        print(f"{model} searched a picture for a toy engine, given only its mesh and the camera.")
+        print(f"Found: {describe(poses[0].to_dict())}")
+    overlays = list(map(estimator.overlay, frames, poses))
+    for overlay in overlays:
+        ImageDraw.Draw(overlay).text((8, 6), CAPTION, "white", caption_font(), stroke_width=2, stroke_fill="black")
+    animation = {"save_all": True, "append_images": overlays[1:], "duration": 70, "loop": 0} if track else {}
     with atomic_path(out, overwrite=overwrite) as partial:
-        overlay.save(partial, format=None if out.suffix else "png")
-    print(f"{model} searched a picture for a toy engine, given only its mesh and the camera.")
-    print("The sample is a render, which is easier than a photograph.")
-    print(f"Found: {describe(found.to_dict())}")
-    distance = np.linalg.norm(found.translation - sample.pose[:3, 3])
-    print(f"That is {degrees_between(found.matrix, sample.pose):.1f} degrees and {distance:.1f} mm from the true pose.")
-    print(f"Wrote {out}")
-
-
-def track_demo(model: str, out: Path, *, overwrite: bool) -> None:
-    sample = load_pose_sample()
-    estimator = PoseEstimator(CapsIE.from_pretrained(model), sample.mesh)
-    frames, truths = zip(*sample_frames(sample, FRAMES), strict=True)
-    poses = list(estimator.track(frames, box=sample.box, intrinsics=sample.intrinsics))
-    first, *later = (_captioned(estimator.overlay(*pair)) for pair in zip(frames, poses, strict=True))
-    with atomic_path(out, overwrite=overwrite) as partial:
-        first.save(partial, None if out.suffix else "gif", save_all=True, append_images=later, duration=70, loop=0)
-    degrees = degrees_between(np.stack([found.matrix for found in poses]), np.stack(truths))
-    print(f"{model} found a toy engine in a box, and followed it through {FRAMES} rendered frames.")
-    print(f"It was {np.median(degrees):.1f} degrees from the true pose in the median, and {degrees.max():.1f} at most.")
-    print(f"Wrote {out}")
-
-
-def _captioned(overlay: Image.Image) -> Image.Image:
-    ImageDraw.Draw(overlay).text((8, 6), CAPTION, "white", caption_font(), stroke_width=2, stroke_fill="black")
-    return overlay
+        overlays[0].save(partial, None if out.suffix else "gif" if track else "png", **animation)
+    found, true = np.stack([pose.matrix for pose in poses]), np.stack(truths)
+    degrees, distances = degrees_between(found, true), np.linalg.norm((found - true)[:, :3, 3], axis=1)
+    error = f"{degrees.max():.1f} degrees and {distances.max():.1f} mm"
+    print(f"That is {'at most ' * track}{error} from the true pose.")
+    print(f"The sample is a render, which is easier than a photograph.\nWrote {out}")

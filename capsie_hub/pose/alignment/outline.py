@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import ndimage
+from scipy.special import softmax
 
 from capsie_hub.pose.alignment.fitting import Matches
 from capsie_hub.pose.cameras.geometry import Photograph, Window
@@ -52,8 +53,7 @@ class Edges:
         slopes = np.linalg.norm(np.diff(colours, axis=2), axis=0)[:, SPAN - 1 : SPAN + 2 * REACH]
         shifts = np.arange(-REACH, REACH + 1)
         logits = regions + 2 * np.log(slopes + NOISE) - 0.5 * (shifts / EXPECTED_STEPS) ** 2
-        shares = np.exp(logits - logits.max(1, keepdims=True))
-        shares /= shares.sum(1, keepdims=True)
+        shares = softmax(logits, axis=1)
         near_peak = shares * (np.abs(shifts - shifts[shares.argmax(1), None]) <= 1)
         shift = near_peak @ shifts / near_peak.sum(1)
         variance = (shares * (shifts - shift[:, None]) ** 2).sum(1) + LEAST_VARIANCE
@@ -95,12 +95,9 @@ def colour_histograms(picture: np.ndarray, mask: np.ndarray) -> np.ndarray:
     bins = _bins(picture)
     inside = mask.repeat(len(picture) // len(mask), 0).repeat(len(picture) // len(mask), 1)
     around = ndimage.maximum_filter(inside, 1 + 2 * round(RING * len(inside))) & ~inside
-
-    def histogram(where: np.ndarray) -> np.ndarray:
-        counts = np.bincount(bins[where], minlength=BINS**3) / max(where.sum(), 1)
-        return np.asarray(ndimage.gaussian_filter(counts.reshape(BINS, BINS, BINS), 0.7).ravel() + 1e-6)
-
-    return np.stack([histogram(inside), histogram(around)])
+    shares = [np.bincount(bins[where], minlength=BINS**3) / max(where.sum(), 1) for where in (inside, around)]
+    smooth = ndimage.gaussian_filter(np.reshape(shares, (2, BINS, BINS, BINS)), (0, 0.7, 0.7, 0.7))
+    return np.asarray(smooth.reshape(2, -1) + 1e-6)
 
 
 def _bins(picture: np.ndarray) -> np.ndarray:

@@ -60,8 +60,8 @@ def depth_gaps(photograph: Photograph, in_camera: np.ndarray) -> np.ndarray:
 
 def fit_rendering(photograph: Photograph, render: Rendering, tolerances: Iterable[float], *seen: Matches) -> np.ndarray:
     """Moves a rendering's pose to where its points were seen, and onto the measured surface if there is depth."""
-    terms = seen if photograph.depth is None else (*seen, _point_to_plane(photograph, render))
-    return robust_fit(render.camera_from_shape, terms, render.window, tolerances)
+    by_depth = [] if photograph.depth is None else [_point_to_plane(photograph, render)]
+    return robust_fit(render.camera_from_shape, [*seen, *by_depth], render.window, tolerances)
 
 
 def _point_to_plane(photograph: Photograph, render: Rendering) -> Term:

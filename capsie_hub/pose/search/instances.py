@@ -194,6 +194,7 @@ def _find_at(target: Target, photograph: Photograph, place: Place, seeds: list[n
 def _rescored_by_depth(shape: Shape, photograph: Photograph, hypothesis: Hypothesis) -> Hypothesis:
     if photograph.depth is None or not photograph.allows(hypothesis.camera_from_shape):
         return hypothesis
-    poses = [(hypothesis.camera_from_shape, hypothesis.confidence), *hypothesis.alternatives]
-    (_, best), *others = [(pose, depth_evidence(shape, photograph, pose).confidence(own)) for pose, own in poses]
-    return hypothesis._replace(confidence=best, alternatives=[(pose, min(own, best)) for pose, own in others])
+    confidence = depth_evidence(shape, photograph, hypothesis.camera_from_shape).confidence(hypothesis.confidence)
+    rescored = (_rescored_by_depth(shape, photograph, other) for other in hypothesis.alternatives)
+    alternatives = [other._replace(confidence=min(other.confidence, confidence)) for other in rescored]
+    return hypothesis._replace(confidence=confidence, alternatives=alternatives)

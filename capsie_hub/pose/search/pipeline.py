@@ -26,7 +26,7 @@ RIVAL_OFFSET = 1  # in the shape's radii
 class Hypothesis(NamedTuple):
     camera_from_shape: np.ndarray
     confidence: float
-    alternatives: Sequence[tuple[np.ndarray, float]] = ()
+    alternatives: Sequence["Hypothesis"] = ()
     stages: Mapping[str, np.ndarray] = {}  # the best pose after each of the earlier ones
     evidence: Evidence | None = None  # by the picture alone
 
@@ -85,15 +85,15 @@ def refine_best(target: Target, photograph: Photograph, candidates: Sequence[Can
             camera_from_shape = refined
 
     at_place = [candidate for candidate in candidates if candidate.proposals is best.proposals]
-    alternatives: list[tuple[np.ndarray, float]] = []
+    alternatives: list[Hypothesis] = []
     for other in at_place:
         if other is best or other.agreement <= ALTERNATIVE_SHARE * best.agreement:
             continue
         fitted = seen.fit_outline(other.camera_from_shape)
-        known = np.stack([camera_from_shape, *(earlier for earlier, _ in alternatives)])
+        known = np.stack([camera_from_shape, *(earlier.camera_from_shape for earlier in alternatives)])
         if degrees_between(known, fitted).min() > SEPARATION and photograph.allows(fitted):
-            shortfall = max(best.agreement - other.agreement, 0)
-            alternatives.append((fitted, evidence.with_less_agreement(shortfall).confidence))
+            cues = evidence.cues._replace(agreement=evidence.cues.agreement - max(best.agreement - other.agreement, 0))
+            alternatives.append(Hypothesis(fitted, evidence._replace(cues=cues).confidence))
     stages = best.proposals.stages | {"verified": at_place[0].camera_from_shape} if best.proposals else {}
     return Hypothesis(camera_from_shape, evidence.confidence, alternatives, stages, evidence)
 

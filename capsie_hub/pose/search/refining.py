@@ -36,12 +36,12 @@ class EncodedCrop:
         self.photograph = photograph
         self.window = target.shape.window(camera_from_shape, CROP_MARGIN)
         self.picture = photograph.crop(self.window, target.network.in_whole_patches(target.settings.refine_size))
-        self.tokens = target.network.tokens(self.picture)
+        self.tokens = target.network.tokens(self.picture[None])[0]
 
     def draw(self, camera_from_shape: np.ndarray) -> EncodedRendering:
         render = self.target.shape.draw(camera_from_shape, self.window)
         picture = render.picture(len(self.picture), detail=self.photograph.pixels_across(self.window))
-        return EncodedRendering(render, picture, self.target.network.tokens(picture))
+        return EncodedRendering(render, picture, self.target.network.tokens(picture[None])[0])
 
     def refine(self, start: EncodedRendering) -> np.ndarray:
         """One round, which runs no network."""

@@ -57,9 +57,6 @@ class Evidence(NamedTuple):
         is_same_paint = float(expit((OTHER_PAINT - self.cues.other_hue) / 0.05))
         return float(expit(self.log_odds)) * is_thick_enough * is_same_paint
 
-    def with_less_agreement(self, shortfall: float) -> "Evidence":
-        return self._replace(cues=self.cues._replace(agreement=self.cues.agreement - shortfall))
-
 
 def score(seen: EncodedCrop, drawn: EncodedRendering) -> Evidence:
     render = drawn.render

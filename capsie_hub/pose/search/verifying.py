@@ -39,10 +39,10 @@ def verify(target: Target, photograph: Photograph, proposals: Proposals, prior: 
     size = target.network.in_whole_patches(target.settings.verify_size)
     detail = photograph.pixels_across(window)
     pictures = [*(render.picture(size, detail=detail) for render in renderings), photograph.crop(window, size)]
-    *drawn, seen = target.network.deep_tokens(np.stack(pictures))
+    *drawn, seen = target.network.tokens(np.stack(pictures))
     candidates = []
     for render, tokens, rank_score in zip(renderings, drawn, proposals.rank_scores.tolist(), strict=True):
-        agreeing = agreement(render, tokens, seen)
+        agreeing = agreement(render, tokens.deep, seen.deep)
         score = agreeing + RANK_WEIGHT * rank_score + prior
         candidates.append(Candidate(render.camera_from_shape, agreeing, score, prior, proposals))
     return sorted(candidates, key=lambda candidate: -candidate.score)

@@ -62,13 +62,10 @@ class Network:
         self._encoder = for_any_size(in_eval_mode(encoder))
         self._projector = in_eval_mode(model.projector)
 
-    def tokens(self, picture: np.ndarray) -> Tokens:
-        maps = self._encoded(picture[None], self._compared_blocks)[0]
+    def tokens(self, images: np.ndarray) -> list[Tokens]:
         width = self._encoder.embed_dim
-        return Tokens(maps[..., : max(maps.shape[2] - width, width)], maps[..., -width:])
-
-    def deep_tokens(self, images: np.ndarray) -> Tensor:
-        return self._encoded(images, self._compared_blocks[-1:])
+        encoded = self._encoded(images, self._compared_blocks)
+        return [Tokens(maps[..., : max(maps.shape[2] - width, width)], maps[..., -width:]) for maps in encoded]
 
     def locating_tokens(self, image: np.ndarray) -> Tensor:
         return self._encoded(image[None], [self._locating_block])[0]

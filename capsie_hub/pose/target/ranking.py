@@ -74,9 +74,8 @@ class Ranker:
             tokens = _cosines_at(self._tokens, seen, self._token_places[:, near] @ roll.T)
             by_template = parts.view(len(combined), -1, len(near)).mean(1)
             combined[:, near] += DESCRIPTOR_WEIGHT * shares[index, near] * by_template
-            patches[:, near] += shares[index, near] * torch.zeros_like(by_template).index_add(
-                0, self._token_owners, tokens
-            )
+            by_tokens = torch.zeros_like(by_template).index_add(0, self._token_owners, tokens)
+            patches[:, near] += shares[index, near] * by_tokens
         return Scores._make(score.flatten().numpy() for score in (patches, capsules, combined + TOKEN_WEIGHT * patches))
 
     def _wigner(self, rotations: np.ndarray) -> Tensor:

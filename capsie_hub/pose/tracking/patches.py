@@ -148,7 +148,5 @@ def _normalised(pixels: np.ndarray, starts: np.ndarray, shift: int) -> tuple[np.
         for index in range(len(starts)):
             colours[index, channel] = pixels[starts[index] + shift + channel] - mean
             squares += colours[index, channel] * colours[index, channel]
-    for index in range(len(starts)):
-        for channel in range(3):
-            colours[index, channel] /= math.sqrt(squares)
+    colours /= math.sqrt(squares)
     return colours, math.sqrt(squares)

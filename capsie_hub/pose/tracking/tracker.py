@@ -33,14 +33,12 @@ class Tracker:
     def __init__(self, target: Target, photograph: Photograph, start: np.ndarray | None, box: Box | None) -> None:
         self._target = target
         self._last_seen: tuple[Photograph, np.ndarray] | None = None  # with a confident pose
-        hypothesis = find_one(target, photograph, box) if start is None else find_from(target, photograph, start)
-        pose, confidence = hypothesis.camera_from_shape, hypothesis.confidence
-        if start is not None and (given := confidence_of(target, photograph, start)) > confidence:
-            pose, confidence = start, given
-        self._restart(photograph, pose, confidence)
-        self._is_held = confidence >= CONFIDENT or start is not None or box is not None
-        self._trusted = pose if self._is_held else None
-        self._is_guess = not self._is_held
+        found = find_one(target, photograph, box) if start is None else find_from(target, photograph, start)
+        if start is not None and (given := confidence_of(target, photograph, start)) > found.confidence:
+            found = Hypothesis(start, given)
+        self._restart(photograph, found.camera_from_shape, found.confidence)
+        self._is_held = found.confidence >= CONFIDENT or start is not None or box is not None
+        self._trusted = found.camera_from_shape if self._is_held else None  # a mere guess is not followed
 
     @property
     def camera_from_shape(self) -> np.ndarray:
@@ -48,7 +46,7 @@ class Tracker:
 
     def update(self, photograph: Photograph) -> None:
         was_held = self._is_held
-        is_followed = not self._is_guess and self._local.follow(photograph)
+        is_followed = self._trusted is not None and self._local.follow(photograph)
         self._is_held = is_followed and photograph.allows(self.camera_from_shape)
         self._age += 1
         inliers = self._local.inliers
@@ -71,7 +69,7 @@ class Tracker:
             self._wait = CHECK_EVERY
             self._failures = 0
             return
-        pose, confidence = self._recovered(photograph)
+        pose, confidence, *_ = self._recovered(photograph)
         if confidence >= CONFIDENT:
             self._restart(photograph, pose, confidence)
         else:
@@ -88,28 +86,25 @@ class Tracker:
         self._recent_inliers = self._local.inliers
         self.confidence = confidence
         self._is_held = True
-        self._is_guess = False
         self._age = self._failures = 0
         self._wait = CHECK_EVERY if confidence >= CONFIDENT else 1
 
-    def _recovered(self, photograph: Photograph) -> tuple[np.ndarray, float]:
+    def _recovered(self, photograph: Photograph) -> Hypothesis:
         """Nearby first, and then anywhere. Of poses that fit alike, the one that has turned least is taken."""
         near = find_from(self._target, photograph, self.camera_from_shape)
         if near.confidence < SURE and self._is_held and not self._failures:
-            return self.camera_from_shape, self.confidence  # most first doubts pass, with whatever was in front
+            return Hypothesis(self.camera_from_shape, self.confidence)  # most first doubts pass, with what was in front
         found = near if near.confidence >= SURE else self._search(photograph)
         if near.confidence >= found.confidence:
-            return near.camera_from_shape, near.confidence
-        options = [(found.camera_from_shape, found.confidence), *found.alternatives]
+            return near
         trusted = self._trusted
         if trusted is None or found.confidence < CONFIDENT:
-            return options[0]
+            return found
+        options = [found, *found.alternatives]
         if degrees_between(found.camera_from_shape, trusted) > SAME_DEGREES:
-            unturned = find_from(self._target, photograph, rigid(trusted[:3, :3], found.camera_from_shape[:3, 3]))
-            options.append((unturned.camera_from_shape, unturned.confidence))
-        least = max(logit(found.confidence) - ALIKE, 0)
-        alike = [option for option in options if logit(option[1]) >= least]
-        return min(alike, key=lambda option: float(degrees_between(option[0], trusted)))
+            options.append(find_from(self._target, photograph, rigid(trusted[:3, :3], found.camera_from_shape[:3, 3])))
+        alike = [option for option in options if logit(option.confidence) >= max(logit(found.confidence) - ALIKE, 0)]
+        return min(alike, key=lambda option: float(degrees_between(option.camera_from_shape, trusted)))
 
     def _search(self, photograph: Photograph) -> Hypothesis:
         """Passes over the instances that were already there while the object was last seen."""
