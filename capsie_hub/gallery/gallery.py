@@ -16,15 +16,7 @@ from capsie_hub.gallery.columns import SEARCHED, from_columns, to_columns
 from capsie_hub.gallery.keys import Key, as_keys, numbered, one_for_each
 from capsie_hub.gallery.orientation import estimates_from, orient_queries
 from capsie_hub.gallery.turntable import turntable_rotations
-from capsie_hub.gallery.vector_blocks import (
-    BLOCK_ROWS,
-    Block,
-    append_rows,
-    best_of_groups,
-    join_rows,
-    largest_products,
-    merge_batches,
-)
+from capsie_hub.gallery.vector_blocks import BLOCK_ROWS, Block, append_rows, join_rows, largest_products, merge_batches
 from capsie_hub.layers.precision import resolve_device
 from capsie_hub.matching.features import ViewFeatures, extract_features
 from capsie_hub.matching.provenance import WeightSample, check_origin, was_cropped
@@ -220,11 +212,8 @@ class Gallery:
         else:
             poses: Any = from_columns(self.model, asked).poses if "poses" in asked else None
             column, targets = "poses", normalize(self.model.predict(poses, rotation).flatten(1))
-        if groups is None:
-            scores, indices = largest_products(blocks, column, targets, int(k))
-        else:
-            labels = numbered(one_for_each(as_keys(groups, "groups"), size, "groups"))
-            scores, indices = best_of_groups(blocks, column, targets, int(k), labels)
+        labels = None if groups is None else numbered(one_for_each(as_keys(groups, "groups"), size, "groups"))
+        scores, indices = largest_products(blocks, column, targets, int(k), labels)
         keys = [[self.keys[index] for index in row] for row in indices.tolist()]
         orientations = None if rotations is None else rotations[indices]
         if rotations is not None and self.model.predictor is not None:

@@ -2,14 +2,13 @@
 
 from collections import deque
 from collections.abc import Sequence
-from itertools import islice
+from itertools import accumulate, islice, takewhile
 
 import torch
 from torch import Tensor
 
 BLOCK_ROWS = 4096  # part of the stored format
-QUERIES_AT_ONCE = 1024
-SCORES_AT_ONCE = QUERIES_AT_ONCE * BLOCK_ROWS
+SCORES_AT_ONCE = 1024 * BLOCK_ROWS
 
 Block = dict[str, Tensor]  # named columns with equally many rows
 
@@ -28,17 +27,12 @@ def append_rows(blocks: list[Block], rows: Block) -> None:
 def merge_batches(blocks: list[Block], batches: deque[Block]) -> None:
     """Move the batches into the blocks, joining small ones first so that the last block is not copied for each."""
     while batches:
-        count = rows = 0
-        for batch in batches:
-            count += 1
-            rows += _length(batch)
-            if rows >= BLOCK_ROWS:
-                break
-        joined = join_rows(list(islice(batches, count)))
+        too_few = takewhile(lambda rows: rows < BLOCK_ROWS, accumulate(map(_length, batches)))
+        taken = list(islice(batches, len(list(too_few)) + 1))
         tail = blocks[-1:]
-        append_rows(tail, joined)  # on a copy, so that running out of memory here loses nothing
+        append_rows(tail, join_rows(taken))  # on a copy, so that running out of memory here loses nothing
         blocks[-1:] = tail
-        for _ in range(count):
+        for _ in taken:
             batches.popleft()
 
 
@@ -58,41 +52,36 @@ def all_products(blocks: Sequence[Block], column: str, queries: Tensor) -> Tenso
     return torch.cat([queries @ block[column].T for block in blocks], dim=1)
 
 
-def largest_products(blocks: Sequence[Block], column: str, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The k largest dot products of each query with the rows, best first, and those rows' indices."""
-    all_scores, all_indices = [], []
-    for some in queries.split(QUERIES_AT_ONCE):
-        scores = some[:, :0]
-        indices = torch.empty(len(some), 0, dtype=torch.long)
-        for number, block in enumerate(blocks):
-            best = (some @ block[column].T).topk(min(k, _length(block)), sorted=False)
-            scores = torch.cat([scores, best.values], dim=1)
-            scores, kept = scores.topk(min(k, scores.shape[1]))
-            indices = torch.cat([indices, best.indices + number * BLOCK_ROWS], dim=1).gather(1, kept)
-        all_scores.append(scores)
-        all_indices.append(indices)
-    return torch.cat(all_scores), torch.cat(all_indices)
-
-
-def best_of_groups(
-    blocks: Sequence[Block], column: str, queries: Tensor, k: int, groups: Tensor
+def largest_products(
+    blocks: Sequence[Block], column: str, queries: Tensor, k: int, groups: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """As `largest_products`, but with only the best row of each group. `groups` numbers each row's, from 0."""
-    count = int(groups.max()) + 1
-    all_scores, all_indices = [], []
+    """The k largest dot products of each query with the rows, best first, and those rows' indices.
+
+    `groups` numbers each row's group from 0, and only the best row of each group then counts.
+    """
+    count = 0 if groups is None else int(groups.max()) + 1
+    parts = []
     for some in queries.split(max(1, SCORES_AT_ONCE // max(count, BLOCK_ROWS))):
         best = some.new_full((len(some), count), -torch.inf)
         indices = torch.zeros(len(some), count, dtype=torch.long)
-        for number, (block, members) in enumerate(zip(blocks, groups.split(BLOCK_ROWS), strict=True)):
+        for number, block in enumerate(blocks):
             scores = some @ block[column].T
-            places = members.expand_as(scores)
-            best.scatter_reduce_(1, places, scores, "amax")
-            rows = torch.arange(len(members)) + number * BLOCK_ROWS
-            indices.scatter_reduce_(1, places, torch.where(scores == best.gather(1, places), rows, 0), "amax")
-        scores, kept = best.topk(min(k, count))
-        all_scores.append(scores)
-        all_indices.append(indices.gather(1, kept))
-    return torch.cat(all_scores), torch.cat(all_indices)
+            rows = (torch.arange(_length(block)) + number * BLOCK_ROWS).expand_as(scores)
+            if groups is None:
+                scores, rows = _top(scores, rows, k)
+                best, indices = _top(torch.cat([best, scores], dim=1), torch.cat([indices, rows], dim=1), k)
+            else:
+                places = groups.narrow(0, number * BLOCK_ROWS, _length(block)).expand_as(scores)
+                best.scatter_reduce_(1, places, scores, "amax")
+                indices.scatter_reduce_(1, places, rows.where(scores == best.gather(1, places), 0), "amax")
+        parts.append(_top(best, indices, k))
+    scores, indices = map(torch.cat, zip(*parts, strict=True))
+    return scores, indices
+
+
+def _top(scores: Tensor, indices: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    best, kept = scores.topk(min(k, scores.shape[1]))
+    return best, indices.gather(1, kept)
 
 
 def _length(block: Block) -> int:

@@ -1,6 +1,6 @@
 """Several named targets for one head, and choosing the kind of target that labels call for."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeAlias, cast
 
@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.probe.angles import Angles, may_be_angles
-from capsie_hub.probe.labels import Task, as_list, from_json, guess_task
-from capsie_hub.probe.losses import standard_loss
-from capsie_hub.probe.targets import Classes, Numbers
+from capsie_hub.probe.labels import Task, as_list, from_json, guess_task, may_be_angles
+from capsie_hub.probe.targets import Angles, Classes, Numbers
+from capsie_hub.probe.training import standard_loss
 
 Labels: TypeAlias = list[Any] | dict[str, list[Any]]
 Period: TypeAlias = float | Mapping[str, float] | None
@@ -109,17 +108,9 @@ def targets_for(labels: Labels, task: Task | None, period: Period) -> Targets:
 def encode_labels(kind: Targets, labels: Labels) -> Tensor:
     names = list(kind.columns) if isinstance(kind, Columns) else []
     if isinstance(labels, dict) != bool(names) or not all(name in labels for name in names):
-        wanted = (
-            f"the columns {', '.join(names)}. Give a mapping of those" if names else "no named columns. Give a list"
-        )
-        raise CapsIEError(f"This probe has {wanted}, as for its fit.")
+        wanted = f"a mapping of the columns {', '.join(names)}" if names else "a list, with no named columns"
+        raise CapsIEError(f"This probe takes labels as {wanted}, as for its fit.")
     return kind.encode(cast(Any, labels))
-
-
-def class_columns(kind: Targets, targets: Tensor) -> list[Tensor]:
-    """The (N,) class numbers of each column that has classes."""
-    columns: Iterable[Tensor] = kind.targets(targets).values() if isinstance(kind, Columns) else [targets]
-    return [column for column in columns if not column.is_floating_point()]
 
 
 def stored_targets(stored: dict[str, Any]) -> Targets:

@@ -1,5 +1,6 @@
-"""A user's labels: telling classes from numbers, and storing classes as JSON."""
+"""A user's labels: telling classes from numbers and angles, and storing classes as JSON."""
 
+import re
 from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -12,6 +13,10 @@ from capsie_hub.errors import CapsIEError
 from capsie_hub.rotations import as_quaternions
 
 Task = Literal["classification", "regression"]
+
+ANGLE_NAMES = re.compile(r"angles?|az|azim|azimuth|bearing|heading|hue|lon|longitude|phi|roll|rotation|theta|yaw")
+DEGREE_NAMES = re.compile(r"deg|degrees?|direction|orientation|°")
+LEAST_EVEN_STEPS = 8  # with fewer, such as the four sides of an object, classes serve well
 
 
 def as_list(labels: Iterable[Any]) -> list[Any]:
@@ -39,6 +44,19 @@ def guess_task(labels: list[Any]) -> Task:
     return "regression" if any(map(is_measure, labels)) else "classification"
 
 
+def may_be_angles(name: str, values: Iterable[float]) -> bool:
+    """Whether a column's name says so, or its values go once round 360 in even steps."""
+    words = re.findall(r"[^\W\d_]+|°", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+    distinct = np.unique(np.fromiter(values, float))
+    if any(map(ANGLE_NAMES.fullmatch, words)):
+        return True
+    if np.ptp(distinct) > 180 and any(map(DEGREE_NAMES.fullmatch, words)):
+        return True
+    steps = np.diff(distinct, append=distinct[0] + 360)
+    steps = steps[steps != 0]  # both 0 and 360 may be there
+    return len(steps) >= LEAST_EVEN_STEPS and steps.min() > 1 and bool(np.ptp(steps) <= 1)
+
+
 def distinct_classes(labels: list[Any]) -> list[Hashable]:
     """In order of appearance, since labels of mixed types cannot be sorted."""
     try:
@@ -50,8 +68,8 @@ def distinct_classes(labels: list[Any]) -> list[Hashable]:
     return classes
 
 
-def as_numbers(labels: list[Any]) -> Tensor:
-    """(N,) or (N, D) float32."""
+def as_numbers(labels: list[Any], shape: tuple[int, ...] | None = None) -> Tensor:
+    """(N,) or (N, D) float32. `shape` is that of one label, once a probe has fixed it."""
     try:
         numbers = torch.tensor(labels, dtype=torch.float32)
     except (TypeError, ValueError, RuntimeError, OverflowError):
@@ -63,6 +81,8 @@ def as_numbers(labels: list[Any]) -> Tensor:
         raise CapsIEError(f"labels has shape {tuple(numbers.shape)}. Give one number or one row for each image.")
     if not numbers.isfinite().all():
         raise CapsIEError("labels holds NaN or infinity. Leave out the images that have no label.")
+    if shape not in (None, numbers.shape[1:]):
+        raise CapsIEError(f"Each label has shape {tuple(numbers.shape[1:])}. This probe's have {shape}.")
     return numbers
 
 

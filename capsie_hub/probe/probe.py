@@ -16,23 +16,20 @@ from capsie_hub.layers.precision import resolve_device
 from capsie_hub.layers.projector import CAPSULE_GRID
 from capsie_hub.matching.provenance import WeightSample, was_cropped
 from capsie_hub.model import CapsIE, Views, checked_model
-from capsie_hub.probe.columns import (
-    Columns,
-    Period,
-    Targets,
-    class_columns,
-    encode_labels,
-    read_labels,
-    stored_targets,
-    targets_for,
-)
-from capsie_hub.probe.fitting import seeded
+from capsie_hub.probe.columns import Columns, Period, Targets, encode_labels, read_labels, stored_targets, targets_for
+from capsie_hub.probe.features import BATCH, Extracted, extract, read_sides
 from capsie_hub.probe.heads import HeadKind, create_head
-from capsie_hub.probe.inputs import BATCH, Extracted, extract, read_sides
 from capsie_hub.probe.labels import Task, as_list
-from capsie_hub.probe.losses import CAPSULE_LOSSES, CapsuleLoss, standard_loss
 from capsie_hub.probe.targets import Classes
-from capsie_hub.probe.training import Settings, finetune_copy, fit_head
+from capsie_hub.probe.training import (
+    CAPSULE_LOSSES,
+    CapsuleLoss,
+    Settings,
+    finetune_copy,
+    fit_head,
+    seeded,
+    standard_loss,
+)
 from capsie_hub.probe.validation import held_examples, read_groups
 from capsie_hub.store.checkpoint import first_non_finite, load_model
 from capsie_hub.store.storage import RESTORE, read_manifest, write_folder
@@ -61,12 +58,10 @@ class Probe:
         ['fan', 'chair']
     """
 
-    def __init__(
-        self, model: CapsIE, head: nn.Module, targets: Targets, layout: dict[str, Any], validation: dict
-    ) -> None:
+    def __init__(self, model: CapsIE, head: nn.Module, targets: Targets, layout: dict[str, Any]) -> None:
         self.model = model
         self.crop: bool | None = None
-        self.validation = validation
+        self.validation: dict[str, float] = {}
         self.held_out: list[tuple[Hashable, Hashable]] = []
         self.held_out_groups: list[Hashable] = []
         self._weights = WeightSample(model)
@@ -134,7 +129,10 @@ class Probe:
                 raise CapsIEError("The capsule head routes primary capsules to classes. Otherwise pass head='mlp'.")
             targets = encode_labels(kind, labels)
             groups = None if groups is None else read_groups(groups, count)
-            held = held_examples(class_columns(kind, targets), count, validation, groups)
+            columns = kind.targets(targets).values() if isinstance(kind, Columns) else [targets]
+            held = held_examples(
+                [column for column in columns if not column.is_floating_point()], count, validation, groups
+            )
             sides: list[Any] = read_sides(model, images, second, crop)
             if finetune:
                 if any(isinstance(side, Extracted) for side in sides):
@@ -143,8 +141,8 @@ class Probe:
             inputs = extract(model, feature, sides, count, progress)
 
             criterion = kind.loss if isinstance(kind, Columns) else CAPSULE_LOSSES[loss] if loss else standard_loss
-            settings = Settings(criterion, progress, epochs, learning_rate)
-            for_head = Settings(criterion, progress) if finetune else settings
+            settings = Settings(epochs or 0, learning_rate or 0, loss=criterion, progress=progress)
+            for_head = Settings(loss=criterion, progress=progress) if finetune else settings
             network = fit_head(head, inputs[~held], targets[~held], kind.outputs, model.device, for_head)
             checked = inputs[held]
             if finetune:
@@ -154,7 +152,7 @@ class Probe:
                 if held.any():
                     checked = extract(model, feature, [side.split(BATCH) for side in pixels[held].unbind(1)])
 
-            probe = cls(model, network, kind, {"features": features, "head": head, "shape": [*inputs.shape[1:]]}, {})
+            probe = cls(model, network, kind, {"features": features, "head": head, "shape": [*inputs.shape[1:]]})
             probe.crop = crop
             if held.any():
                 outputs = probe._outputs(checked)
@@ -271,7 +269,8 @@ class Probe:
             raise CapsIEError(f"The head in {folder} holds NaN, or does not fit the model saved with it. {RESTORE}")
         parts.load_state_dict({name.removeprefix("probe."): v.float() for name, v in tensors.items()}, assign=True)
         layout = {name: stored[name] for name in ("features", "head", "shape")}
-        probe = cls(model.to(target), head.to(target), kind, layout, manifest.field("validation", dict))
+        probe = cls(model.to(target), head.to(target), kind, layout)
+        probe.validation = manifest.field("validation", dict)
         probe.crop = stored.get("crop")  # unknown before version 3
         return probe
 

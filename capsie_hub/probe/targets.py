@@ -1,8 +1,10 @@
-"""What a probe predicts: classes or numbers, each with its way to and from a head's outputs."""
+"""What a probe predicts: classes, numbers or angles, each with its way to and from a head's outputs."""
 
+import math
 from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,6 +15,7 @@ from capsie_hub.probe.labels import as_numbers, distinct_classes, to_json
 # A column counts in R^2 if its standard deviation is above these shares of the largest one, and of the largest value.
 LEAST_SPREAD = 0.02
 ROUNDING = 1e-6
+LEAST_ANGULAR_SPREAD = 1e-10  # of angles that differ only by rounding
 
 
 class Classes(nn.Module):
@@ -58,9 +61,7 @@ class Numbers(nn.Module):
         return targets
 
     def encode(self, labels: list[Any]) -> Tensor:
-        if (numbers := as_numbers(labels)).shape[1:] != self.shape:
-            raise CapsIEError(f"Each label has shape {tuple(numbers.shape[1:])}. This probe's have {self.shape}.")
-        return self.standardize(numbers.reshape(len(numbers), -1))
+        return self.standardize(as_numbers(labels, self.shape).reshape(len(labels), -1))
 
     def decode(self, outputs: Tensor) -> Tensor:
         return (outputs * self.standardize.scale + self.standardize.mean).reshape(-1, *self.shape)
@@ -71,6 +72,55 @@ class Numbers(nn.Module):
 
     def describe(self) -> dict[str, Any]:
         return {"label_shape": list(self.shape)}
+
+
+class Angles(nn.Module):
+    """Learned as a cosine and a sine. Predictions run from 0 to `period` or, if `signed`, lie around 0."""
+
+    def __init__(self, shape: tuple[int, ...], period: float, signed: bool) -> None:
+        super().__init__()
+        if isinstance(period, bool) or not isinstance(period, int | float | np.number) or not 0 < period < math.inf:
+            raise CapsIEError(f"period is {period!r}. Give the length of a whole turn, such as 360 for degrees.")
+        self.shape = shape
+        self.period = float(period)
+        self.signed = signed
+        self.outputs = 2 * math.prod(shape)
+        self.points = Numbers((self.outputs,))
+
+    @classmethod
+    def of(cls, labels: list[Any], period: float) -> "Angles":
+        numbers = as_numbers(labels)
+        targets = cls(tuple(numbers.shape[1:]), period, signed=bool((numbers < 0).any()))
+        targets.points = Numbers.of(targets._on_circle(labels))
+        return targets
+
+    def encode(self, labels: list[Any]) -> Tensor:
+        as_numbers(labels, self.shape)
+        return self.points.encode(self._on_circle(labels))
+
+    def decode(self, outputs: Tensor) -> Tensor:
+        start = -self.period / 2 if self.signed else 0
+        angles = ((self._radians(outputs) * self.period / math.tau - start) % self.period + start).float()
+        return angles.where(angles < start + self.period, start).reshape(-1, *self.shape)  # rounding can reach the end
+
+    def score(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
+        """Errors go the short way round. R^2 compares them with those of the best constant angle."""
+        true = self._radians(targets)
+        cosines = (self._radians(outputs) - true).cos()
+        spreads = 1 - true.cos().mean(0).hypot(true.sin().mean(0))
+        r2 = (1 - (1 - cosines).mean(0) / spreads)[spreads > LEAST_ANGULAR_SPREAD].mean()
+        return {"r2": r2.item(), "mean_absolute_error": cosines.acos().mean().item() * self.period / math.tau}
+
+    def describe(self) -> dict[str, Any]:
+        return {"label_shape": list(self.shape), "period": self.period, "signed": self.signed}
+
+    def _on_circle(self, labels: list[Any]) -> list[list[float]]:
+        radians = torch.tensor(labels, dtype=torch.float64).reshape(len(labels), -1) * (math.tau / self.period)
+        return torch.cat([radians.cos(), radians.sin()], dim=1).round(decimals=7).tolist()  # so that 360 is 0
+
+    def _radians(self, outputs: Tensor) -> Tensor:
+        cosines, sines = self.points.decode(outputs).double().chunk(2, dim=1)
+        return sines.atan2(cosines)
 
 
 def top1(logits: Tensor, classes: Tensor) -> Tensor:

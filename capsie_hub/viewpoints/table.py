@@ -80,13 +80,11 @@ class ViewsTable:
         if not rows:
             raise CapsIEError(f"{name} has a header and no rows. Add one row for each photograph.")
         self.lines = [line for line, _ in rows]
-        for row, (_, cells) in enumerate(rows):
-            if any(cells[width:]):
-                raise self.error(
-                    row,
-                    f"there are more cells than the header's {width}. If numbers have decimal commas, or a name holds "
-                    "the delimiter, put them in quotes or separate the cells with semicolons.",
-                )
+        self._refuse(
+            [any(cells[width:]) for _, cells in rows],
+            f"there are more cells than the header's {width}. If numbers have decimal commas, or a name holds "
+            "the delimiter, put them in quotes or separate the cells with semicolons.",
+        )
         self.cells = {
             column: [cells[headings.index(heading)] for _, cells in rows] for column, heading in self.headings.items()
         }
@@ -118,8 +116,7 @@ class ViewsTable:
         return self.one_spelling("object", self.filled("object")) if "object" in self.cells else None
 
     def filled(self, column: str) -> list[str]:
-        if "" in self.cells[column]:
-            raise self.error(self.cells[column].index(""), f"{column} is empty. Fill it in, or remove the row.")
+        self._refuse([not cell for cell in self.cells[column]], f"{column} is empty. Fill it in, or remove the row.")
         return self.cells[column]
 
     def optional(self, column: str) -> list[str]:
@@ -173,9 +170,9 @@ class ViewsTable:
         )
         return rotations.astype(np.float32)
 
-    def _refuse(self, wrong: np.ndarray, message: str) -> None:
-        if wrong.any():
-            raise self.error(int(wrong.argmax()), message)
+    def _refuse(self, wrong: np.ndarray | list[bool], message: str) -> None:
+        if np.any(wrong):
+            raise self.error(int(np.argmax(wrong)), message)
 
     def _numbers(self, columns: tuple[str, ...]) -> np.ndarray:
         """(rows, columns), with NaN in the rows that leave all of these columns empty."""
@@ -193,9 +190,15 @@ class ViewsTable:
         given = angles[~np.isnan(angles[:, 0])]
         if not given.size:
             return angles
-        self._check_thousands()
         headings = [self.headings[column] for column in ANGLES]
         cells = self.cells["azimuth"] + self.cells["elevation"]
+        # An azimuth of 1,080 is three turns or one degree, unless another number shows which the decimal mark is.
+        for mark in "" if "rad" in headings[0] else ".,":
+            marked = [(row, cell) for row, cell in enumerate(cells) if mark in cell]
+            pattern = re.compile(rf"-?[1-9][{mark}][0-9]{{3}}")
+            if marked and all(row < len(self.lines) and pattern.fullmatch(cell) for row, cell in marked):
+                row, cell = marked[0]
+                raise self.error(row, f"the {mark!r} in {cell} may mark thousands. Remove it, or add a decimal place.")
         small = (abs(given) <= [2 * math.pi + 0.01, math.pi / 2 + 0.01]).all() and (given % 1).any()
         if small and headings == list(ANGLES) and not any("°" in cell for cell in cells):
             raise CapsIEError(
@@ -206,16 +209,6 @@ class ViewsTable:
         if any(radians) and any(heading in ANGLES for heading in headings):
             raise CapsIEError(f"{self.name} gives the unit of only one angle. End both headings with _rad or _deg.")
         return np.where(radians, np.degrees(angles), angles)
-
-    def _check_thousands(self) -> None:
-        """An azimuth of 1,080 is three turns or one degree, unless another number shows which the decimal mark is."""
-        cells = self.cells["azimuth"] + self.cells["elevation"]
-        for mark in "" if "rad" in self.headings["azimuth"] else ".,":
-            marked = [(row, cell) for row, cell in enumerate(cells) if mark in cell]
-            pattern = re.compile(rf"-?[1-9][{mark}][0-9]{{3}}")
-            if marked and all(row < len(self.lines) and pattern.fullmatch(cell) for row, cell in marked):
-                row, cell = marked[0]
-                raise self.error(row, f"the {mark!r} in {cell} may mark thousands. Remove it, or add a decimal place.")
 
 
 def _is_note(cells: list[str], file: str) -> bool:

@@ -7,8 +7,7 @@ from PIL import Image, ImageColor
 
 from capsie_hub import ViewFeatures
 from capsie_hub.cli import main
-from capsie_hub.commands.inspect.charts import ACCENT, draw_bars, pose_path
-from capsie_hub.commands.inspect.tiles import SIZE, draw_capsule, draw_surfaces
+from capsie_hub.commands.inspect.sheet import ACCENT, SIZE, draw_bars, draw_capsule, draw_surfaces, pose_path
 from helpers.tiny import random_images, tiny_model
 
 
@@ -47,7 +46,7 @@ def test_tiles_show_where_a_capsule_gets_its_weight_and_the_surface():
     assert tiles["Depth"].getpixel((0, 0)) == (250, 230, 60)  # yellow is near
     assert tiles["Normals"].getpixel((0, 0)) == (128, 128, 255)  # blue is frontal
     cells[..., 0] *= 0.01
-    assert "no object found" in draw_surfaces(views, black)[0][0].caption
+    assert "no object found" in draw_surfaces(views, black)[0][0][1]
 
 
 def test_the_three_highest_activations_are_coloured_and_named():

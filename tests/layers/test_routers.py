@@ -13,7 +13,7 @@ from torch.distributions import Dirichlet
 
 from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.layers.routing import ROUTERS, agreement, routing_penalty
-from capsie_train.benchmarks.routers import benchmark_routers
+from capsie_train.benchmarks.speed import benchmark_routers
 from capsie_train.cli import main
 from capsie_train.methods import create_method
 from capsie_train.methods.batches import Batch

@@ -15,7 +15,7 @@ from capsie_hub.matching.references import fuse_orientations
 from capsie_hub.rotations import angle_between, as_quaternions
 from capsie_hub.samples import load_samples
 from capsie_hub.viewpoints.angles import about_axis, from_viewpoints, to_viewpoints
-from capsie_train.benchmarks.orient import benchmark_orient
+from capsie_train.benchmarks.gallery import benchmark_orient
 from helpers.tiny import random_images, tiny_model
 
 PAIR_STAGE = {

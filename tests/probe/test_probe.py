@@ -10,7 +10,7 @@ from scipy.spatial.transform import Rotation
 
 from capsie_hub import CapsIEError, Probe
 from capsie_hub.layers.routing import SelfRouting
-from capsie_hub.probe import losses, training
+from capsie_hub.probe import training
 from capsie_hub.probe.heads import ClassCapsules
 from capsie_hub.probe.validation import held_examples
 from helpers.paths import FIXTURES
@@ -77,15 +77,15 @@ def test_the_capsule_head_is_self_routing():
 
 def test_the_margin_and_spread_losses_match_their_formulas():
     logs, classes = torch.tensor([[0.6, 0.35, 0.05], [0.02, 0.03, 0.95]]).log(), torch.tensor([0, 2])
-    assert losses.margin_loss(logs, classes, 0).item() == pytest.approx((0.3**2 + 0.5 * 0.25**2) / 2)
-    spreads = [losses.spread_loss(logs, classes, progress).item() for progress in (0, 0.5, 1)]
+    assert training.margin_loss(logs, classes, 0).item() == pytest.approx((0.3**2 + 0.5 * 0.25**2) / 2)
+    spreads = [training.spread_loss(logs, classes, progress).item() for progress in (0, 0.5, 1)]
     assert spreads == pytest.approx([0, 0.3**2 / 2, (0.65**2 + 0.35**2) / 2])
 
 
 @pytest.mark.parametrize("name", ["margin", "spread"])
 def test_the_capsule_head_learns_by_either_loss_in_both_stages(model, name, monkeypatch):
-    loss, seen = losses.CAPSULE_LOSSES[name], []
-    monkeypatch.setitem(losses.CAPSULE_LOSSES, name, lambda *given: seen.append(given[2]) or loss(*given))
+    loss, seen = training.CAPSULE_LOSSES[name], []
+    monkeypatch.setitem(training.CAPSULE_LOSSES, name, lambda *given: seen.append(given[2]) or loss(*given))
     monkeypatch.setattr(training, "HEAD_STEPS", 60)
     probe = quick_fit(model, IMAGES, NAMES * 10, head="capsule", loss=name, finetune=True, epochs=3)
     assert probe.predict(UNSEEN) == NAMES * 3

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from capsie_hub import CapsIEError, Encoding, Probe
-from capsie_hub.probe.angles import Angles
+from capsie_hub.probe.targets import Angles
 from capsie_hub.probe.validation import held_examples
 from helpers.tiny import random_images, tiny_model
 

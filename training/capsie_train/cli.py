@@ -20,19 +20,19 @@ COMMANDS = {
 }
 
 BENCHMARKS = {
-    name: (f"capsie_train.benchmarks.{name}:benchmark_{name}", summary)
-    for name, summary in {
-        "speed": "routing, a training step and poses(); the default",
-        "gpu": "a GPU's outputs beside the CPU's, and the time of the paper's run on it",
-        "routers": "a training step with each routing algorithm",
-        "render": "views a second",
-        "loading": "pairs a second from a pack",
-        "gallery": "a million entries",
-        "orient": "a query against 100 references, beside its extract",
-        "pose": "preparing a mesh, and estimating its pose",
-        "tracking": "following a pose through videos, and finding every instance in bins",
-        "onnx": "ONNX Runtime beside PyTorch",
-    }.items()
+    name: (f"capsie_train.benchmarks.{module}:benchmark_{name}", summary)
+    for name, module, summary in (
+        ("speed", "speed", "routing, a training step and poses(); the default"),
+        ("gpu", "gpu", "a GPU's outputs beside the CPU's, and the time of the paper's run on it"),
+        ("routers", "speed", "a training step with each routing algorithm"),
+        ("render", "render", "views a second"),
+        ("loading", "loading", "pairs a second from a pack"),
+        ("gallery", "gallery", "a million entries"),
+        ("orient", "gallery", "a query against 100 references, beside its extract"),
+        ("pose", "pose", "preparing a mesh, and estimating its pose"),
+        ("tracking", "tracking", "following a pose through videos, and finding every instance in bins"),
+        ("onnx", "onnx", "ONNX Runtime beside PyTorch"),
+    )
 }
 
 

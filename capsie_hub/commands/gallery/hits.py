@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import chain
 from pathlib import Path
 
 import torch
@@ -17,6 +16,8 @@ from capsie_hub.gallery import Hits, Key
 from capsie_hub.images import read_image
 from capsie_hub.images.sheet import Cell, contact_sheet
 from capsie_hub.rotations import angle_between, as_quaternions
+from capsie_hub.viewpoints.angles import about_axis
+from capsie_hub.viewpoints.table import QUATERNION
 
 NO_TURN = torch.tensor([[0.0, 0, 0, 1]])
 LENGTH_TOLERANCE = 0.05  # admits a unit quaternion typed with one or two decimals
@@ -29,31 +30,26 @@ def requested_turn(by: str | None, rotation: Four | None, axis_angle: Four | Non
     """(1, 4) xyzw, or None for a search by object. What was understood goes to stderr."""
     if rotation and axis_angle:
         raise CapsIEError("--rotation and --axis-angle are two ways to give one turn. Use one of them.")
-    given = _from_axis_angle(axis_angle) if axis_angle else rotation
-    if given is None:
+    if axis_angle:
+        if not all(map(math.isfinite, axis_angle)) or not any(axis_angle[:3]):
+            raise CapsIEError("--axis-angle takes an axis x y z that is not all zeros, then degrees, such as 0 1 0 30.")
+        values = torch.tensor(axis_angle, dtype=torch.float64)
+        rotation = tuple(about_axis(values[:3] / math.hypot(*axis_angle[:3]), values[3]).tolist())
+    if rotation is None:
         return NO_TURN if by == "pose" else None
     if by == "object":
         raise CapsIEError("--by object finds the object at any angle, so it takes no turn. Leave one of them out.")
-    turn = as_quaternions(given, name="--rotation")
+    turn = as_quaternions(rotation, name="--rotation")
     degrees = float(angle_between(turn, NO_TURN))
     x, y, z = torch.nn.functional.normalize(turn[0, :3], dim=0).tolist()
     wanted = f"after a turn of {degrees:.1f} degrees about the axis {x:.2f} {y:.2f} {z:.2f}" if degrees else "as it is"
     note(f"Searching for each query's pose {wanted}.")
-    if abs((length := math.hypot(*given)) - 1) > LENGTH_TOLERANCE:
+    if abs((length := math.hypot(*rotation)) - 1) > LENGTH_TOLERANCE:
         note(
             f"Warning: --rotation is a quaternion x y z w, whose length is usually 1, and this one's is {length:.3g}. "
             "For an axis and degrees, use --axis-angle."
         )
     return turn
-
-
-def _from_axis_angle(values: Four) -> Four:
-    x, y, z, degrees = values
-    if not all(map(math.isfinite, values)) or not (x or y or z):
-        raise CapsIEError("--axis-angle takes an axis x y z that is not all zeros, then degrees, such as 0 1 0 30.")
-    half = math.radians(degrees) / 2
-    scale = math.sin(half) / math.hypot(x, y, z)
-    return x * scale, y * scale, z * scale, math.cos(half)
 
 
 def report_hits(
@@ -69,22 +65,19 @@ def report_hits(
     groups = [Path(str(key)).parent if names_an_image(key) else key for key in gallery.keys] if per_folder else None
     k = k or (len(groups) if groups else DEFAULT_HITS)
     hits = gallery.search(pixels, rotation=turn, k=k, groups=groups, crop=False)
-    if options.csv:
-        headings = ["query", "rank", "key", "score", *([] if hits.orientations is None else ["qx", "qy", "qz", "qw"])]
-        rows = (
-            [cell_text(name), rank + 1, cell_text(key), f"{hits.scores[row, rank]:.6f}", *_orientation(hits, row, rank)]
-            for row, name in enumerate(names)
-            for rank, key in enumerate(hits.keys[row])
-        )
-        write_csv(options.csv, chain([headings], rows), overwrite=options.overwrite)
     if options.sheet:
         _write_sheet(options.sheet, names, hits, overwrite=options.overwrite)
+    table: list[list[object]] = [["query", "rank", "key", "score", *(() if hits.orientations is None else QUATERNION)]]
+    lines = []
     for row, name in enumerate(names):
-        print(printable(name))
-        for rank, key in enumerate(hits.keys[row]):
-            orientation = _orientation(hits, row, rank)
-            remark = f"  (query's orientation, xyzw: {' '.join(orientation)})" if orientation else ""
-            print(f"  {hits.scores[row, rank]:.3f}  {printable(str(key))}{remark}")
+        lines.append(name)
+        for rank, (key, score) in enumerate(zip(hits.keys[row], hits.scores[row].tolist(), strict=True)):
+            xyzw = [] if hits.orientations is None else [f"{value:.4f}" for value in hits.orientations[row, rank]]
+            table.append([cell_text(name), rank + 1, cell_text(key), f"{score:.6f}", *xyzw])
+            lines.append(f"  {score:.3f}  {key}" + (f"  (query's orientation, xyzw: {' '.join(xyzw)})" if xyzw else ""))
+    if options.csv:
+        write_csv(options.csv, table, overwrite=options.overwrite)
+    print("\n".join(map(printable, lines)))
 
 
 def _write_sheet(path: Path, names: Sequence[str], hits: Hits, *, overwrite: bool) -> None:
@@ -99,10 +92,6 @@ def _write_sheet(path: Path, names: Sequence[str], hits: Hits, *, overwrite: boo
             f"{len(blank)} tiles of {path} are blank: a gallery stores no pictures, and keys such as "
             f"{blank[0].splitlines()[0]!r} name no readable image file. Build it from files, and leave them in place."
         )
-
-
-def _orientation(hits: Hits, row: int, rank: int) -> list[str]:
-    return [] if hits.orientations is None else [f"{value:.4f}" for value in hits.orientations[row, rank].tolist()]
 
 
 def _cell(key: Key, remark: str) -> Cell:

@@ -16,6 +16,7 @@ COMMANDS = {
     "predict": (f"{__name__}:predict", "label images with a fitted probe"),
 }
 CONFUSION_NAME = "confusion.png"
+NAMED_GROUPS = 8
 
 
 def fit(
@@ -73,8 +74,7 @@ def fit(
     from capsie_hub.commands.bulk import printable, read_files, write_picture
     from capsie_hub.commands.probe.confusion import draw_confusion
     from capsie_hub.commands.probe.encoded import stored_encoding
-    from capsie_hub.commands.probe.examples import read_examples
-    from capsie_hub.commands.probe.groups import describe_held_out, read_groups
+    from capsie_hub.commands.probe.examples import read_examples, read_groups
     from capsie_hub.model import CapsIE
     from capsie_hub.probe import Probe
     from capsie_hub.store.storage import CONFIG_NAME, check_destination
@@ -118,8 +118,15 @@ def fit(
             write_picture(picture, draw_confusion(probe.held_out), overwrite=True)
         elif replaces_probe:
             picture.unlink(missing_ok=True)
-    if probe.validation:
-        print(printable(describe_held_out(probe.held_out_groups, probe.validation["examples"])))
+    if held := probe.held_out_groups:
+        more = f" and {len(held) - NAMED_GROUPS} more" if len(held) > NAMED_GROUPS else ""
+        named = printable(", ".join(map(str, held[:NAMED_GROUPS])))
+        print(f"Held out whole, with {probe.validation['examples']} images in all: {named}{more}.")
+    elif probe.validation:
+        print(
+            f"Held out {probe.validation['examples']} images at random. If several images show one object, the score "
+            "is too high: give each object a subfolder, or name it in a column headed object."
+        )
     elif validation:
         print("There were too few examples to hold any out, so there is no validation score.")
     remark = f" See {picture}." if probe.held_out else ""

@@ -1,4 +1,4 @@
-"""Labelled images: a folder for each class, or a table of files and labels."""
+"""Labelled images: a folder for each class, or a table; and which of them show one object."""
 
 import re
 from collections import Counter
@@ -10,13 +10,15 @@ from capsie_hub.commands.bulk import named_images, note
 from capsie_hub.commands.probe.table import LabelTable
 from capsie_hub.errors import CapsIEError
 from capsie_hub.images.folders import SUFFIXES
-from capsie_hub.probe.angles import may_be_angles
 from capsie_hub.probe.columns import Labels, Period
+from capsie_hub.probe.labels import may_be_angles
 from capsie_hub.store.spreadsheet import parse_number
 
 SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test"}
 SPLIT_BY_SEMICOLONS = re.compile(rb';[ "]*[^\s;,]?[0-9]+\.[0-9]{3}|[0-9]\.[0-9]{3}[ "]*;')  # a number beside one
 MISSING_VALUE = re.compile(r"-|na|n/a|nan|null|#n/a|#[a-z/0]+[!?]")  # as pandas, R and spreadsheets write one
+OBJECT_HEADINGS = ("object", "object_id", "object id", "instance", "group")
+LEAST_FOLDERS = 4  # of a table's images. Fewer are more likely splits or batches than objects
 
 
 class Examples(NamedTuple):
@@ -129,3 +131,34 @@ def _in_subfolders(folder: Path, without: Path) -> list[Path]:
     if unlabelled := len(files) - len(labels):
         note(f"Warning: {unlabelled} images lie directly in {folder}, so they have no class and are left out.")
     return list(labels)
+
+
+def read_groups(source: Path, examples: Examples, column: str | None, by_folder: bool | None) -> list[str] | None:
+    """Each file's group as the flags say, or else as an `object` column or the folders show, where they do."""
+    if column and by_folder:
+        raise CapsIEError("--group-column and --group-by-folder both name the groups. Leave one out.")
+    files, labels, _, table = examples
+    folders = [str(file.parent) for file in files]
+    if by_folder is not None and not column:
+        return folders if by_folder else None
+    if table is None:  # CLASS/OBJECT. An image directly in its class's folder is a group of its own
+        if column:
+            raise CapsIEError(f"--group-column is for a table, and {source} is a folder. Use --group-by-folder.")
+        objects = [str(source.joinpath(*file.relative_to(source).parts[:2])) for file in files]
+        return objects if _can_hold_out(objects, labels) else None
+    for heading in [column] if column else [heading for heading in OBJECT_HEADINGS if heading in table.headings]:
+        # Taking two objects for one costs little, whereas one object under two spellings would overstate the score.
+        objects = [group.casefold() for group in table.column(heading, "group")[1]]
+        if column or _can_hold_out(objects, labels):
+            return objects
+    return folders if len(set(folders)) >= LEAST_FOLDERS and _can_hold_out(folders, labels) else None
+
+
+def _can_hold_out(groups: list[str], labels: Labels) -> bool:
+    """Whether some group has several images, and some group can go without taking all of a class with it."""
+    groups_of: dict[tuple[int, str | None], set[str]] = {}
+    for number, column in enumerate(labels.values() if isinstance(labels, dict) else [labels]):
+        for label, group in zip(column, groups, strict=True):
+            groups_of.setdefault((number, label if isinstance(label, str) else None), set()).add(group)
+    needed = {group for members in groups_of.values() if len(members) == 1 for group in members}
+    return len(needed) < len(set(groups)) < len(groups)

@@ -19,7 +19,7 @@ from capsie_train.evaluation.metrics import (
 )
 from capsie_train.evaluation.options import Preset
 from capsie_train.evaluation.tasks import invariance, retrieval
-from capsie_train.evaluation.tasks.invariance import collapse_warnings, identity, one_shot_identity
+from capsie_train.evaluation.tasks.invariance import collapse_warnings, identity
 from capsie_train.evaluation.tasks.probes import Probes, object_frame_rotations
 from capsie_train.evaluation.tasks.retrieval import from_first_view, moderate_turns, retrieval_error, view_retrieval
 from capsie_train.evaluation.tasks.rotations import relative_rotations
@@ -109,7 +109,7 @@ def test_nearest_neighbours_agree_with_brute_force_across_blocks_and_ties(block)
 
 @pytest.mark.parametrize(
     ("measure", "chance"),
-    [(identity, 9 / 199), (partial(one_shot_identity, gallery_views=torch.full((20,), 7)), 1 / 20)],
+    [(identity, 9 / 199), (partial(identity, gallery_views=torch.full((20,), 7)), 1 / 20)],
 )
 def test_identity(perfect, measure, chance, monkeypatch):
     monkeypatch.setattr(invariance, "BLOCK", 64)

@@ -1,4 +1,4 @@
-"""A large gallery's memory, and its search time beside a bare matrix product and top-k."""
+"""What a gallery costs: a search beside a bare matrix product and top-k, and `orient` beside its `extract`."""
 
 import tempfile
 from collections.abc import Iterator
@@ -8,7 +8,8 @@ import torch
 from torch.nn.functional import normalize
 
 from capsie_hub import CapsIE, CapsIEError, Encoding, Gallery
-from capsie_train.benchmarks.measure import peak_bytes, printed, timed
+from capsie_hub.samples import load_samples
+from capsie_train.benchmarks.measure import peak_bytes, printed, side_by_side, timed
 
 HITS = 5
 BARE_QUERIES_AT_ONCE = 250  # against a million entries, their scores alone take 1 GB
@@ -41,6 +42,28 @@ def benchmark_gallery(*, model: str = "capsie-16", entries: int = 1_000_000, que
     batches = normalize(asked.embedding).split(BARE_QUERIES_AT_ONCE)
     scores, figures["bare seconds"] = timed(lambda: [(batch @ matrix.T).topk(HITS).values for batch in batches])
     return printed(figures | {"largest score difference": float((hits.scores - torch.cat(scores)).abs().max())})
+
+
+def benchmark_orient(
+    *, model: str = "capsie-dino-224", references: int = 100, repeats: int = 9, device: str = "cpu"
+) -> dict[str, float]:
+    """Time one query at a time, with default settings. The references repeat the views of a sample object.
+
+    Args:
+        model: A zoo name, a folder or a Hub id.
+        references: The size of the gallery.
+        repeats: Timed rounds, of which the median is reported.
+        device: Such as cpu, cuda or auto.
+    """
+    if min(references, repeats) < 1:
+        raise CapsIEError("references and repeats must be at least 1.")
+    loaded = CapsIE.from_pretrained(model, device=device)
+    images, rotations = load_samples()["chair"]
+    rows = torch.arange(references) % (len(images) - 1)
+    gallery = Gallery(loaded, loaded.extract(images[:-1])[rows], rotations=rotations[rows.numpy()])
+    works = {"extract": lambda: loaded.extract(images[-1]), "orient": lambda: gallery.orient(images[-1])}
+    figures = {f"{name} seconds": cost.seconds for name, cost in side_by_side(works, loaded.device, repeats).items()}
+    return printed(figures | {"orient / extract": figures["orient seconds"] / figures["extract seconds"]})
 
 
 def _random_encodings(model: CapsIE, count: int, *, batch_size: int = 64, seed: int = 0) -> Iterator[Encoding]:

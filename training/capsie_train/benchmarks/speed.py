@@ -1,4 +1,4 @@
-"""The capsule head's cost: against the plain formulation, and against a bare backbone."""
+"""The capsule head's cost: against the plain formulation, against a bare backbone, and with each router."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -11,8 +11,8 @@ from torch.nn.functional import normalize
 
 from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.layers.encoders.backbones import create_encoder
-from capsie_hub.layers.precision import autocast, compute_dtype, resolve_device
-from capsie_hub.layers.routing import SelfRouting
+from capsie_hub.layers.precision import Precision, autocast, compute_dtype, resolve_device
+from capsie_hub.layers.routing import ROUTERS, SelfRouting
 from capsie_train.benchmarks.measure import Cost, side_by_side
 from capsie_train.benchmarks.plain import PlainHypernetwork, PlainRouting
 from capsie_train.distributed import World
@@ -73,6 +73,36 @@ def benchmark_speed(
     return results
 
 
+def benchmark_routers(
+    *,
+    routers: tuple[str, ...] = tuple(ROUTERS),
+    images: int = 64,
+    size: int = 256,
+    capsules: int = 32,
+    precision: Precision = "fast",
+    repeats: int = 2,
+    device: str = "auto",
+) -> dict[str, Cost]:
+    """Measure a training step of the paper's recipe with each router. Memory leaves out the weights and Adam's state.
+
+    Args:
+        routers: The routing algorithms to measure. Times are also given as a multiple of the first one's.
+        images: Images in a batch.
+        size: The side of the images in pixels.
+        capsules: The number of primary capsules at each position, and of output capsules.
+        precision: The encoder's precision. Routing is always in fp32.
+        repeats: Timed steps of each, of which the median counts.
+        device: Where to run.
+    """
+    if not routers or images < 4 or images % 2 or repeats < 1:
+        raise CapsIEError("Choose at least one router, an even number of images from 4, and at least 1 repeat.")
+    target = resolve_device(device)
+    paper = replace(paper_recipe(capsules, size), precision=precision)
+    recipes = {name: replace(paper, model=replace(paper.model, routing=name)) for name in routers}
+    works = {name: step_work(recipe, images, target) for name, recipe in recipes.items()}
+    return compare(f"Training step, {size} px, {capsules} capsules, {target}", works, target, repeats)
+
+
 def compare(title: str, works: Mapping[str, Work], device: torch.device, repeats: int) -> dict[str, Cost]:
     """Prints a table of the costs, with the times also as multiples of the first."""
     costs = side_by_side(works, device, repeats)
@@ -95,9 +125,8 @@ def routing_work(layer: SelfRouting | PlainRouting, images: int) -> Work:
 
     def work() -> None:
         routed, routed_poses = layer(activations, poses)
-        torch.autograd.grad(
-            routed.square().sum() + routed_poses.square().sum(), [activations, poses, *layer.parameters()]
-        )
+        loss = routed.square().sum() + routed_poses.square().sum()
+        torch.autograd.grad(loss, [activations, poses, *layer.parameters()])
 
     return work
 

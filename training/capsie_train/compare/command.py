@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.store.files import locked, write_text
@@ -18,13 +19,12 @@ from capsie_train.compare.plans import Plan, plan_runs
 from capsie_train.compare.plots import CURVES, draw_curves, draw_plot
 from capsie_train.compare.record import Comparison, read_comparison
 from capsie_train.compare.report import markdown, paper_table
-from capsie_train.compare.sizes import model_sizes
 from capsie_train.compare.tables import SIZE, TABLES, Table
 from capsie_train.data.sources import open_views
 from capsie_train.data.views.view_set import Up
 from capsie_train.distributed import World, join_world
 from capsie_train.evaluation.protocol import evaluate_model
-from capsie_train.evaluation.tasks.table import select_tasks, tasks_named
+from capsie_train.evaluation.tasks.table import select_tasks
 from capsie_train.run.folder import RECIPE_NAME
 from capsie_train.run.logs import LOG_NAME, read_records
 from capsie_train.run.options import Flags, RunOptions
@@ -117,7 +117,7 @@ def compare(
         "projector_width": projector_width,
         "settings": list(settings),
     }
-    wanted = dict.fromkeys(recipes, tasks) if layout is None else _tasks_of_table(layout, tasks)
+    wanted = dict.fromkeys(recipes, tasks) if layout is None else layout.tasks(tasks)
     plans = plan_runs(wanted, training, vary=vary, seeds=seeds or (seed,), keep_start=bool(layout))
     with torch.device("meta"):  # a wrong encoder or task should show now, not after hours of training
         for config, names in {(plan.recipe.model, plan.tasks) for plan in plans.values()}:
@@ -147,13 +147,6 @@ def _first_seed(out: Path, seeds: Sequence[int]) -> int:
     path = out / record.JSON_NAME
     began = read_comparison(path)["training"].get("seed") if path.exists() else seeds[0]
     return began if began in seeds else seeds[0]
-
-
-def _tasks_of_table(table: Table, only: Sequence[str]) -> dict[str, Sequence[str]]:
-    tasks = table.tasks()
-    offered = list(dict.fromkeys(task for names in tasks.values() for task in names))
-    wanted = tasks_named(only, offered) or offered
-    return {recipe: kept for recipe, names in tasks.items() if (kept := [task for task in names if task in wanted])}
 
 
 @dataclass
@@ -196,7 +189,7 @@ class Bench:
                 run |= {part: run[part] | results[part] for part in RESULTS} | {"warnings": results["warnings"]}
         if self.world.is_first:
             if SIZE in missing:
-                run["scores"][SIZE] = model_sizes(CapsIE.from_pretrained(model))
+                run["scores"][SIZE] = _model_sizes(CapsIE.from_pretrained(model))
             self.comparison["recipes"][name] = run | {"tasks": [*(run["tasks"] or ()), *missing]}
 
     def _record(self, name: str, plan: Plan) -> dict[str, Any]:
@@ -227,6 +220,20 @@ class Bench:
             return markdown(comparison, whole=False)
         write_text(out / self.table_file, text := paper_table(comparison, self.layout))
         return text
+
+
+@torch.no_grad()
+def _model_sizes(model: CapsIE) -> dict[str, int]:
+    """The parameters, the multiply-adds for one image, and the widths of the outputs that the projector has."""
+    side = model.config.image_size
+    with FlopCounterMode(display=False) as counter:
+        outputs = model.head(model.features(torch.zeros(1, 3, side, side)))
+    named = zip(("invariant", "equivariant"), outputs, strict=True)
+    return {
+        "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "multiply_adds": counter.get_total_flops() // 2,
+        **{name: output.numel() for name, output in named if output is not None},
+    }
 
 
 def _train_and_score(plans: dict[str, Plan], bench: Bench) -> None:

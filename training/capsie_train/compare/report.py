@@ -1,7 +1,7 @@
 """A comparison of recipes as Markdown tables."""
 
 import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from capsie_train.compare.plans import SIZES
@@ -59,14 +59,11 @@ def paper_table(comparison: Comparison, table: Table) -> str:
     """In the paper's layout, with its figure in brackets after each of ours."""
     found = rows_of(comparison)
     lines = []
-    columns: list[list[tuple[Sequence[Run], Score]]] = [[] for _ in table.columns]
     for section, rows in table.sections.items():
         lines += [[f"*{section}*", *[""] * len(table.columns)]] if section else []
-        for row in rows:
-            cells = list(table.cells(row))
-            lines.append([escaped(row.title), *(_beside_paper(cell, found) for cell in cells)])
-            for column, cell in zip(columns, cells, strict=True):
-                column += [(found.get(cell.recipe, []), cell.score)] if cell else []
+        lines += ([escaped(row.title), *(_beside_paper(cell, found) for cell in table.cells(row))] for row in rows)
+    by_column = zip(*(table.cells(row) for rows in table.sections.values() for row in rows), strict=True)
+    columns = [[(found.get(cell.recipe, []), cell.score) for cell in cells if cell] for cells in by_column]
     formats = [AS_IN_THE_PAPER.get(column.metric, _number) for column in table.columns]
     lines.append(["*chance*", *(_chance_cell(*cells, form=form) for cells, form in zip(columns, formats, strict=True))])
     runs = [run for recipe in table.tasks() for run in found.get(recipe, [])]

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from capsie_train.evaluation.tasks.table import tasks_named
+
 Score = tuple[str, str]  # task, metric
 
 SIZE = "size"  # takes the place of a task for what is counted on the model
@@ -51,12 +53,14 @@ class Table(NamedTuple):
         rows = [Row(name, name, " ".join(UNPUBLISHED * len(self.listed or self.columns)), *OUTPUTS) for name in recipes]
         return self._replace(sections=self.sections | {"Not in the paper": rows}) if rows else self
 
-    def tasks(self) -> dict[str, list[str]]:
-        """The table's recipes, each with the tasks that its cells need."""
-        tasks: dict[str, dict[str, None]] = {}
-        for cell in (cell for rows in self.sections.values() for row in rows for cell in self.cells(row) if cell):
-            tasks.setdefault(cell.recipe, {})[cell.score[0]] = None
-        return {recipe: list(names) for recipe, names in tasks.items()}
+    def tasks(self, only: Sequence[str] = ()) -> dict[str, list[str]]:
+        """The table's recipes, each with the tasks that its cells need, or those of them that `only` names."""
+        cells = [cell for rows in self.sections.values() for row in rows for cell in self.cells(row) if cell]
+        wanted = tasks_named(only, dict.fromkeys(cell.score[0] for cell in cells))
+        tasks: dict[str, list[str]] = {cell.recipe: [] for cell in cells}
+        for recipe, task in dict.fromkeys((cell.recipe, cell.score[0]) for cell in cells):
+            tasks[recipe] += [task] if task in wanted or not only else []
+        return {recipe: names for recipe, names in tasks.items() if names}
 
 
 # What stands under Inv. and Equi., where it is not the halves of SIE's embedding.

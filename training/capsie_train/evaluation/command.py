@@ -48,7 +48,7 @@ def evaluate(
         bop_colourless: Remove the meshes' colours, as most CAD files have none.
         bop_fast: Estimate with SearchSettings.fast().
         device: Such as cpu, cuda or auto.
-        workers: Loader processes for each rank. By default none on a CPU, and up to 8 beside a GPU.
+        workers: Loader processes for each rank. By default none on a CPU, and up to 12 beside a GPU.
             With --bop, the threads that each take a frame; by default up to 4.
         overwrite: Replace earlier results and pictures in the folder.
     """

@@ -1,35 +1,33 @@
 """Held-out scores during and after pretraining: a small part of the evaluation, on one rank."""
 
 import math
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
 from capsie_hub import CapsIE, CapsIEError
 from capsie_train.data.views.view_set import ViewSet
 from capsie_train.distributed import World
 from capsie_train.evaluation.features.cache import from_shared_encoder, shares_encoder
 from capsie_train.evaluation.features.extraction import Features, NonFiniteFeatures, features_in_memory
-from capsie_train.evaluation.metrics import Score, Scores, Unsupported
+from capsie_train.evaluation.metrics import Scores, Unsupported
 from capsie_train.evaluation.options import Preset, choose
-from capsie_train.evaluation.tasks.invariance import capsules_in_use, collapse_warnings, identity
-from capsie_train.evaluation.tasks.probes import Probes
-from capsie_train.evaluation.tasks.retrieval import from_first_view, view_retrieval
+from capsie_train.evaluation.sets.inputs import Inputs
+from capsie_train.evaluation.tasks.invariance import collapse_warnings
+from capsie_train.evaluation.tasks.table import TASKS, Evaluation
 
 HEADS = Preset(classification_epochs=30, rotation_epochs=30, mlp_width=128)
 TRAIN_VIEWS = 4
-TITLES = {
-    "mrr": "MRR",
-    "h@1": "H@1",
-    "h@5": "H@5",
-    "top1": "class top-1",
-    "rotation_r2": "rotation R^2",
-    "identity": "identity",
+MEASURES = {  # by their names in a run's log: the title, the task and its metric
+    **{metric: (metric.upper(), "retrieval", metric) for metric in ("mrr", "h@1", "h@5")},
+    "top1": ("class top-1", "classification/embedding", "top1"),
+    "rotation_r2": ("rotation R^2", "rotation/embedding", "r2"),
+    "identity": ("identity", "identity/embedding", "top1"),
 }
+TITLES = {name: title for name, (title, _, _) in MEASURES.items()}
 
 
-@dataclass(frozen=True)
-class Report:
+class Report(NamedTuple):
     scores: dict[str, float]
     summary: str
     warnings: list[str]
@@ -57,26 +55,19 @@ class Monitor:
         chosen = choose(self.val, self.objects if final else math.ceil(self.objects / 5))
         try:
             val = self._features(model, chosen, ("embedding", "activations", "poses"))
-            probes = Probes(self._features(model, self.train, ("embedding",)), val, HEADS, model.device)
+            train = self._features(model, self.train, ("embedding",))
         except NonFiniteFeatures as error:
             return Report({}, "the model could not be scored", [str(error)])
 
+        run = cache(lambda task: TASKS[task].run(Evaluation(model, HEADS, {"train": train, "val": val}, Inputs())))
         scores: Scores = {}
-        if model.predictor is not None:
+        for name, (_, task, metric) in MEASURES.items():
             with suppress(Unsupported):
-                scores |= view_retrieval(model, val, from_first_view(val))
-        others: dict[str, Callable[[], Score]] = {
-            "top1": lambda: probes.classification("embedding")["top1"],
-            "rotation_r2": lambda: probes.rotation("embedding")["r2"],
-            "identity": lambda: identity(val, "embedding")["top1"],
-        }
-        for name, measure in others.items():
-            with suppress(Unsupported):
-                scores[name] = measure()
-        scores = {name: score for name, score in scores.items() if math.isfinite(score.value)}
+                if (task != "retrieval" or model.predictor is not None) and math.isfinite(run(task)[metric].value):
+                    scores[name] = run(task)[metric]
         figures = [f"{TITLES[name]} {value:.3f} (chance {abs(chance):.3f})" for name, (value, chance) in scores.items()]
         if "activations" in val.arrays:
-            scores["capsules_in_use"] = used = capsules_in_use(val)["in_use"]
+            scores["capsules_in_use"] = used = run("capsules")["in_use"]
             figures.append(f"{used.value} of {used.chance} capsules in use")
         summary = f"on {len(chosen)} unseen objects, {', '.join(figures) or 'no score applies'}"
         return Report({name: score.value for name, score in scores.items()}, summary, collapse_warnings(val))

@@ -13,6 +13,7 @@ from tqdm import tqdm
 from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.layers.projector import CAPSULE_GRID, CELLS, HIDDEN
 from capsie_hub.probe.features import INVARIANT
+from capsie_train.data.loading import default_workers
 from capsie_train.data.readers import listed_photographs
 from capsie_train.distributed import World, join_world
 from capsie_train.evaluation.features.cache import cached_features, from_shared_encoder, model_key, shares_encoder
@@ -27,7 +28,6 @@ from capsie_train.evaluation.tasks.invariance import collapse_warnings
 from capsie_train.evaluation.tasks.table import PRINTED_TASK, ROLES_TASK, Evaluation, Task, lacking_in, select_tasks
 
 FORMAT_VERSION = 1
-GPU_WORKERS = 8
 
 logger = logging.getLogger(__name__)
 
@@ -128,8 +128,7 @@ def _extract(
     model: CapsIE, inputs: Inputs, tasks: dict[str, Task], world: World, workers: int | None, frozen_encoder: bool
 ) -> dict[str, Features]:
     """All the vectors, so that a later evaluation finds them cached; the others only if a task reads them."""
-    if workers is None:
-        workers = 0 if model.device.type == "cpu" else min(GPU_WORKERS, os.cpu_count() or 1)
+    workers = default_workers(model.device) if workers is None else workers
     sets = {}
     for name, views in inputs.sets.items():
         needs = {need for task in tasks.values() if name in task.needs for need in task.needs}

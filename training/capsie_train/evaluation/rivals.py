@@ -19,7 +19,7 @@ from capsie_train.data.views.view_set import ViewSet
 from capsie_train.evaluation.features.extraction import Features
 from capsie_train.evaluation.metrics import Unsupported
 from capsie_train.evaluation.subjects import timm_encoder
-from capsie_train.evaluation.tasks.invariance import one_shot_identity
+from capsie_train.evaluation.tasks.invariance import identity
 from capsie_train.evaluation.tasks.retrieval import moderate_turns, rank_views
 
 RIVAL_SIZE = 112
@@ -28,6 +28,8 @@ CLASS_TOKEN = "DINOv2 class token"
 PATCHES = {"DINOv2 patches, block 6": 6, "DINOv2 patches, block 9": 9}
 PIXELS = "Raw pixels"
 RIVALS = (CLASS_TOKEN, *PATCHES, PIXELS)
+
+_encoder = functools.cache(timm_encoder)
 
 TaskScores = dict[str, dict[str, float]]
 
@@ -40,13 +42,9 @@ def rival_features(images: np.ndarray | Tensor) -> dict[str, Tensor]:
         pixels = adaptive_avg_pool2d(batch, PIXEL_SIDE)
         return [embedding.unsqueeze(1), *(grid.flatten(2).mT for grid in (*maps.chunk(len(PATCHES), dim=1), pixels))]
 
+    dinov2 = _encoder("vit_small_patch14_dinov2.lvd142m", RIVAL_SIZE, tuple(PATCHES.values()))
     batches = (batch.pixels for batch in image_batches(images, RIVAL_SIZE, batch_size=16))
-    return dict(zip(RIVALS, run_batches(_dinov2(), batches, look), strict=True))  # type: ignore[arg-type]
-
-
-@functools.cache
-def _dinov2() -> CapsIE:
-    return timm_encoder("vit_small_patch14_dinov2.lvd142m", RIVAL_SIZE, tuple(PATCHES.values()))
+    return dict(zip(RIVALS, run_batches(dinov2, batches, look), strict=True))  # type: ignore[arg-type]
 
 
 def score_rivals(views: ViewSet, gallery_views: Tensor) -> dict[str, TaskScores]:
@@ -64,8 +62,7 @@ def score_rivals(views: ViewSet, gallery_views: Tensor) -> dict[str, TaskScores]
 
 def score_vectors(features: Features, gallery_views: Tensor) -> TaskScores:
     """The scores of unit vectors that are compared by their cosine."""
-    identity = one_shot_identity(features, "embedding", gallery_views)
-    scores = {"photographs/identity/embedding": {"top1": identity["top1"].value}}
+    scores = {"photographs/identity/embedding": {"top1": identity(features, "embedding", gallery_views)["top1"].value}}
     try:
         pairs = moderate_turns(features)
     except Unsupported:

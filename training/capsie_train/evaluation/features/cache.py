@@ -5,7 +5,6 @@ import math
 import shutil
 from collections.abc import Collection
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -87,7 +86,13 @@ def from_shared_encoder(
     model: CapsIE, views: ViewSet, names: Collection[str], world: World, *, workers: int = 0
 ) -> Features:
     """As `cached_features`, but a frozen encoder runs once for all the models that share it."""
-    encoded = cached_features(_encoder_of(model), views, backbones.Features._fields, world, workers=workers)
+    # A model with no head, whose key in the cache is the same whatever head the encoder had.
+    settings = {name: getattr(model.config, name) for name in ENCODER_FIELDS}
+    with torch.device("meta"):
+        bare = CapsIE(ModelConfig(projector="none", predictor="none", **settings))
+    for part in ("encoder", "pixel_mean", "pixel_std"):
+        setattr(bare, part, getattr(model, part))
+    encoded = cached_features(bare, views, backbones.Features._fields, world, workers=workers)
     if not world.is_first:
         return encoded
     model = in_eval_mode(model)
@@ -97,16 +102,6 @@ def from_shared_encoder(
         objects.append(stored_rows([features_from(model, backbones.Features._make(parts), names)], owner))
     arrays = {name: np.concatenate([rows[name] for rows in objects]) for name in objects[0]}
     return Features(views, arrays | {name: encoded.arrays[name] for name in ("rotations", "latents")})
-
-
-def _encoder_of(model: CapsIE) -> CapsIE:
-    """As a model with no head, whose key in the cache is the same whatever head the encoder had."""
-    headless = ModelConfig(projector="none", predictor="none")
-    with torch.device("meta"):
-        bare = CapsIE(replace(headless, **{name: getattr(model.config, name) for name in ENCODER_FIELDS}))
-    for part in ("encoder", "pixel_mean", "pixel_std"):
-        setattr(bare, part, getattr(model, part))
-    return bare
 
 
 def _is_intact(path: Path, shape: tuple[int, ...]) -> bool:

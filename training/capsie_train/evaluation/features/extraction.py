@@ -1,8 +1,6 @@
 """The frozen features of every view of a set, from one pass of the encoder."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -26,29 +24,16 @@ class NonFiniteFeatures(CapsIEError):
     """The model is broken, most likely by a run that diverged."""
 
 
-@dataclass(frozen=True)
 class Features:
     """A row for each view, object after object: the features, "rotations", and "latents" (NaN where there are none)."""
 
-    views: ViewSet
-    arrays: dict[str, np.ndarray]  # in memory, or mapped from disk
-
-    @cached_property
-    def counts(self) -> Tensor:
-        return torch.tensor(self.views.view_counts)
-
-    @cached_property
-    def starts(self) -> Tensor:
-        return self.counts.cumsum(0) - self.counts
-
-    @cached_property
-    def owners(self) -> Tensor:
-        """Each row's object."""
-        return torch.arange(len(self.counts)).repeat_interleave(self.counts)
-
-    @cached_property
-    def view_numbers(self) -> Tensor:
-        return torch.arange(len(self.owners)) - self.starts[self.owners]
+    def __init__(self, views: ViewSet, arrays: dict[str, np.ndarray]) -> None:
+        self.views = views
+        self.arrays = arrays  # in memory, or mapped from disk
+        self.counts = torch.tensor(views.view_counts)
+        self.starts = self.counts.cumsum(0) - self.counts
+        self.owners = torch.arange(len(views)).repeat_interleave(self.counts)  # each row's object
+        self.view_numbers = torch.arange(len(self.owners)) - self.starts[self.owners]
 
     def rows_of(self, index: int) -> Tensor:
         return self.starts[index] + torch.arange(int(self.counts[index]))

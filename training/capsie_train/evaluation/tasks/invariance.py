@@ -15,26 +15,19 @@ BLOCK = 2048
 COLLAPSE_ROWS = 20_000  # enough to judge by
 
 
-def identity(features: Features, name: str) -> Scores:
-    """Among the first 10 views of each object, how often the nearest other view shows the same object."""
-    rows = (features.view_numbers < IDENTITY_VIEWS).nonzero()[:, 0]
-    has_partner = features.counts[features.owners[rows]] > 1
-    return _identify(features, name, rows[has_partner], rows, own_places=has_partner.nonzero()[:, 0])
-
-
-def one_shot_identity(features: Features, name: str, gallery_views: Tensor) -> Scores:
-    """With one view of each object as the gallery, how often each of the other views finds its object."""
-    in_gallery = features.view_numbers == gallery_views[features.owners]
-    return _identify(features, name, (~in_gallery).nonzero()[:, 0], in_gallery.nonzero()[:, 0])
-
-
-def _identify(
-    features: Features, name: str, queries: Tensor, gallery: Tensor, own_places: Tensor | None = None
-) -> Scores:
+def identity(features: Features, name: str, gallery_views: Tensor | None = None) -> Scores:
+    """How often a view's nearest other one shows its object: among the first 10 of each, or its one gallery view."""
+    owners = features.owners
+    if gallery_views is None:
+        gallery = (features.view_numbers < IDENTITY_VIEWS).nonzero()[:, 0]
+        own_places = (features.counts[owners[gallery]] > 1).nonzero()[:, 0]
+        queries = gallery[own_places]
+    else:
+        in_gallery = features.view_numbers == gallery_views[owners]
+        gallery, queries, own_places = in_gallery.nonzero()[:, 0], (~in_gallery).nonzero()[:, 0], None
     if len(features.counts) < 2 or not len(queries):
         raise Unsupported("it takes two objects, and two views of one of them")
     hits = []
-    owners = features.owners
     for part in torch.arange(len(queries)).split(BLOCK):
         blocks = ((features.take(name, rows), owners[rows]) for rows in gallery.split(BLOCK))
         same_object = partial(torch.eq, owners[queries[part]].unsqueeze(1))

@@ -1,14 +1,15 @@
 """The paper's three probes: heads fitted on the training objects' frozen features, and scored on the held-out ones'."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from capsie_hub.layers.projector import CAPSULE_GRID
-from capsie_hub.probe.fitting import fit, seeded
 from capsie_hub.probe.heads import HeadKind, head_for
 from capsie_hub.probe.targets import r2, top1
+from capsie_hub.probe.training import Settings, fit, seeded
 from capsie_hub.rotations import inverse, multiply, relative
 from capsie_train.data.views.latents import rotations_from_latents
 from capsie_train.data.views.view_set import FLOOR_HUE, LIGHT_HUE
@@ -23,12 +24,11 @@ SCALING_EXAMPLES = 4096
 Target = Callable[[Features, Tensor], Tensor]  # from rows of shape (N, views)
 
 
-class Probes:
-    def __init__(self, train: Features, val: Features, preset: Preset, device: torch.device) -> None:
-        self.train = train
-        self.val = val
-        self.preset = preset
-        self.device = device
+class Probes(NamedTuple):
+    train: Features
+    val: Features
+    preset: Preset
+    device: torch.device
 
     def classification(self, name: str) -> Scores:
         """Chance is always answering the commonest class of the training objects."""
@@ -59,9 +59,7 @@ class Probes:
         self, name: str, kind: HeadKind, target: Target, usable: list[Tensor], views: int, epochs: int
     ) -> tuple[Tensor, Tensor]:
         """Outputs and targets for every view of the usable held-out objects, paired at random if `views` is 2."""
-        train = self.train
-        val = self.val
-        preset = self.preset
+        train, val, preset, device = self
         objects = usable[0].nonzero()[:, 0]
 
         def examples(indices: Tensor) -> tuple[Tensor, Tensor]:
@@ -73,17 +71,12 @@ class Probes:
             held_out = _with_partners(val, usable[1][val.owners].nonzero()[:, 0], views)
             sample, targets = examples(torch.randint(len(objects), (1 if kind == "capsule" else SCALING_EXAMPLES,)))
             outputs = targets.shape[1] if targets.is_floating_point() else len(train.views.classes)
-            head = head_for(kind, sample, outputs, width=preset.mlp_width).to(self.device)
-            fit(
-                head,
-                examples,
-                len(objects),
-                epochs=epochs,
-                batch_size=LINEAR_CLASSIFIER_BATCH if (kind, views) == ("linear", 1) else BATCH,
-                learning_rate=preset.capsule_learning_rate if kind == "capsule" else preset.learning_rate,
-            )
+            head = head_for(kind, sample, outputs, width=preset.mlp_width).to(device)
+            rate = preset.capsule_learning_rate if kind == "capsule" else preset.learning_rate
+            batch_size = LINEAR_CLASSIFIER_BATCH if (kind, views) == ("linear", 1) else BATCH
+            fit(head, examples, len(objects), Settings(epochs, rate, batch_size, anneal=False))
         with torch.no_grad():
-            found = [head(val.take(name, rows).to(self.device)).cpu() for rows in held_out.split(BATCH)]
+            found = [head(val.take(name, rows).to(device)).cpu() for rows in held_out.split(BATCH)]
         return torch.cat(found), target(val, held_out)
 
 
@@ -103,8 +96,7 @@ def _classes(features: Features, rows: Tensor) -> Tensor:
 
 
 def _hue_changes(features: Features, pairs: Tensor) -> Tensor:
-    hues = features.take("latents", pairs)[..., [FLOOR_HUE, LIGHT_HUE]]
-    return hues[:, 1] - hues[:, 0]
+    return features.take("latents", pairs)[..., [FLOOR_HUE, LIGHT_HUE]].diff(dim=1)[:, 0]
 
 
 def _below(limits: Tensor) -> Tensor:

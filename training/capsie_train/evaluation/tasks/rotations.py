@@ -47,19 +47,18 @@ def relative_rotations(model: CapsIE, features: Features, pairs: Tensor) -> tupl
     first, second = features.take("rotations", pairs).unbind(1)
     truth = relative(first, second, model.config.frame)
     angles = angle_between(first, second)
-    found = {}
+    is_deep = _depth_degrees(truth) >= DEPTH_DEGREES
+    scores = {}
+    errors = {}
     for prefix in ("", "capsules_") if model.config.pair_layers else ("",):
         views = view_features(model, features, cells=not prefix)
-        found[prefix] = model.relative_rotation(views[pairs[:, 0]], views[pairs[:, 1]])
-    scores = {}
-    is_deep = _depth_degrees(truth) >= DEPTH_DEGREES
-    for prefix, rotations in found.items():
-        median = angle_between(rotations, truth).quantile(0.5).item()
-        scores[f"{prefix}median_degrees"] = Score(median, angles.quantile(0.5).item())
+        rotations = model.relative_rotation(views[pairs[:, 0]], views[pairs[:, 1]])
+        errors[prefix] = angle_between(rotations, truth)
+        scores[f"{prefix}median_degrees"] = Score(errors[prefix].quantile(0.5).item(), angles.quantile(0.5).item())
         if model.config.frame == "camera" and is_deep.any():
             ratios = _depth_degrees(rotations[is_deep]) / _depth_degrees(truth[is_deep])
             scores[f"{prefix}depth_ratio"] = Score(ratios.quantile(0.5).item(), 0.0)
-    return scores, (angles, angle_between(found[""], truth))
+    return scores, (angles, errors[""])
 
 
 def _depth_degrees(rotations: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from capsie_train.evaluation.features.extraction import HALVES, Features, array_
 from capsie_train.evaluation.metrics import Scores
 from capsie_train.evaluation.options import Preset
 from capsie_train.evaluation.sets.inputs import Inputs
-from capsie_train.evaluation.tasks.invariance import capsules_in_use, identity, one_shot_identity
+from capsie_train.evaluation.tasks.invariance import capsules_in_use, identity
 from capsie_train.evaluation.tasks.probes import Probes
 from capsie_train.evaluation.tasks.retrieval import from_first_view, moderate_turns, retrieval_error, view_retrieval
 from capsie_train.evaluation.tasks.rotations import error_detection, orientation_from_references, relative_rotations
@@ -71,7 +71,7 @@ def _relative_rotation(source: str) -> Task:
 def _identity(source: str, feature: str) -> Task:
     if source == "val":
         return Task((source, feature), lambda on: identity(on.sets[source], feature))
-    return Task((source, feature), lambda on: one_shot_identity(on.sets[source], feature, on.inputs.gallery_views))
+    return Task((source, feature), lambda on: identity(on.sets[source], feature, on.inputs.gallery_views))
 
 
 def _orientation(every: int | None, *needs: str) -> Task:
