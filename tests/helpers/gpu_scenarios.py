@@ -12,10 +12,14 @@ import torch
 from capsie_hub import CapsIE, Gallery, Probe
 from capsie_hub.layers.architecture import Architecture
 from capsie_hub.layers.predictors import WignerPredictor
+from capsie_hub.layers.routing import BUILT_IN, create_router, routing_penalty
+from capsie_hub.pose.target.network import Network
 from capsie_hub.rotation_search import search_rotations
 from capsie_hub.rotations import angle_between
 from capsie_hub.samples import load_samples
 from capsie_train.benchmarks import gpu, speed
+from capsie_train.evaluation.options import PRESETS, Preset
+from capsie_train.evaluation.protocol import evaluate_model
 from capsie_train.recipes import RECIPES
 from capsie_train.run import pretrain
 from capsie_train.run.logs import RunLog
@@ -25,7 +29,7 @@ from capsie_train.run.trainer import Trainer
 from helpers.mesh_samples import wedge
 from helpers.simulated_gpu import GPU, simulated_gpu
 from helpers.tiny import random_images, tiny_model
-from helpers.tiny_runs import after_step
+from helpers.tiny_runs import after_step, write_views
 
 GEOMETRIC = {"encoder": "test_vit", "blocks": (1, 2), "projector": "geometric", "projector_width": 32, "pair_layers": 1}
 
@@ -92,13 +96,50 @@ def search_in_tf32(seen):
 
 
 def gallery(seen, folder):
-    model = tiny_model(**GEOMETRIC).to("cuda")
+    model = tiny_model(**GEOMETRIC, ranks_rotations=True).to("cuda")
     images = random_images(3)
     Gallery(model, images, rotations=[0, 0, 0, 1]).save(folder)
     loaded = Gallery.load(folder, device="cuda")
     hits = loaded.search(images[:2], k=1)
     assert hits.indices.flatten().tolist() == [0, 1] and hits.orientations.is_cpu
     assert loaded.search(images[0], rotation=[0, 0.2, 0, 1], groups=[0, 0, 1]).scores.is_cpu
+
+
+def pose_network(seen, full_positions):
+    """The estimator's only calls of its model, which also take pictures of other sizes than the model's."""
+    model = tiny_model(**GEOMETRIC, full_positions=full_positions)
+    own, larger = random_images(1), random_images(1, 48)[0]
+    expected = Network(model).features(own).descriptors, Network(model).locating_tokens(larger)
+    network = Network(model.to("cuda"))
+    for found, wanted in zip(
+        (network.features(own).descriptors, network.locating_tokens(larger)), expected, strict=True
+    ):
+        assert_close(found, wanted, 0.2)
+
+
+def waits_of_each_router(seen):
+    """In a forward and a backward pass."""
+    waits = {}
+    for name in BUILT_IN:
+        router = create_router(name, 6, 3, 16).cuda()
+        inputs = torch.rand(2, 6).cuda(), torch.randn(2, 6, 16).cuda()
+        seen.waits.clear()
+        terms = [*router(*inputs), routing_penalty(router)]
+        sum(term.square().sum() for term in terms if term is not None).backward()
+        waits[name] = list(seen.waits)
+        assert all(weight.grad.device == GPU for weight in router.parameters())
+        assert router.eval().routed_weights(*inputs, 2).device == GPU
+    return waits
+
+
+def evaluation(seen, folder):
+    model = tiny_model(**GEOMETRIC).to("cuda")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CAPSIE_CACHE", str(folder / "cache"))
+        patch.setitem(
+            PRESETS, "quick", Preset(classification_epochs=1, rotation_epochs=1, colour_epochs=1, mlp_width=8)
+        )
+        return set(evaluate_model(model, write_views(folder / "views"), frozen_encoder=True)["scores"])
 
 
 def probe(seen, folder):
@@ -116,7 +157,7 @@ def shrunk(name, folder):
     """The recipe, with tiny networks and batches. Any teacher is saved in the folder."""
     recipe = RECIPES[name]
     encoder = "test_vit" if "vit" in recipe.model.encoder else "test_resnet"
-    blocks = (1, 2) if encoder == "test_vit" and recipe.model.blocks else ()
+    blocks = (1, 2) if encoder == "test_vit" and recipe.model.blocks else recipe.model.blocks
     model = replace(recipe.model, encoder=encoder, blocks=blocks, image_size=32, capsules=3, projector_width=32)
     model = replace(model, neck_layers=1, pair_layers=min(1, model.pair_layers))
     changes = {"encoder_weights": None, "follows": None, "grows_from": None, "extra_capsules": (), "steps": 3}

@@ -10,8 +10,8 @@ products. A copy to the device counts as a wait unless it is non-blocking, and s
 
 `mps=True` also refuses what Apple's backend does: float64, uneven adaptive pooling, border padding, and operators
 without an MPS kernel in this torch or in torch 2.6.
-The label stays "cuda", so branches on `device.type == "mps"` do not run. `bf16=False` is
-an older GPU, with fp16 and loss scaling. `tf32=True` rounds as an A100 does, where torch's flags allow it.
+Tensors then say `is_mps`, but the label stays "cuda", so branches on `device.type == "mps"` do not run.
+`bf16=False` is an older GPU, with fp16 and loss scaling. `tf32=True` rounds as an A100 does, where torch allows it.
 
 It uses private torch calls and leaves a CUDA device guard behind, so it needs a process of its own.
 """
@@ -291,6 +291,7 @@ def simulated_gpu(*, mps=False, bf16=True, tf32=False):
         stack.enter_context(
             mock.patch.object(optimizer, "_foreach_supported_types", [*optimizer._foreach_supported_types, OnDevice])
         )
+        stack.enter_context(mock.patch.object(OnDevice, "is_mps", mps))
         stack.callback(torch._C._set_cudnn_enabled, torch._C._get_cudnn_enabled())
         torch._C._set_cudnn_enabled(False)
         stack.callback(torch._C._set_only_lift_cpu_tensors, torch._C._only_lift_cpu_tensors())

@@ -5,7 +5,7 @@ import timm
 import torch
 
 from capsie_hub import CapsIE, Probe
-from capsie_hub.layers.encoders import backbones
+from capsie_hub.layers.encoders import backbones, positions
 from helpers.tiny import random_images, tiny_config, tiny_model
 
 
@@ -82,3 +82,13 @@ def test_probes_on_a_transformer(projector, options):
     images = random_images(4)
     probe = Probe.fit(model, images, list("abab"), validation=0, progress=False, **{"epochs": 100} | options)
     assert probe.predict(images) == list("abab")
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("shape", [(64, 64), (96, 96), (48, 80), (32, 128)])
+def test_positions_that_are_antialiased_on_the_cpu_are_timms(shape):
+    encoder = positions.for_any_size(backbones.create_encoder("test_vit", 64).eval())
+    images = torch.randn(2, 3, *shape)
+    expected = encoder.forward_features(images)
+    encoder.__class__ = positions.AntialiasedPositionsViT
+    assert encoder.forward_features(images).equal(expected)

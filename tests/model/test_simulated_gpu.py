@@ -48,13 +48,34 @@ def test_a_gallery_is_built_saved_and_searched(on_gpu, tmp_path):
     on_gpu(scenarios.gallery, tmp_path, mps=True)
 
 
+@pytest.mark.parametrize("full_positions", [True, False])
+def test_the_pose_estimators_network_gives_what_the_cpu_does(full_positions, on_gpu):
+    on_gpu(scenarios.pose_network, full_positions, mps=True)
+
+
+def test_every_router_trains_without_a_wait_and_with_apples_operators(on_gpu):
+    waits = on_gpu(scenarios.waits_of_each_router)
+    assert len(waits) >= 9 and not any(waits.values()), waits
+    on_gpu(scenarios.waits_of_each_router, mps=True)
+
+
+def test_a_model_is_evaluated(on_gpu, tmp_path):
+    scored = on_gpu(scenarios.evaluation, tmp_path, mps=True)
+    assert {"classification/capsule-head", "rotation/poses", "pre/val-all", "retrieval", "relative-rotation"} <= scored
+
+
 def test_probes_are_fitted_saved_and_scored(on_gpu, tmp_path):
     on_gpu(scenarios.probe, tmp_path, mps=True)
 
 
 @pytest.mark.parametrize(
     ("name", "rules", "passes"),
-    [("paper-32", {}, [6, 6]), ("dino-224", {"mps": True}, [18]), ("distil", {"mps": True}, [6, 9, 9])],
+    [
+        ("paper-32", {}, [6, 6]),
+        ("dino-224", {"mps": True}, [18]),
+        ("dino-224-ranking", {}, [18]),
+        ("distil", {"mps": True}, [6, 9, 9]),
+    ],
 )
 def test_a_run_resumes_and_its_step_never_waits(name, rules, passes, on_gpu, tmp_path):
     """A frozen encoder or a teacher gets the new pictures of both steps in one pass."""

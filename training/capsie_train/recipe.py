@@ -139,7 +139,8 @@ class Recipe:
     def compute_dtype(self, device: torch.device) -> torch.dtype:
         # With AMX, oneDNN leaves part of a strided convolution's bf16 weight gradient unwritten if its input is 1 x 1.
         has_such_input = device.type == "cpu" and self.model.image_size < 32 and not self.freezes_encoder
-        return compute_dtype(device, "full" if has_such_input else self.precision)
+        lacks_loss_scaling = device.type == "mps" and torch.__version__ < "2.8"  # which training in fp16 needs
+        return compute_dtype(device, "full" if has_such_input or lacks_loss_scaling else self.precision)
 
     def total_steps(self, objects: int) -> int:
         return self.steps or math.ceil(self.epochs * objects / self.objects_per_step)

@@ -6,7 +6,7 @@ from typing import Any
 
 import timm
 import torch
-from timm.layers import Format
+from timm.layers import Format, resample_abs_pos_embed
 from timm.models import VisionTransformer
 from torch import Tensor, nn
 
@@ -22,13 +22,22 @@ class FullPositionsViT(VisionTransformer):
         return torch.cat([first, (x + grid).flatten(1, 2)], dim=1)
 
 
+class AntialiasedPositionsViT(VisionTransformer):
+    """Resamples its grid as timm does, but on the CPU, since MPS in torch 2.6 cannot antialias."""
+
+    def _pos_embed(self, x: Tensor) -> Tensor:  # (N, height, width, channels)
+        assert self.cls_token is not None and self.pos_embed is not None
+        positions = resample_abs_pos_embed(self.pos_embed.cpu(), list(x.shape[1:3]))
+        return torch.cat([self.cls_token.expand(len(x), -1, -1), x.flatten(1, 2)], dim=1) + positions.to(x.device)
+
+
 def is_vit(name: str) -> bool:
     return timm.models.is_model_in_modules(name, ("vision_transformer", "vision_transformer_hybrid", "deit"))
 
 
 @functools.cache
 def is_plain_vit(name: str) -> bool:
-    """Whether it has one class token and a learned position for each token, as `FullPositionsViT` needs."""
+    """Whether it has one class token and a learned position for each token, as the classes above need."""
     if not (name.replace("_", "").isalnum() and is_vit(name)):
         return False
     with torch.device("meta"):

@@ -117,7 +117,10 @@ class UncertaintyRouting(AgreementRouter):
         self.log_concentration = nn.Parameter(torch.full((inputs, outputs), math.log(INITIAL_CONCENTRATION)))
 
     def _agree_with_draws(self) -> Callable[[Tensor, Tensor], Agreement]:
-        return partial(self.agree, connections=self._posterior().rsample() if self.training else None)
+        device = self.pose_weight.device
+        drawn_on = "cpu" if self.pose_weight.is_mps else device  # MPS in torch 2.6 cannot draw from a Dirichlet
+        connections = self._posterior(drawn_on).rsample().to(device) if self.training else None
+        return partial(self.agree, connections=connections)
 
     def agree(self, activations: Tensor, poses: Tensor, connections: Tensor | None = None) -> Agreement:
         if connections is None:
@@ -129,11 +132,12 @@ class UncertaintyRouting(AgreementRouter):
 
     def penalty(self) -> Tensor:
         """KL(posterior || prior), as a mean over the inputs."""
-        posterior = self._posterior()
+        posterior = self._posterior(self.pose_weight.device)
         return kl_divergence(posterior, Dirichlet(torch.ones_like(posterior.concentration), validate_args=False)).mean()
 
-    def _posterior(self) -> Dirichlet:
-        return Dirichlet(at_least_float32(self.log_concentration).exp(), validate_args=False)  # checks wait for a GPU
+    def _posterior(self, device: torch.device | str) -> Dirichlet:
+        concentration = at_least_float32(self.log_concentration).exp().to(device)
+        return Dirichlet(concentration, validate_args=False)  # checks wait for a GPU
 
 
 def _fit_gaussians(shares: Tensor, votes: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from capsie_hub.errors import CapsIEError
 from capsie_hub.layers.encoders.backbones import encoder_features
-from capsie_hub.layers.encoders.positions import for_any_size
+from capsie_hub.layers.encoders.positions import AntialiasedPositionsViT, for_any_size, is_plain_vit
 from capsie_hub.layers.precision import autocast, compute_dtype
 from capsie_hub.matching.running import in_eval_mode
 from capsie_hub.model import CapsIE
@@ -40,8 +40,8 @@ class Tokens(NamedTuple):
 class Network:
     def __init__(self, model: CapsIE) -> None:
         encoder: Any = getattr(model.encoder, "_orig_mod", model.encoder)
-        is_plain_vit = isinstance(encoder, VisionTransformer) and isinstance(encoder.patch_embed, PatchEmbed)
-        if not model.projector.finds_object or not is_plain_vit:
+        has_patches = isinstance(encoder, VisionTransformer) and isinstance(encoder.patch_embed, PatchEmbed)
+        if not model.projector.finds_object or not has_patches:
             raise CapsIEError(
                 "This model cannot estimate a mesh's pose, which needs geometric capsules on a vision transformer. "
                 "Use capsie-dino, capsie-dino-224, or a model adapted from one."
@@ -60,6 +60,8 @@ class Network:
         self.locating_channels = slice(start, start + encoder.embed_dim)
         self.ranking_channels = slice(-encoder.embed_dim, None)
         self._encoder = for_any_size(in_eval_mode(encoder))
+        if is_plain_vit(model.config.encoder) and not model.config.full_positions:
+            self._encoder.__class__ = AntialiasedPositionsViT
         self._projector = in_eval_mode(model.projector)
 
     def tokens(self, images: np.ndarray) -> list[Tokens]:

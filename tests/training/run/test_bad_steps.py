@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 
 from capsie_hub import CapsIEError
 from capsie_train.data.sources import open_views
@@ -136,3 +137,9 @@ def test_a_cpu_trains_on_tiny_pictures_in_fp32_since_its_bf16_gradients_are_faul
         replace(RECIPES[name], precision="fast").compute_dtype(torch.device("cpu")) for name in ("paper-tiny", "quick")
     ]
     assert dtypes == [torch.float32, torch.bfloat16] and RECIPES["paper-tiny"].model.image_size == 16
+
+
+@pytest.mark.parametrize(("version", "dtype"), [("2.7.1", torch.float32), ("2.10.0", torch.float16)])
+def test_mps_trains_in_fp16_only_where_torch_can_scale_the_loss(version, dtype, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", TorchVersion(version))
+    assert RECIPES["paper-32"].compute_dtype(torch.device("mps")) == dtype

@@ -131,7 +131,7 @@ def _unused_in_run(recipe: Recipe, options: RunOptions, drawn: list[bool], devic
         ("cache_gigabytes", not (frozen or recipe.teacher), "only --frozen all and a --teacher cache features"),
         ("cache_gigabytes", frozen and not repeats_views, "only --renders-per-object and --pool repeat a mesh's views"),
         ("taught_views", not recipe.teacher, "the run has no --teacher"),
-        ("precision", lacks_fast_dtype, "this hardware has no fast bf16 or fp16 for pictures of this size"),
+        ("precision", lacks_fast_dtype, "this hardware and torch have no fast bf16 or fp16 for such a run"),
         ("int8_encoder", int8 and not _has_linear_layers(recipe.model), f"{recipe.model.encoder} has no linear layers"),
         ("int8_encoder", int8 and not runs_int8(device), "it needs an x86 CPU as the device"),
         ("pool_uses", not recipe.pool, "the run has no --pool"),
