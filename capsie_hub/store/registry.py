@@ -24,7 +24,7 @@ def find_model(source: str | Path, revision: str | None = None) -> Manifest:
             config = (WEIGHTS_FOLDER / f"{source}.json").resolve()  # some installers link each file to their cache
             manifest = read_manifest(config.parent, "model", name=config.name)
             return replace(manifest, backbone=ZOO[str(source)].backbone)
-        return read_manifest(_model_folder(folder), "model")
+        return read_manifest(model_folder(folder), "model")
     if folder.is_file():
         raise CapsIEError(
             f"{source} is a file, and a model is a folder. Pass the folder that holds {CONFIG_NAME}. "
@@ -39,7 +39,7 @@ def find_model(source: str | Path, revision: str | None = None) -> Manifest:
     raise CapsIEError(f"There is no model {str(source)!r}. Use {names}, a folder, or a Hub id like 'org/name'.")
 
 
-def _model_folder(folder: Path) -> Path:
+def model_folder(folder: Path) -> Path:
     """The folder of a training run stands for the model in it."""
     if (folder / CONFIG_NAME).exists():
         return folder

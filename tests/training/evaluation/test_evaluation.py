@@ -147,7 +147,7 @@ def test_the_objects_that_a_model_trained_on_are_scored_only_on_request(photogra
 
     main(arguments(photographs, tmp_path / "run", 1))
     main(["export", str(tmp_path / "run"), str(tmp_path / "exported")])
-    assert scored(tmp_path / "run/model") == scored(tmp_path / "exported") == 2
+    assert scored(tmp_path / "run") == scored(tmp_path / "run/model") == scored(tmp_path / "exported") == 2
     assert scored(tmp_path / "exported", photograph_split="all") == 5
     write_trained_objects(tmp_path / "exported", [f"thing{index}" for index in range(5)])
     with pytest.raises(CapsIEError, match="--photograph-split all"):

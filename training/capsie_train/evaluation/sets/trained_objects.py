@@ -6,6 +6,7 @@ from pathlib import Path
 
 from capsie_hub import CapsIEError
 from capsie_hub.store.files import write_text
+from capsie_hub.store.registry import model_folder
 
 FILE_NAME = "trained-objects.json"
 
@@ -19,7 +20,7 @@ def write_trained_objects(folder: Path, names: Sequence[str]) -> None:
 
 def read_trained_objects(model: str | None) -> set[str]:
     """Empty for a model that is no folder, or has no such record."""
-    if model is None or not (path := Path(model).expanduser() / FILE_NAME).is_file():
+    if model is None or not (path := model_folder(Path(model).expanduser()) / FILE_NAME).is_file():
         return set()
     try:
         return set(json.loads(path.read_bytes()))
