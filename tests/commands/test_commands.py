@@ -140,6 +140,17 @@ def test_a_saved_gallery_is_refused_once_its_pictures_change(index, capsys):
     assert capsys.readouterr().out.count("new.png") == 2
 
 
+def test_a_folder_whose_pictures_were_all_replaced_is_not_taken_for_one_left_behind(capsys):
+    run(f"search photos {NAMES[2]} --model model --save-gallery index")
+    Path("photos").rename("queries")
+    run("search index queries")
+    Path("photos").mkdir()
+    Image.fromarray(IMAGES[0]).save("photos/new.png")
+    with pytest.raises(SystemExit):
+        run("search index queries")
+    assert re.search("1 new .* 3 gone", capsys.readouterr().err)
+
+
 def test_a_gallery_from_python_is_checked_by_its_keys_unless_it_has_left_its_pictures(model, capsys):
     Gallery(model, "photos").save("index")
     Path(NAMES[0]).rename("query.png")

@@ -120,7 +120,7 @@ def _refuse_stale(gallery: Gallery, folder: Path) -> None:
     """A gallery that has travelled without its pictures is taken as it is."""
     if then := gallery.metadata.get("stamps"):
         source = Path(gallery.metadata["source"])
-        if not any(Path(file).exists() for file in then):
+        if not any(Path(file).exists() for file in then) and not (source.is_dir() and list_images(source)):
             return
         views = _views_in(source, gallery.metadata["turntable"])
         now = _stamps([*views.files, views.record])
