@@ -77,7 +77,7 @@ def _retrieval_demo(model: str, out: Path, *, overwrite: bool) -> None:
     headings = ["query", "requested rotation", *(f"retrieved {place}" for place in range(1, SHOWN + 1))]
     write_picture(out, contact_sheet(rows, headings=headings), overwrite=overwrite)
     found, views = torch.cat(places), len(places[0]) + 1
-    print(f"{model} on {len(rows)} sample objects: {len(found)} requested rotations, each among {views} views.")
+    print(f"{loaded.name} on {len(rows)} sample objects: {len(found)} requested rotations, each among {views} views.")
     for k in (1, 5):
         print(f"The right view is in the top {k}: {(found <= k).float().mean():.0%} (chance {k / views:.0%})")
     print(f"Wrote {out}, which shows a request of median rank for each object.")

@@ -19,14 +19,15 @@ CAPTION = "A render, not a photograph. The outline and the axes show the estimat
 
 def pose_demo(model: str, out: Path, *, track: bool, overwrite: bool) -> None:
     sample = load_pose_sample()
-    estimator = PoseEstimator(CapsIE.from_pretrained(model), sample.mesh)
+    loaded = CapsIE.from_pretrained(model)
+    estimator = PoseEstimator(loaded, sample.mesh)
     frames, truths = zip(*sample_frames(sample, FRAMES if track else 1), strict=True)
     if track:
         poses = list(estimator.track(frames, box=sample.box, intrinsics=sample.intrinsics))
-        print(f"{model} found a toy engine in a box, and followed it through {FRAMES} rendered frames.")
+        print(f"{loaded.name} found a toy engine in a box, and followed it through {FRAMES} rendered frames.")
     else:
         poses = [estimator.estimate(sample.image, intrinsics=sample.intrinsics)]
-        print(f"{model} searched a picture for a toy engine, given only its mesh and the camera.")
+        print(f"{loaded.name} searched a picture for a toy engine, given only its mesh and the camera.")
         print(f"Found: {describe(poses[0].to_dict())}")
     overlays = list(map(estimator.overlay, frames, poses))
     for overlay in overlays:

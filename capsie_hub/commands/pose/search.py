@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 
 from capsie_hub import __version__
+from capsie_hub.commands.bulk import note
 from capsie_hub.commands.pose.footage import Frame
 from capsie_hub.commands.pose.results import Record
 from capsie_hub.errors import CapsIEError
@@ -71,6 +72,7 @@ class Search:
         self.estimators = {path: PoseEstimator.load(path, device=device, settings=settings) for path in saved}
         if files:  # only now, so that a mistake in the files shows before any download
             network = CapsIE.from_pretrained(model, device=device)
+            note(f"Using {network.name}.")
             prepare = partial(PoseEstimator, network, up=flags["up"], colour=flags["colour"], settings=settings)
             self.estimators |= {path: prepare(mesh, symmetries=entries[path]) for path, mesh in files.items()}
         units = {estimator.mesh.unit for estimator in self.estimators.values()} - {None}
