@@ -84,24 +84,18 @@ def read_labels(labels: Any) -> tuple[Labels, int]:
     return columns, max(counts.values(), default=0)
 
 
-def targets_for(labels: Labels, task: Task | None, period: Period) -> Targets:
+def targets_for(labels: Labels, task: Task | None, period: Period, heading: str = "") -> Targets:
     if task == "classification" and period and (not isinstance(period, Mapping) or len(period) == len(labels)):
         raise CapsIEError("period is for angles, which are regressed. Leave out period or task.")
     if isinstance(labels, list):
-        return _column_for(labels, task, period)
+        return _column_for(heading, labels, task, period)
     periods = period if isinstance(period, Mapping) else dict.fromkeys(labels, period)
     if unknown := [name for name in periods if name not in labels]:
         raise CapsIEError(f"period names {unknown[0]!r}, which is no column. Choose from: {', '.join(labels)}.")
     columns = {}
     for name, values in labels.items():
         with _in_column(name):
-            are_numbers = all(type(value) in (int, float) for value in values)
-            if are_numbers and task is None and periods.get(name) is None and may_be_angles(name, values):
-                raise CapsIEError(
-                    f"The labels may be angles. If they wrap round, pass period={{{name!r}: 360}}, or the length of a "
-                    "turn in their unit. Otherwise pass task='regression' or task='classification'."
-                )
-            columns[name] = _column_for(values, task, periods.get(name))
+            columns[name] = _column_for(name, values, task, periods.get(name))
     return Columns(columns)
 
 
@@ -123,9 +117,14 @@ def stored_targets(stored: dict[str, Any]) -> Targets:
     return Angles(shape, stored["period"], stored["signed"]) if "period" in stored else Numbers(shape)
 
 
-def _column_for(labels: list[Any], task: Task | None, period: Any) -> Column:
+def _column_for(name: str, labels: list[Any], task: Task | None, period: Any) -> Column:
     if period is not None:
         return Angles.of(labels, period)
+    if task is None and all(type(label) in (int, float) for label in labels) and may_be_angles(name, labels):
+        raise CapsIEError(
+            "The labels may be angles. If they wrap round, pass period=360, or the length of a turn in their unit; "
+            "for one of several columns, period={name: 360}. Otherwise pass task='regression' or task='classification'."
+        )
     return Classes.of(labels) if (task or guess_task(labels)) == "classification" else Numbers.of(labels)
 
 

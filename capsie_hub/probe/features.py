@@ -43,10 +43,10 @@ def features_from(model: CapsIE, features: Features, wanted: Collection[str]) ->
     return {name: found[name] for name in wanted if name in found}
 
 
-def read_sides(model: CapsIE, images: Views, second: Views | None, crop: bool | None) -> list[Side]:
+def read_sides(model: CapsIE, images: Views, second: Views | None, crop: bool | None, *, finder: CapsIE) -> list[Side]:
     def read(side: Views) -> Side:
         if not isinstance(side, Extracted):
-            return (batch.pixels for batch in model_batches(model, side, crop=bool(crop)))
+            return (batch.pixels for batch in model_batches(finder, side, crop=bool(crop)))
         check_origin(side.embedding, model, crop, "probe")
         return side
 

@@ -1,5 +1,6 @@
 """A model with a supervised head."""
 
+import copy
 import math
 from collections.abc import Hashable, Iterable, Mapping
 from itertools import compress
@@ -31,10 +32,11 @@ from capsie_hub.probe.training import (
     standard_loss,
 )
 from capsie_hub.probe.validation import held_examples, read_groups
-from capsie_hub.store.checkpoint import first_non_finite, load_model
+from capsie_hub.store.checkpoint import first_non_finite, load_model, stored_config
 from capsie_hub.store.storage import RESTORE, read_manifest, write_folder
 
 Features = Literal["embedding", "activations", "poses", "primary"]
+FINDER = "finder."  # how the names of its stored tensors begin
 
 
 class Probe:
@@ -45,6 +47,7 @@ class Probe:
     Attributes:
         model: The model under the head. Once its weights change, the probe refuses to work.
         crop: Whether images are cropped to their object, as they were for the fit.
+        finder: The model that finds those crops. Fine-tuning spoils the masks, so it is the one from before.
         validation: The scores on the examples that were held out.
         held_out: After a fit to classes, the true and the predicted class of each of those. It is not saved.
         held_out_groups: The groups that were held out. It is not saved.
@@ -59,7 +62,7 @@ class Probe:
     """
 
     def __init__(self, model: CapsIE, head: nn.Module, targets: Targets, layout: dict[str, Any]) -> None:
-        self.model = model
+        self.model = self.finder = model
         self.crop: bool | None = None
         self.validation: dict[str, float] = {}
         self.held_out: list[tuple[Hashable, Hashable]] = []
@@ -117,14 +120,15 @@ class Probe:
         """
         if crop is None:
             crop = isinstance(images, Extracted) and bool(was_cropped(images.embedding))
-        model = checked_model(model)
+        model = untuned = checked_model(model)
+        heading = str(getattr(labels, "name", ""))  # of a data frame's column
         labels, count = read_labels(labels)
         features = features or ("primary" if head == "capsule" else "embedding")
         _check_numbers(count, epochs, learning_rate, validation)
         _check_choices(features, head, task, loss)
         feature = _feature_name(features, head)
         with seeded(seed):
-            kind = targets_for(labels, task, period)
+            kind = targets_for(labels, task, period, heading)
             if head == "capsule" and not (features == "primary" and isinstance(kind, Classes)):
                 raise CapsIEError("The capsule head routes primary capsules to classes. Otherwise pass head='mlp'.")
             targets = encode_labels(kind, labels)
@@ -133,7 +137,7 @@ class Probe:
             held = held_examples(
                 [column for column in columns if not column.is_floating_point()], count, validation, groups
             )
-            sides: list[Any] = read_sides(model, images, second, crop)
+            sides: list[Any] = read_sides(model, images, second, crop, finder=model)
             if finetune:
                 if any(isinstance(side, Extracted) for side in sides):
                     raise CapsIEError("Fine-tuning needs the images themselves, not their features. Give the images.")
@@ -154,6 +158,8 @@ class Probe:
 
             probe = cls(model, network, kind, {"features": features, "head": head, "shape": [*inputs.shape[1:]]})
             probe.crop = crop
+            if finetune and model.projector.finds_object:
+                probe.finder = copy.deepcopy(untuned)
             if held.any():
                 outputs = probe._outputs(checked)
                 probe.validation = kind.score(outputs, targets[held]) | {"examples": int(held.sum())}
@@ -232,12 +238,14 @@ class Probe:
             The folder, for `Probe.from_pretrained`.
         """
         self._weights.check(self.model, "probe")
+        has_finder = bool(self.crop) and self.finder is not self.model
         fields = {
             "model": self.model.config.to_dict(),
-            "probe": self._layout | self._targets.describe() | {"crop": self.crop},
+            "probe": self._layout | self._targets.describe() | {"crop": self.crop, "has_finder": has_finder},
             "validation": {name: value for name, value in self.validation.items() if math.isfinite(value)},
         }
         tensors = self.model.state_dict() | _parts(self._head, self._targets).state_dict(prefix="probe.")
+        tensors |= self.finder.state_dict(prefix=FINDER) if has_finder else {}
         return write_folder(folder, "probe", fields, tensors, overwrite=overwrite)
 
     @classmethod
@@ -262,16 +270,23 @@ class Probe:
         except (LookupError, TypeError, ValueError, RuntimeError) as error:
             raise CapsIEError(f"{manifest.path} is damaged: it describes no probe ({error}). {RESTORE}") from None
         parts = _parts(head, kind)
+        with torch.device("meta"):
+            finder = CapsIE(stored_config(manifest)).state_dict() if stored.get("has_finder") else {}
         shapes = {name: tensor.shape for name, tensor in parts.state_dict(prefix="probe.").items()}
+        shapes |= {FINDER + name: tensor.shape for name, tensor in finder.items()}
         model, tensors = load_model(CapsIE, manifest, shapes)
         blank = extract(model, _feature_name(stored["features"], stored["head"]), [[]])
         if first_non_finite(tensors) or list(blank.shape[2:]) != stored["shape"][1:]:
             raise CapsIEError(f"The head in {folder} holds NaN, or does not fit the model saved with it. {RESTORE}")
+        finder = {name: tensors.pop(FINDER + name) for name in finder}
         parts.load_state_dict({name.removeprefix("probe."): v.float() for name, v in tensors.items()}, assign=True)
         layout = {name: stored[name] for name in ("features", "head", "shape")}
         probe = cls(model.to(target), head.to(target), kind, layout)
         probe.validation = manifest.field("validation", dict)
         probe.crop = stored.get("crop")  # unknown before version 3
+        if finder:
+            probe.finder = copy.deepcopy(model)
+            probe.finder.load_state_dict(finder)
         return probe
 
     def _classifier(self) -> Classes:
@@ -288,7 +303,7 @@ class Probe:
             advice = "pairs of views. Pass the other view as" if views == 2 else "single views. Leave out"
             raise CapsIEError(f"This probe was fitted on {advice} second.")
         self._weights.check(self.model, "probe")
-        sides = read_sides(self.model, images, second, self.crop if crop is None else crop)
+        sides = read_sides(self.model, images, second, self.crop if crop is None else crop, finder=self.finder)
         feature = _feature_name(self._layout["features"], self._layout["head"])
         return self._outputs(extract(self.model, feature, sides, labels))
 

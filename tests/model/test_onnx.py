@@ -12,6 +12,7 @@ from PIL import Image
 
 from capsie_hub import CapsIEError, onnx_export
 from capsie_hub.cli import main
+from capsie_hub.matching.running import foreground
 from capsie_hub.onnx_export import write_onnx
 from capsie_hub.rotations import angle_between
 from helpers.tiny import random_images, tiny_model
@@ -134,6 +135,19 @@ def test_the_hypernetwork_and_its_rotations_match_pytorch(tmp_path, monkeypatch)
     inputs = {"poses_a": views[0].poses.numpy(), "poses_b": views[1].poses.numpy()}
     (found,) = onnxruntime.InferenceSession(tmp_path / "rotation.onnx").run(["rotation"], inputs)
     assert angle_between(torch.from_numpy(found), model.relative_rotation(views[0], views[1])) < 0.1
+
+
+def test_a_cnn_of_several_stages_is_exported_at_both_of_its_sizes(tmp_path, monkeypatch):
+    without_exporting(monkeypatch, "pixels")
+    model = tiny_model(blocks=(3, 4, 5), image_size=128, projector="geometric", projector_width=32, neck_layers=0)
+    write_onnx(model, tmp_path)
+    pixels = random_images(3, 128)
+    (poses,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["poses"], {"pixels": pixels})
+    np.testing.assert_allclose(poses, model.poses(pixels), atol=2e-3, rtol=0)
+    small = random_images(3, 80)
+    (masks,) = onnxruntime.InferenceSession(tmp_path / "masks.onnx").run(None, {"pixels": small})
+    expected = foreground(model, model.normalize(torch.from_numpy(small))).detach()
+    np.testing.assert_allclose(masks, expected, atol=1e-3, rtol=0)
 
 
 def test_the_files_stand_alone_and_are_not_overwritten(exported):

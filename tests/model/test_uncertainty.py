@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from capsie_hub import CapsIE, list_models
+from capsie_hub import CapsIE, Gallery, list_models
 from capsie_hub.cli import main
 from capsie_hub.images.axes import AXIS_COLOURS, WARNING_COLOUR, draw_axes
 from capsie_hub.rotations import angle_between, relative, to_matrix
@@ -59,6 +59,18 @@ def test_near_views_are_certain_and_right(model):
     assert errors.median() < 20
     assert found.uncertainty.median() < 30
     assert uncertainty(model, CHAIR.images[:8], CHAIR.images[:8]).max() < 30
+
+
+def test_orient_doubts_another_object_and_none(model):
+    gallery = Gallery(model, CHAIR.images[:6], rotations=CHAIR.rotations[:6])
+    own, *others = gallery.orient([CHAIR.images[0], SAMPLES["fan"].images[0], np.zeros((80, 80, 3))]).uncertainty
+    assert own < 30 < min(others)
+
+
+def test_a_photographed_turn_of_60_degrees_is_right_or_unreliable(model, third_party):
+    folder = third_party("captures.tar") / "captures/squirrel"
+    found = model.relative_rotation(folder / "023.jpg", folder / "029.jpg", modes=1)
+    assert found.uncertainty >= 30 or abs(angle_between(found.rotations[0, 0], torch.eye(4)[3]) - 60) < 15
 
 
 def test_the_result_still_unpacks_in_two_and_pickles_whole():

@@ -179,7 +179,7 @@ def predict(
             raise CapsIEError("A file of `capsie embed` cannot be mixed with other inputs. Give it alone.")
         names, inputs = stored_encoding(images[0].expanduser(), loaded.model, crop=crop)
     else:
-        names, inputs = read_files(loaded.model, images, skip_unreadable=skip_unreadable, crop=crop)
+        names, inputs = read_files(loaded.finder, images, skip_unreadable=skip_unreadable, crop=crop)
     if classes:
         chances, numbers = (values.tolist() for values in loaded.probabilities(inputs, crop=False).max(1))
         columns = {"label": [classes[n] for n in numbers], "probability": [round(value, 4) for value in chances]}
