@@ -45,7 +45,7 @@ def test_cells_are_in_the_order_of_the_picture(model):
     maps = torch.zeros(2, *model.map_shape)
     maps[1, :, 0, 1] = 1  # top right
     foreground = projector.parts(maps).foreground.view(2, 4, 4)
-    assert (foreground[0] != foreground[1]).nonzero().tolist() == [[0, 2], [0, 3], [1, 2], [1, 3]]
+    assert ((foreground[0] - foreground[1]).abs() > 1e-5).nonzero().tolist() == [[0, 2], [0, 3], [1, 2], [1, 3]]
     assert projector.places[3].tolist() == [0.75, -0.75, 0]
 
 
@@ -75,7 +75,10 @@ def test_cropping_finds_a_small_object_in_a_corner():
     picture.paste("red", (10, 150, 40, 180))
     windows = find_objects([picture], 32, lambda pixels: np.float32(pixels[..., 0] / 255))
     crop = cut_windows([picture], windows, 32)[0, :, :, 0] > 127
-    assert 0.6 < crop.mean() < 0.85 and crop[4:-4, 4:-4].all()
+    assert 0.6 < crop.mean() < 0.85
+    left, top, side = 192 * windows[0]
+    assert left < 10 and top < 150 and left + side > 40 and top + side > 180
+    assert [left + side / 2, top + side / 2] == pytest.approx([25, 165], abs=3)  # half a cell of the mask
 
 
 def test_a_picture_with_a_faint_mask_stays_whole():

@@ -11,6 +11,7 @@ from torch.nn.functional import interpolate, normalize
 
 from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.layers import pairs
+from capsie_hub.layers.linear_systems import solve_positive_definite
 from capsie_hub.layers.pairs import PairStage
 from capsie_hub.matching.relative import WALK_ROUND
 from capsie_hub.rotations import angle_between, inverse, multiply, relative, to_matrix
@@ -189,5 +190,5 @@ def test_the_stages_solver_agrees_with_torchs():
     torch.manual_seed(0)
     inputs, targets = torch.randn(50, 3, 4), torch.randn(50, 4, 2)
     matrices = inputs.mT @ inputs + 0.01 * torch.eye(4)  # singular but for the ridge
-    found, expected = (solve(matrices, targets) for solve in (pairs._solve_positive_definite, torch.linalg.solve))
+    found, expected = (solve(matrices, targets) for solve in (solve_positive_definite, torch.linalg.solve))
     assert (found - expected).norm() < 1e-3 * expected.norm()

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,16 @@ def object_folders(root: Path) -> list[str]:
     return sorted(f"{group}/{name}" for group in _folders_in(root) for name in _folders_in(root / group))
 
 
+@contextmanager
+def _missing_files_explained() -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise CapsIEError(
+            f"{error.filename} is missing. Restore it, or skip its view with `capsie-train pack --skip-broken`."
+        ) from None
+
+
 class FolderViews(StoredViews):
     def __init__(self, root: Path, image_size: int, resize: Resize) -> None:
         self._root = root.absolute()
@@ -37,18 +48,15 @@ class FolderViews(StoredViews):
             folders = ((f"{self._root}/{name}", counts[name]) for name in names)
             return (file for folder, count in folders for pair in layout.view_files(folder, count) for file in pair)
 
-        try:
+        with _missing_files_explained():
             every_file = digest_of_files(files(catalogue.names))
-        except FileNotFoundError as error:
-            raise CapsIEError(
-                f"{error.filename} is missing. Restore it, or skip its view with `capsie-train pack --skip-broken`."
-            ) from None
         content = hashlib.sha256()
         for file in files(_sample(catalogue.names)):
             content.update(Path(file).read_bytes())
         sampled = fingerprint_of(vars(catalogue), self.view_counts.tolist(), content.hexdigest(), image_size, resize)
         self.fingerprint = fingerprint_of(sampled, every_file)
 
+    @_missing_files_explained()
     def read(self, index: int, views: Sequence[int] | None = None) -> Views:
         files = layout.view_files(f"{self._root}/{self.names[index]}", self.view_counts[index])
         images = []
