@@ -16,6 +16,8 @@ Frame = Literal["camera", "object"]
 # A config may come from a stranger, so every size has a ceiling, far above real use.
 SIZE_LIMITS = {
     "image_size": (16, 2048),
+    "depth": (0, 1024),
+    "embedding_width": (0, 16384),
     "map_size": (0, 2048),
     "capsules": (1, 1024),
     "pose_size": (1, 8),
@@ -47,6 +49,10 @@ class ModelConfig:
     """Any timm network, convolutional or transformer; or sie_resnet18, the one of the paper, SIE and EquiCaps."""
     blocks: tuple[int, ...] = ()
     """The transformer blocks or CNN stages that the capsules read, counted from 1. By default they read the last."""
+    depth: int = 0
+    """Keep only this many of the encoder's first blocks or stages. 0 keeps them all."""
+    embedding_width: int = 0
+    """Make the embedding this wide, by a learned layer. With 0 it is the encoder's own."""
     image_size: int = 64
     """Side of the square input. Routing has weights for each position, so a trained model has one size."""
     full_positions: bool = True
@@ -117,6 +123,8 @@ class ModelConfig:
             )
         if self.blocks != tuple(sorted({block for block in self.blocks if block > 0})):
             raise CapsIEError(f"blocks is {self.blocks}; count from 1, and name each block once, in rising order.")
+        if self.depth and max(self.blocks, default=0) != self.depth:
+            raise CapsIEError(f"depth is {self.depth}, so blocks must end with that block. Set blocks, or depth to 0.")
         if self.blocks and self.projector in ("mlp", "split", "dual") and not self.map_size:
             raise CapsIEError(
                 f"blocks is set, but the projector {self.projector!r} reads the embedding. "

@@ -17,21 +17,25 @@ class Architecture(nn.Module):
         super().__init__()
         self.config = config
         with torch.device("meta"):  # learn the sizes before any memory is taken
-            encoder = create_encoder(config.encoder, config.encoder_size)
+            encoder = create_encoder(config.encoder, config.encoder_size, config.depth)
             trial = trial_features(encoder, config.encoder, config.image_size, config.blocks)
             self.map_shape = pooled(trial, config.map_size).maps.shape[1:]
-            self.embedding_size = trial.embedding.shape[1]
-            self._build(encoder)
+            self.embedding_size = config.embedding_width or trial.embedding.shape[1]
+            self._build(encoder, trial)
         if (count := sum(parameter.numel() for parameter in self.parameters())) > MAX_PARAMETERS:
             raise CapsIEError(
                 f"This config needs {count:,} parameters, over the limit of {MAX_PARAMETERS:,}. "
                 "Lower capsules or image_size, or choose a smaller encoder."
             )
         if torch.get_default_device().type != "meta":
-            self._build(create_encoder(config.encoder, config.encoder_size))
+            self._build(create_encoder(config.encoder, config.encoder_size, config.depth), trial)
 
-    def _build(self, encoder: nn.Module) -> None:
+    def _build(self, encoder: nn.Module, trial: Features) -> None:
         self.encoder = encoder
+        self.embedder = None
+        if self.config.embedding_width:
+            width = _summary(trial).shape[1]
+            self.embedder = nn.Sequential(nn.BatchNorm1d(width, affine=False), nn.Linear(width, self.embedding_size))
         self.projector = PROJECTORS[self.config.projector](self.config, self.map_shape, self.embedding_size)
         self.predictor = create_predictor(self.config, self.projector.pose_shape)
         self.hue_predictor = create_hue_predictor(self.config, self.projector.pose_shape)
@@ -52,7 +56,16 @@ class Architecture(nn.Module):
 
     def features(self, batch: Tensor, *, embed: bool = True) -> Features:
         """The encoder's part of `forward`. Without `embed`, blocks that only the embedding needs are not run."""
+        return self.with_learned_embedding(self.encoder_features(batch, embed=embed))
+
+    def encoder_features(self, batch: Tensor, *, embed: bool = True) -> Features:
+        """`features` before any learned embedding. These never change while the encoder is frozen."""
         return pooled(encoder_features(self.encoder, batch, self.config.blocks, embed=embed), self.config.map_size)
+
+    def with_learned_embedding(self, features: Features) -> Features:
+        if self.embedder is None or not features.embedding.shape[1]:
+            return features
+        return features._replace(embedding=self.embedder(_summary(features)))
 
     def head(self, features: Features) -> tuple[Tensor, Tensor]:
         """The projector's part of `forward`: the invariant and the equivariant output. A baseline may lack either."""
@@ -61,3 +74,9 @@ class Architecture(nn.Module):
     def comparable(self, poses: Tensor) -> Tensor:
         """Poses as the predictor's loss compares them."""
         return poses if self.predictor is None else self.predictor.comparable(poses)
+
+
+def _summary(features: Features) -> Tensor:
+    """The encoder's embedding, and the mean of its last map."""
+    maps, embedding = features
+    return torch.cat([embedding, maps[:, -embedding.shape[1] :].mean((2, 3))], dim=1)

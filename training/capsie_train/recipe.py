@@ -117,8 +117,8 @@ class Recipe:
             raise CapsIEError("mirror is set, but a mirrored object has no frame of its own. Use the camera frame.")
         if self.int8_encoder and not self.freezes_encoder:
             raise CapsIEError("int8_encoder is set, but the encoder trains. Pass --frozen all, or --no-int8-encoder.")
-        if self.teacher is not None and (not self.pool or self.int8_encoder):
-            raise CapsIEError("A teacher labels a pool of pictures, in floats. Set pool, and leave int8_encoder out.")
+        if self.teacher is not None and not self.pool:
+            raise CapsIEError("A teacher labels a pool of pictures. Set pool.")
         if self.taught_views > self.views_per_object:
             raise CapsIEError(f"taught_views is {self.taught_views}, which is more than views_per_object. Lower it.")
         if self.pool and self.renders_per_object:

@@ -26,9 +26,9 @@ class Warp(NamedTuple):
     shifts: Tensor  # (objects, pictures, 2)
 
     @classmethod
-    def random(cls, objects: int, pictures: int, device: torch.device, *, mirror: bool) -> "Warp":
+    def random(cls, objects: int, pictures: int, device: torch.device, *, mirror: bool, moves: bool = True) -> "Warp":
         """All the pictures of one object are flipped or none, so that they still show one object."""
-        noise = 2 * torch.rand(objects, pictures, 5, device=device) - 1
+        noise = moves * (2 * torch.rand(objects, pictures, 5, device=device) - 1)
         flips = torch.where((noise[:, :1, 0] < 0) & mirror, -1.0, 1.0).expand(-1, pictures)
         return cls(flips, ROLL * noise[..., 1], (LOG_ZOOM * noise[..., 2]).exp(), SHIFT * noise[..., 3:])
 
@@ -69,7 +69,7 @@ class Warp(NamedTuple):
 
 
 def recoloured(pictures: Tensor) -> Tensor:
-    """Floats (N, S, S, 3) from 0 to 255, to uint8 with a random gain and saturation."""
-    noise = 2 * torch.rand(2, len(pictures), 1, 1, 1, device=pictures.device) - 1
-    saturated = pictures.mean(3, keepdim=True).lerp(pictures, (LOG_SATURATION * noise[0]).exp())
+    """Floats (objects, pictures, S, S, 3) from 0 to 255, to uint8 with a random gain and saturation."""
+    noise = 2 * torch.rand(2, *pictures.shape[:2], 1, 1, 1, device=pictures.device) - 1
+    saturated = pictures.mean(4, keepdim=True).lerp(pictures, (LOG_SATURATION * noise[0]).exp())
     return saturated.mul_((LOG_GAIN * noise[1]).exp()).round_().clamp_(0, 255).to(torch.uint8)

@@ -52,7 +52,7 @@ class Method(nn.Module, ABC):
         if config.map_size and not self.terms_read_embedding:
             self.reads_embedding = False
         self.objective = self.default_objective().with_values(vars(recipe.objective))
-        self.features: Callable[..., Features] = CapsIE.features  # the loop may compile it
+        self.features: Callable[..., Features] = CapsIE.encoder_features  # the loop may compile it
 
     @classmethod
     def default_objective(cls) -> Objective:
@@ -70,6 +70,15 @@ class Method(nn.Module, ABC):
             self.models[0].encoder.eval()
         return self
 
+    def batch_features(self, batch: Batch) -> Features:
+        """Of all the batch's pictures in one row: from the encoder, or as they were cached."""
+        first = self.models[0]
+        if batch.maps is None or batch.embedding is None:
+            features = self.features(first, first.normalize(batch.images.flatten(0, 1)), embed=self.reads_embedding)
+        else:
+            features = Features(batch.maps.flatten(0, 1).permute(0, 3, 1, 2), batch.embedding.flatten(0, 1))
+        return first.with_learned_embedding(features)
+
     def project(self, model: CapsIE, features: Features, batch: Batch) -> tuple[tuple[Tensor, Tensor], Terms]:
         """The head's outputs, and any terms on what lies inside the head."""
         penalty = routing_penalty(model.projector)
@@ -84,12 +93,8 @@ class Method(nn.Module, ABC):
 
     def forward(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         first = self.models[0]
-        dtype = self.recipe.compute_dtype(first.device)
-        with autocast(first.device, dtype):
-            if batch.maps is None or batch.embedding is None:
-                features = self.features(first, first.normalize(batch.images.flatten(0, 1)), embed=self.reads_embedding)
-            else:
-                features = Features(batch.maps.flatten(0, 1).permute(0, 3, 1, 2), batch.embedding.flatten(0, 1))
+        with autocast(first.device, self.recipe.compute_dtype(first.device)):
+            features = self.batch_features(batch)
             projections = [self.project(model, features, batch) for model in self.models]
 
         def whole(local: Tensor | None) -> Tensor | None:
@@ -115,5 +120,6 @@ def share_trunk(models: Sequence[CapsIE]) -> None:
     first, *others = models
     for model in others:
         model.encoder = first.encoder
+        model.embedder = first.embedder
         for name in first.projector.shared_layers:
             setattr(model.projector, name, getattr(first.projector, name))

@@ -36,6 +36,7 @@ class Distillation(GeometricMethod):
     )
     takes_extra_capsules = True
     takes_teacher = True
+    reads_embedding = True
 
     def __init__(self, models: Sequence[CapsIE], recipe: Recipe, classes: int) -> None:
         super().__init__(models, recipe, classes)
@@ -56,12 +57,14 @@ class Distillation(GeometricMethod):
         first = self.models[0]
         views = slice(0, self.recipe.views_per_object)
         taught = slice(-batch.teacher_cells.shape[1], None)
-        warp = Warp.random(len(batch.images), batch.images.shape[1], first.device, mirror=self.recipe.mirror)
-        size = first.config.image_size
-        pictures = recoloured(warp.maps(batch.images, (size, size)).flatten(0, 1))
+        is_cached = batch.maps is not None  # a frozen encoder's features, which cannot be warped
+        warp = Warp.random(*batch.images.shape[:2], first.device, mirror=self.recipe.mirror, moves=not is_cached)
+        if not is_cached:
+            size = first.config.image_size
+            batch = batch._replace(images=recoloured(warp.maps(batch.images, (size, size))))
         with autocast(first.device, self.recipe.compute_dtype(first.device)):
-            features = self.features(first, first.normalize(pictures))
-            parts = first.projector.parts(features.maps)
+            features = self.batch_features(batch)
+            parts = first.projector.parts(self.augmented_maps(features.maps, batch) if is_cached else features.maps)
 
         def of(values: Tensor, which: slice) -> Tensor:
             return at_least_float32(values).unflatten(0, batch.images.shape[:2])[:, which].flatten(0, 1)

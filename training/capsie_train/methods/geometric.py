@@ -4,6 +4,7 @@ Data without geometry, such as photographs or 3DIEBench, trains it from the rota
 """
 
 from torch import Tensor
+from torch.nn.functional import pad
 
 from capsie_hub import CapsIE, Encoding
 from capsie_hub.layers.encoders.backbones import Features
@@ -36,13 +37,16 @@ class GeometricMethod(AllPairsMethod):
     def grid(self) -> tuple[int, int]:
         return self.models[0].projector.grid
 
+    def augmented_maps(self, maps: Tensor, batch: Batch) -> Tensor:
+        if batch.geometry is None:
+            return maps
+        photographs = batch.images.shape[1] - batch.geometry.shape[1]  # these count as background
+        masks = pad(batch.geometry[..., MASK], (0, 0, 0, photographs)).unflatten(2, self.grid)
+        with no_autocast(maps.device):
+            return augment_features(maps, masks, self.models[0].projector.input_norm.running_mean)
+
     def project(self, model: CapsIE, features: Features, batch: Batch) -> tuple[tuple[Tensor, Tensor], Terms]:
-        maps = features.maps
-        if batch.geometry is not None:
-            masks = batch.geometry[..., MASK].unflatten(2, self.grid)
-            with no_autocast(model.device):
-                maps = augment_features(maps, masks, model.projector.input_norm.running_mean)
-        parts = model.projector.parts(maps)
+        parts = model.projector.parts(self.augmented_maps(features.maps, batch))
         activations, poses = model.projector.route(parts)
         with no_autocast(model.device):
             terms = self.part_terms(parts, batch) | self.pair_terms(model, parts, activations, poses, batch)

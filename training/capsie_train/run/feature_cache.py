@@ -9,7 +9,7 @@ import logging
 import shutil
 import zlib
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from itertools import islice
@@ -170,13 +170,16 @@ class CachedBatches:
                 one.sample.update(alike[0].sample | own)
 
     def _encode_all(self, images: list[Tensor]) -> Sample:
+        return self._in_batches(self._encode, images)
+
+    def _in_batches(self, encode: Callable[[Tensor], Sample], images: list[Tensor]) -> Sample:
         device = self.model.device
         if device.type == "cpu":  # an object at a time, so that its features never depend on what else is new
             batches = [batch for some in images for batch in some.split(CPU_BATCH)]
         else:
             batches = list(torch.cat([to_device(some, device) for some in images]).split(GPU_BATCH))
         with torch.no_grad(), autocast(device, compute_dtype(device, self.method.recipe.precision)):
-            parts = [self._encode(batch) for batch in batches]
+            parts = [encode(batch) for batch in batches]
         place = device if device.type == "cuda" else "cpu"  # MPS is not safe to read from another thread
         return {name: torch.cat([part[name] for part in parts]).to(place) for name in parts[0]}
 
@@ -236,7 +239,7 @@ class CachedBatches:
         seed = recipe.seed if any(map(self.batches.draws_afresh, range(len(views)))) else None
         return fingerprint_of(
             CACHE_VERSION,
-            weights_key(self.model.encoder),
+            weights_key(self.model.encoder) if recipe.freezes_encoder else None,
             [config.encoder, config.blocks, config.mean, config.std, self.method.reads_embedding],
             [views.fingerprint, self.batches.grid, *self.model.map_shape],
             [seed, recipe.views_per_object, recipe.same_rotation, recipe.mirror, recipe.pool is None],
@@ -252,7 +255,8 @@ def _rows(sample: Sample, rows: Tensor | None) -> Sample:
 
 
 def _split(features: Sample, counts: list[int]) -> list[Sample]:
-    columns = [values.split(counts) for values in features.values()]
+    """By object. A teacher's labels have fewer rows than there are pictures, but the same share of each object's."""
+    columns = [values.split([count * len(values) // sum(counts) for count in counts]) for values in features.values()]
     return [dict(zip(features, rows, strict=True)) for rows in zip(*columns, strict=True)]
 
 

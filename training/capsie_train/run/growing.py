@@ -1,4 +1,4 @@
-"""Starting a geometric head from one that was trained on smaller pictures, other blocks or fewer layers."""
+"""Starting a geometric head from one that was trained on other pictures or blocks, or with fewer layers."""
 
 import torch
 from timm.layers import resample_abs_pos_embed
@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from capsie_hub import CapsIE, CapsIEError
 
-SHARED_SETTINGS = ("encoder", "projector", "projector_width", "capsules")
+SHARED_SETTINGS = ("encoder", "projector", "projector_width")
 
 
 @torch.no_grad()
@@ -34,7 +34,8 @@ def grow_head(model: CapsIE, trained: CapsIE) -> None:
     weights["input_norm.running_var"] = by_block(weights["input_norm.running_var"], absent=1)
     grids = [list(one.map_shape[1:]) for one in (model, trained)]
     weights["position_embedding"] = resample_abs_pos_embed(source.position_embedding[None], *grids, 0)[0]
-    head.load_state_dict(weights, strict=False)
+    shapes = {name: tensor.shape for name, tensor in head.state_dict().items()}  # some depend on the capsules' number
+    head.load_state_dict({name: one for name, one in weights.items() if one.shape == shapes.get(name)}, strict=False)
 
     for layer, trained_layer in zip(head.neck[:-1], source.neck[:-1], strict=False):
         layer.load_state_dict(trained_layer.state_dict())

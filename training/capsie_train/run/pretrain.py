@@ -204,7 +204,7 @@ def _load_starting_weights(model: CapsIE, recipe: Recipe, teacher: CapsIE | None
         model.encoder.load_state_dict(first.encoder.state_dict())
     elif recipe.encoder_weights:
         weights = pretrained_encoder_weights(model.config.encoder, recipe.encoder_weights, model.config.encoder_size)
-        model.encoder.load_state_dict(weights)
+        model.encoder.load_state_dict({name: weights[name] for name in model.encoder.state_dict()})
     if teacher is not None and not options.init and teacher.config.pair_layers == model.config.pair_layers > 0:
         model.projector.pairs.load_state_dict(teacher.projector.pairs.state_dict(), strict=False)
     if recipe.grows_from:

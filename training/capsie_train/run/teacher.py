@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import interpolate
 
 from capsie_hub import CapsIE
 from capsie_hub.layers.geometric import DESCRIPTOR_SIZE
@@ -23,21 +24,25 @@ class TaughtBatches(CachedBatches):
     def __init__(self, batches: StepBatches, method: Method, gigabytes: float, teacher: CapsIE) -> None:
         self.teacher = teacher.to(method.models[0].device)
         self.taught = method.recipe.taught_views + bool(batches.photographs)
-        self.side = round(KEPT_SIZE * method.models[0].config.image_size)
+        self.keeps_features = method.recipe.freezes_encoder  # in place of the pictures
+        self.side = round((1 if self.keeps_features else KEPT_SIZE) * method.models[0].config.image_size)
         super().__init__(batches, method, gigabytes)
 
-    @property
-    def model(self) -> CapsIE:
-        return self.teacher
-
     def _take_images(self, sample: Sample) -> Tensor:
-        images = sample["images"]
-        pictures = images.permute(0, 3, 1, 2).float()
-        pictures = torch.nn.functional.interpolate(pictures, self.side, mode="bicubic", antialias=True)
-        sample["images"] = pictures.round().clamp(0, 255).to(torch.uint8).permute(0, 2, 3, 1)
-        return images[-self.taught :]
+        images = super()._take_images(sample)
+        if not self.keeps_features:
+            sample["images"] = self._resized(images)
+        return images
 
-    def _encode(self, images: Tensor) -> Sample:
+    def _resized(self, images: Tensor) -> Tensor:
+        pictures = interpolate(images.permute(0, 3, 1, 2).float(), self.side, mode="bicubic", antialias=True)
+        return pictures.round().clamp(0, 255).to(torch.uint8).permute(0, 2, 3, 1)
+
+    def _encode_all(self, images: list[Tensor]) -> Sample:
+        labels = self._in_batches(self._label, [some[-self.taught :] for some in images])
+        return labels | (super()._encode_all([*map(self._resized, images)]) if self.keeps_features else {})
+
+    def _label(self, images: Tensor) -> Sample:
         teacher = self.teacher
         features = teacher.features(teacher.normalize(images))
         parts = teacher.projector.parts(features.maps)
@@ -52,8 +57,10 @@ class TaughtBatches(CachedBatches):
         labels = 2 * math.prod(self.teacher.projector.grid) * (NORMAL.stop + DESCRIPTOR_SIZE)
         views = self.method.recipe.views_per_object
         pictures = views + bool(self.batches.photographs)
-        return (pictures * 3 * self.side**2 + self.taught * labels) // views
+        picture_bytes = super()._view_bytes() if self.keeps_features else 3 * self.side**2
+        return (pictures * picture_bytes + self.taught * labels) // views
 
     def _key(self) -> str:
         folders = [folder.fingerprint for folder in self.batches.photographs]
-        return fingerprint_of(super()._key(), weights_key(self.teacher), self.taught, self.side, folders)
+        kept = [self.taught, self.side, self.keeps_features]
+        return fingerprint_of(super()._key(), weights_key(self.teacher), kept, folders)
