@@ -50,7 +50,7 @@ class ModelConfig:
     blocks: tuple[int, ...] = ()
     """The transformer blocks or CNN stages that the capsules read, counted from 1. By default they read the last."""
     depth: int = 0
-    """Keep only this many of the encoder's first blocks or stages. 0 keeps them all."""
+    """Keep only this many of a vision transformer's first blocks. 0 keeps them all."""
     embedding_width: int = 0
     """Make the embedding this wide, by a learned layer. With 0 it is the encoder's own."""
     image_size: int = 64
@@ -123,8 +123,8 @@ class ModelConfig:
             )
         if self.blocks != tuple(sorted({block for block in self.blocks if block > 0})):
             raise CapsIEError(f"blocks is {self.blocks}; count from 1, and name each block once, in rising order.")
-        if self.depth and max(self.blocks, default=0) != self.depth:
-            raise CapsIEError(f"depth is {self.depth}, so blocks must end with that block. Set blocks, or depth to 0.")
+        if self.depth and not (is_plain_vit(self.encoder) and self.blocks[-1:] == (self.depth,)):
+            raise CapsIEError(f"depth needs a plain vision transformer, and blocks that end at {self.depth}. Unset it.")
         if self.blocks and self.projector in ("mlp", "split", "dual") and not self.map_size:
             raise CapsIEError(
                 f"blocks is set, but the projector {self.projector!r} reads the embedding. "

@@ -17,7 +17,7 @@ class Architecture(nn.Module):
         super().__init__()
         self.config = config
         with torch.device("meta"):  # learn the sizes before any memory is taken
-            encoder = create_encoder(config.encoder, config.encoder_size, config.depth)
+            encoder = create_encoder(config.encoder, config.encoder_size)
             trial = trial_features(encoder, config.encoder, config.image_size, config.blocks)
             self.map_shape = pooled(trial, config.map_size).maps.shape[1:]
             self.embedding_size = config.embedding_width or trial.embedding.shape[1]
@@ -28,9 +28,11 @@ class Architecture(nn.Module):
                 "Lower capsules or image_size, or choose a smaller encoder."
             )
         if torch.get_default_device().type != "meta":
-            self._build(create_encoder(config.encoder, config.encoder_size, config.depth), trial)
+            self._build(create_encoder(config.encoder, config.encoder_size), trial)
 
     def _build(self, encoder: nn.Module, trial: Features) -> None:
+        if self.config.depth:
+            encoder.blocks = encoder.get_submodule("blocks")[: self.config.depth]  # type: ignore[index]
         self.encoder = encoder
         self.embedder = None
         if self.config.embedding_width:

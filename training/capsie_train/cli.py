@@ -55,7 +55,8 @@ def run_with_recipe(function: Callable[..., object], line: CommandLine) -> objec
 
     name = line.subcommand or _default_recipe_name(line.value("init"))
     default_options = RunOptions(out=Path("runs") / name)
-    default_recipe = with_method(RECIPES[name], line.value("method"))
+    suited = _default_recipe_name(line.value("init")) if name == "finetune" and line.value("init") else name
+    default_recipe = with_method(RECIPES[suited], line.value("method"))
 
     def command(
         options: Annotated[RunOptions, tyro.conf.arg(name="")] = default_options,

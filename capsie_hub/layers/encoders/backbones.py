@@ -23,18 +23,13 @@ class Features(NamedTuple):
     embedding: Tensor  # (N, D): the mean of a convolutional map, or what a transformer gives its classifier
 
 
-def create_encoder(name: str, image_size: int | None, depth: int = 0) -> nn.Module:
+def create_encoder(name: str, image_size: int | None) -> nn.Module:
     """An untrained timm backbone without its classifier. Without a size, a vision transformer that takes any."""
-    encoder: Any
     if image_size is None:
-        encoder = create_with_full_positions(name)
-    elif name == SIE_RESNET:
-        encoder = create_sie_resnet()
-    else:
-        encoder = timm.create_model(name, pretrained=False, num_classes=0, **size_arguments(name, image_size))
-    # `trial_features` refuses a depth that the encoder does not have.
-    if hasattr(encoder, "prune_intermediate_layers") and 0 < depth <= len(encoder.feature_info):
-        encoder.prune_intermediate_layers([depth - 1], prune_norm=False, prune_head=False)
+        return create_with_full_positions(name).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if name == SIE_RESNET:
+        return create_sie_resnet().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    encoder = timm.create_model(name, pretrained=False, num_classes=0, **size_arguments(name, image_size))
     return encoder.to(memory_format=torch.channels_last)
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -79,11 +80,17 @@ def test_a_warp_moves_the_geometry_and_the_rotation_with_the_picture():
 
 
 @pytest.mark.slow
-def test_a_stopped_run_resumes_to_the_same_heads_on_one_trunk(recipe, photographs, tmp_path, cache, monkeypatch):
+@pytest.mark.parametrize("frozen", [(), ("all",)])
+def test_a_stopped_run_resumes_to_the_same_heads_on_one_trunk(
+    frozen, recipe, photographs, tmp_path, cache, monkeypatch
+):
+    if frozen:  # a cut transformer, whose features are cached and whose embedding is learned
+        cut = replace(recipe.model, encoder="test_vit", blocks=(1, 2), depth=2, embedding_width=24)
+        recipe = replace(recipe, model=cut, frozen=frozen, grows_from=recipe.teacher)
     meshes = write_meshes(tmp_path / "data")
     labelled = []
-    encode = TaughtBatches._encode
-    monkeypatch.setattr(TaughtBatches, "_encode", lambda *arguments: labelled.append(1) or encode(*arguments))
+    label = TaughtBatches._label
+    monkeypatch.setattr(TaughtBatches, "_label", lambda *arguments: labelled.append(1) or label(*arguments))
     whole = train(meshes, tmp_path / "whole", recipe, photographs=photographs)
     assert len(list(cache.rglob("*.features"))) == recipe.pool < len(labelled) < recipe.steps * recipe.objects_per_step
 
@@ -104,7 +111,11 @@ def test_a_stopped_run_resumes_to_the_same_heads_on_one_trunk(recipe, photograph
     other = CapsIE.from_pretrained(tmp_path / "whole/model-4").state_dict()
     differing = {name.split(".")[1] for name in whole if not whole[name].equal(other[name])}
     assert "route_weight" in differing
-    assert not differing & {"conv1", "layer4", "reduce", "neck", "cells", "pairs"}
+    assert not differing & {"conv1", "layer4", "blocks", "reduce", "neck", "cells", "pairs"}
+    assert all(whole[name].equal(other[name]) for name in whole if name.startswith("embedder."))
+    start = create_method(recipe, 0).models[0].state_dict()
+    learned = {name.split(".")[0] for name in whole if name.endswith("weight") and not whole[name].equal(start[name])}
+    assert learned == {"projector", "embedder" if frozen else "encoder"}
 
 
 @pytest.mark.slow
@@ -128,6 +139,22 @@ def test_a_transformer_learns_its_teachers_outputs_from_stored_pictures(recipe, 
 @pytest.mark.slow
 def test_two_ranks_distil_from_one_pool(recipe, tmp_path, cache):
     assert len(train_on_two_ranks(recipe, write_meshes(tmp_path / "data"), tmp_path / "two", cache)) == recipe.pool
+
+
+def test_a_cut_encoder_gives_the_maps_of_the_whole_one_and_an_embedding_of_any_width():
+    config = replace(STUDENT, encoder="test_vit", blocks=(1, 2))
+    whole = CapsIE(config).eval()
+    cut = CapsIE(replace(config, depth=2, embedding_width=24)).eval()
+    unused = cut.encoder.load_state_dict(whole.encoder.state_dict(), strict=False).unexpected_keys
+    assert unused
+    batch = whole.normalize(torch.from_numpy(np.stack(random_images(2)))[:, :32, :32])
+    torch.testing.assert_close(cut.features(batch).maps, whole.features(batch).maps)
+    assert cut.embed(random_images(2)).shape == (2, 24)
+    for unfit in (config, replace(STUDENT, blocks=(1,))):
+        with pytest.raises(CapsIEError, match="plain vision transformer, and blocks that end at 1"):
+            replace(unfit, depth=1)
+    with pytest.raises(CapsIEError, match="blocks or stages"):
+        CapsIE(replace(config, blocks=(99,), depth=99))
 
 
 def test_a_teacher_must_have_geometric_votes_and_a_method_that_uses_it(recipe, photographs, tmp_path):

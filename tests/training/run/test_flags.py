@@ -249,6 +249,7 @@ def test_init_picks_a_recipe_that_can_train_the_model(train, stored, tmp_path):
     assert options.out.name == "finetune-dino" and recipe.freezes_encoder
     assert train(recipe, replace(options, out=tmp_path, device="cpu", evaluate_objects=0))
     assert parsed("--init", tmp_path / "first")[0] == RECIPES["finetune"]
+    assert parsed("finetune --init", tmp_path / "geometric")[0] == RECIPES["finetune-dino"]
     assert parsed("--init capsie-dino-paper")[0] == RECIPES["dino-paper-continued"]
 
 
