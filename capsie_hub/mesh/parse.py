@@ -26,7 +26,8 @@ def load_mesh(path: str | os.PathLike[str], *, texture_size: int = 2048) -> Tria
     What cannot be shown as the file means it, such as a missing texture, is named in a warning.
 
     Args:
-        path: The mesh file. The materials and textures that it names are looked for near it.
+        path: The mesh file. The materials and textures that it names are looked for near it: by their path,
+            by its shorter ends, and in folders such as textures, whatever the case and the direction of slashes.
         texture_size: Larger textures are reduced to this width and height, a power of two up to 4,096.
     """
     if not isinstance(path, str | os.PathLike):

@@ -66,8 +66,6 @@ def users_files(tmp_path_factory):
         Image.fromarray(pixels).save(folder / name)
     (folder / "references/views.csv").write_text("file,azimuth,elevation\n0.jpg,0,20\n1.jpg,40,20")
     (folder / "labels.csv").write_text("\n".join(labels))
-    views = [f"{row},{20 * number},{number // 2}" for number, row in enumerate(labels[1:])]
-    (folder / "views.csv").write_text("\n".join(["file,kind,azimuth,object", *views]))
 
     (folder / "my-meshes").mkdir()
     for height, name in enumerate(["brick", "crate", "tower"], 1):
@@ -80,9 +78,6 @@ def users_files(tmp_path_factory):
         sample.image.save(folder / name)
     shutil.copy(ROOT / "hubconf.py", folder)
     (folder / "capsie_hub").symlink_to(ROOT / "capsie_hub")
-    mask = Image.new("L", sample.image.size)
-    mask.paste(255, sample.box)
-    mask.save(folder / "mask.png")
     return folder
 
 

@@ -55,7 +55,9 @@ class Recipe:
     classes: tuple[str, ...] = ()
     """Train and score on these classes of the data only."""
     scene: Scene = "3diebench"
-    """The scene in which meshes are rendered. Stored images are used as they are."""
+    """The scene in which meshes are rendered. Stored images are used as they are. mixed is half 3diebench and half
+    random. cluttered and handheld draw some samples in the 3diebench scene, and handheld-mixed draws more of them.
+    handheld-round has more views from opposite sides."""
     rotation_range: float = 90.0
     """The largest Euler angle of a rendered view, in degrees. Under 90 needs meshes in the 3diebench scene."""
     objects_per_step: int = 1024

@@ -52,6 +52,7 @@ def pose(
         intrinsics: The camera, in pixels. Without it the EXIF focal length or a guess gives an approximate distance.
         camera: In place of --intrinsics, a calibration file of OpenCV, ROS, Kalibr or BOP, or a 3x3 matrix as text.
         depth: A 16-bit PNG, TIFF, EXR or .npy file aligned with the picture, or a folder with one for each picture.
+            These pair by name, as 7_depth with 7_rgb; by the nearest time if names are times; or in a video's order.
         depth_scale: The mesh's units in one unit of the depth files, such as 0.001 for millimetres and a mesh in
             metres. By default the depth_scale of --camera, or else 1.
         track: Follow the object from frame to frame, starting from --box or a search. This is far faster.

@@ -65,7 +65,7 @@ def compare(
     """Train recipes on the same number of images, score them, and write a table, a plot and their curves.
 
     The same command resumes. Other recipes, seeds, varied values and tables with the same settings are added to what
-    the folder holds. Under torchrun all the ranks train each run together.
+    the folder holds. A failed run does not stop the others, except under torchrun, where all ranks train each run.
 
     Args:
         recipes: Names of recipes, as `capsie-train pretrain --help` lists them. With --table, rows to add to it.
@@ -79,7 +79,7 @@ def compare(
         encoder: Use this encoder in every recipe.
         encoder_weights: Start every encoder from these timm weights. By default all start at random.
         frozen: Parts of every encoder that keep their starting weights, as in `pretrain`. With `all`, the runs share
-            the encoder's features.
+            the encoder's features; for meshes, add --settings fixed-views=12 so that views repeat.
         image_size: Use this image size in every recipe.
         capsules: Use this number of capsules in every recipe that has them.
         projector_width: Use this width for the MLP projectors of the baselines.
@@ -88,7 +88,8 @@ def compare(
         seed: The random seed of every training run.
         seeds: Train each row with each of these seeds, and report the mean and the standard deviation.
         preset: The evaluation's preset, as in `capsie-train evaluate`. By default quick, and for a table its own.
-        tasks: Score only these tasks, as in `capsie-train evaluate`.
+        tasks: Score only these tasks, as in `capsie-train evaluate`. On a CPU, leave out relative-rotation for
+            equimod, whose predictor has to run on thousands of rotations for each pair.
         evaluate_every: Steps between the points of the curves, as in `pretrain`.
         evaluate_objects: Held-out objects for the curves, as in `pretrain`. 0 leaves the curves out.
         device: Where to train and score.

@@ -64,7 +64,8 @@ def pack(
     Args:
         source: A folder in 3DIEBench's layout, a views.csv or workbook or its folder, a tar of either, or ETH-80.
         out: The folder to write.
-        size: Resize to this many pixels a side. By default the images stay as they are.
+        size: Resize to this many pixels a side, and store raw pixels up to 96, or else JPEG at quality 95.
+            By default the files are kept byte for byte.
         resize: How --size makes an image square.
         skip_broken: Leave out views whose image or latent is missing or broken.
         overwrite: Replace a pack that is already in the folder.
