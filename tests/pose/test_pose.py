@@ -140,6 +140,12 @@ def test_colours_mark_the_object_and_a_grey_mesh_has_none():
     assert not mesh_histogram(mesh_colours(Shape(TriangleMesh(mesh.vertices, mesh.faces)))).any()
 
 
+def test_black_counts_as_a_colour():
+    mesh = bracket()
+    black = Shape(TriangleMesh(mesh.vertices, mesh.faces, np.full(3, 0.1)))
+    assert mesh_histogram(mesh_colours(black)).sum() == pytest.approx(1, abs=0.05)
+
+
 @pytest.mark.parametrize(("up", "axis"), [("z", (0, 0, 1)), ("-y", (0, -1, 0))])
 def test_up_keeps_the_object_from_standing_on_its_head(up, axis):
     ready = PoseEstimator(tiny_model(), bracket(), up=up, templates=8, settings=SHORT_SEARCH)._target

@@ -16,8 +16,9 @@ from capsie_hub import CapsIE, PoseEstimator, SearchSettings
 from capsie_hub.cli import main
 from capsie_hub.commands.pose import demo
 from capsie_hub.mesh import TriangleMesh, render
-from capsie_hub.pose.cameras.geometry import degrees_between, rigid
+from capsie_hub.pose.cameras.geometry import Photograph, degrees_between, rigid
 from capsie_hub.pose.sample import load_pose_sample, sample_frames
+from capsie_hub.pose.search.locating import FrameTokens, box_objects
 from helpers.paths import FIXTURES
 from helpers.pose_samples import INTRINSICS, SIZE, placed
 from helpers.tiny import skip_offline
@@ -45,6 +46,17 @@ def test_the_true_pose_is_found_without_a_box_and_another_object_is_not_confiden
     found = estimator.estimate(sample.image, intrinsics=sample.intrinsics)
     assert is_right(found, sample) and found.confidence > 0.9
     assert estimator.estimate(sample.image, box=(0, 0, 200, 150), intrinsics=sample.intrinsics).confidence < 0.5
+
+
+def test_a_loose_window_is_boxed_tightly_and_is_more_like_the_object_than_a_corner(model, sample):
+    target = PoseEstimator(model, sample.mesh, templates=8)._target
+    picture = Photograph(sample.image, sample.intrinsics)
+    boxes = sample.box, np.add(sample.box, (-60, -60, 20, 20)), (0, 0, 200, 150)
+    true, loose, corner = (picture.place(box).window for box in boxes)
+    (boxed, _), likenesses = box_objects(target, FrameTokens(target.network, picture, 48), [loose, corner])
+    assert boxed.window.tan_half_fov == pytest.approx(true.tan_half_fov, rel=0.12)
+    assert np.abs(true.project(boxed.window.turn[2])).max() < 0.1
+    assert likenesses[0] > likenesses[1]
 
 
 @pytest.mark.filterwarnings("ignore:The principal point")  # the picture is a crop

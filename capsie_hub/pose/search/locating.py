@@ -1,6 +1,7 @@
 """Places in a frame at which the object may be: those of the frame's own regions that are most like the templates."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from torch.nn.functional import adaptive_avg_pool2d, grid_sample, interpolate, n
 from capsie_hub.pose.cameras.geometry import Photograph, Place, Window
 from capsie_hub.pose.search.regions import STEP, Regions, means_by_label, superpixels
 from capsie_hub.pose.target.colours import FrameColours, opponent_colours
-from capsie_hub.pose.target.network import Features, Network
+from capsie_hub.pose.target.network import Network
 from capsie_hub.pose.target.prepared import WORDS, Target
 
 MERGING_CHANNELS = 96  # the tokens' strongest principal components
@@ -21,7 +22,7 @@ COLOUR_WEIGHTS = (0, 4)
 SAME_BOX = 0.55  # an intersection over union
 LARGE_AREAS = (0.1, 0.3)  # of the frame. The best region that is larger than each is always looked at
 USUAL_AREA = 0.008  # of the frame
-RANK_WEIGHT = 25  # of the best template's score in a region's crop, beside the region's own
+CROP_WEIGHT = 70  # of the words' likeness in a region's crop, beside the region's own score
 
 
 class FrameTokens:
@@ -64,17 +65,16 @@ class FrameTokens:
 
 
 def locate(target: Target, frame: FrameTokens) -> list[tuple[Place, float]]:
-    """Places with their log odds, best first. The model looks at the best regions to compare them with templates."""
+    """Places with their log odds, best first. The model looks closer at the best regions, to box and to rank them."""
     scores = region_scores(target, frame)
-    chosen = _shortlist(frame, scores, _has_possible_size(target, frame), target.settings.windows)
-    places = [frame.photograph.place(tuple(frame.boxes[region])) for region in chosen]
-    crops = target.network.features_in(frame.photograph, [place.window for place in places])
-    located = []
-    for index, (place, score) in enumerate(zip(places, scores[chosen], strict=True)):
-        features = Features._make(field[index : index + 1] for field in crops)
-        ranked = target.ranker.scores(features, np.zeros(1), place.sides).combined[target.is_allowed].max()
-        located.append((place, float(0.75 * score + RANK_WEIGHT * ranked)))
-    return sorted(located, key=lambda pair: -pair[1])
+    spans = (frame.boxes[:, 2:] - frame.boxes[:, :2]).max(1) / frame.photograph.intrinsics[0, 0]
+    chosen = _shortlist(frame, scores, _is_possible_span(target, frame, spans), target.settings.windows)
+    regions = [frame.photograph.place(tuple(box)) for box in frame.boxes[chosen]]
+    boxed, likenesses = box_objects(target, frame, [region.window for region in regions])
+    spans = np.array([place.window.tan_half_fov * place.sides.max() for place in boxed])
+    is_possible = _is_possible_span(target, frame, spans)
+    odds = scores[chosen] + CROP_WEIGHT * likenesses
+    return [((boxed if is_possible[index] else regions)[index], float(odds[index])) for index in np.argsort(-odds)]
 
 
 def region_scores(target: Target, frame: FrameTokens) -> np.ndarray:
@@ -85,8 +85,7 @@ def region_scores(target: Target, frame: FrameTokens) -> np.ndarray:
     """
     regions = frame.regions
     cosines = frame.cosines(target.words.flatten(0, 1))
-    by_template = regions.maxima(cosines).reshape(len(regions.boxes), -1, WORDS).mean(2)
-    scores = 50 * np.sort(by_template, axis=1)[:, -3:].mean(1) - 20 * regions.means_around(cosines.max(1))
+    scores = 50 * _likeness(regions.maxima(cosines)) - 20 * regions.means_around(cosines.max(1))
     scores += 3.6 * regions.fills - 0.7 * regions.sides_on_border
     # A larger region holds more words by chance, and a smaller one has too few tokens to judge by.
     scores -= 0.7 * np.log(regions.shares / USUAL_AREA).clip(max=3) ** 2
@@ -98,18 +97,25 @@ def region_scores(target: Target, frame: FrameTokens) -> np.ndarray:
     return np.asarray(scores)
 
 
-def box_object(target: Target, frame: FrameTokens, window: Window) -> Place:
-    """The object in a window, by the model's mask and the mesh's colours."""
+def box_objects(target: Target, frame: FrameTokens, windows: Sequence[Window]) -> tuple[list[Place], np.ndarray]:
+    """The object in each window, by the model's mask and the mesh's colours, and each window's likeness to it."""
     network = target.network
-    crops = frame.photograph.crop(window, network.size)[None]
-    by_colour = adaptive_avg_pool2d(frame.colours.chances(target.histogram, crops), network.cells)
-    return _foreground_place(window, network.features(crops).foreground[0] + by_colour.flatten())
+    crops = np.stack([frame.photograph.crop(window, network.size) for window in windows])
+    features = network.features(crops)
+    by_colour = adaptive_avg_pool2d(frame.colours.chances(target.histogram, crops), network.cells).flatten(1)
+    places = list(map(_foreground_place, windows, features.foreground + by_colour))
+    tokens = normalize(features.tokens[..., network.locating_channels].flatten(1, 2), dim=2)
+    return places, _likeness((tokens @ normalize(target.words.flatten(0, 1)).T).amax(1).numpy())
 
 
-def _has_possible_size(target: Target, frame: FrameTokens) -> np.ndarray:
-    """For each region, given the range of distances, and that half of the object may be hidden."""
+def _likeness(cosines: np.ndarray) -> np.ndarray:
+    """From the (N, words) cosines of each word's best match, wherever it lies, to the mean of three templates."""
+    return np.asarray(np.sort(cosines.reshape(len(cosines), -1, WORDS).mean(2))[:, -3:].mean(1))
+
+
+def _is_possible_span(target: Target, frame: FrameTokens, spans: np.ndarray) -> np.ndarray:
+    """For boxes' longer sides in focal lengths, given the range of distances, and that half may be hidden."""
     nearest, furthest = frame.photograph.distances
-    spans = (frame.boxes[:, 2:] - frame.boxes[:, :2]).max(1) / frame.photograph.intrinsics[0, 0]
     least = np.median(np.ptp(target.shape.hull, axis=0))
     return np.asarray((spans * (nearest - 1) < 2.4) & (spans * furthest > least / 2))
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from capsie_hub.pose.cameras.geometry import Photograph, Place, Window, degrees_between
-from capsie_hub.pose.search.locating import FrameTokens, box_object
+from capsie_hub.pose.search.locating import FrameTokens, box_objects
 from capsie_hub.pose.search.proposing import SEPARATION, propose
 from capsie_hub.pose.search.refining import EncodedCrop
 from capsie_hub.pose.search.scoring import Evidence, score
@@ -14,7 +14,8 @@ from capsie_hub.pose.search.verifying import Candidate, verify
 from capsie_hub.pose.target.prepared import Target
 
 WIDER_MARGIN = 1.9
-ODDS_WEIGHT = 0.015  # of a place's log odds, beside the agreement of its candidates
+MORE_CANDIDATES = 2  # at a second look, whose best rotations are often those of the first
+ODDS_WEIGHT = 0.008  # of a place's log odds, beside the agreement of its candidates
 ALTERNATIVE_SHARE = 0.8  # of the best candidate's agreement
 FOUND = 0.25  # an agreement that ends the search of a frame
 LARGER = 1.4  # the least ratio of a whole's size to its part's
@@ -53,13 +54,14 @@ def find_among(target: Target, frame: FrameTokens, located: Sequence[tuple[Place
     best = _ranked(photograph, candidates)[0]
     own = target.shape.window(best.camera_from_shape)
     holders = [place for place, _ in untried if _holds(place, own)]
-    wholes = [*holders[:1], box_object(target, frame, target.shape.window(best.camera_from_shape, WIDER_MARGIN))]
+    wider, _ = box_objects(target, frame, [target.shape.window(best.camera_from_shape, WIDER_MARGIN)])
+    wholes = holders[:1] + wider
     # Where the object fills the frame, its many parts can take every place, and the likeliest holder is a part too.
     largest = max(holders, key=lambda place: place.window.tan_half_fov, default=None)
     if largest is not None and largest is not holders[0] and best.agreement < FOUND:
         wholes.append(largest)
     for place in wholes:
-        proposals = propose(target, photograph, place, 3 * count // 2, is_guess=True)
+        proposals = propose(target, photograph, place, count + MORE_CANDIDATES, is_guess=True)
         candidates += verify(target, photograph, proposals, best.prior)
     return refine_best(target, photograph, candidates)
 

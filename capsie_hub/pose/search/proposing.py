@@ -7,6 +7,7 @@ import numpy as np
 from capsie_hub.pose.alignment.fitting import NEAREST
 from capsie_hub.pose.cameras.geometry import Photograph, Place, Window, distinct, rigid, rolls
 from capsie_hub.pose.target.prepared import Target
+from capsie_hub.pose.target.ranking import CAPSULE_WEIGHT
 
 SEPARATION = 30  # degrees between proposals, and between alternatives
 LOOKS_AT_A_GUESS = 3
@@ -20,7 +21,7 @@ class Proposals(NamedTuple):
 
 
 def propose(target: Target, photograph: Photograph, place: Place, count: int, *, is_guess: bool = False) -> Proposals:
-    """A place that is only a guess gets few looks."""
+    """A guessed place gets few looks, and the capsules alone rank there: the other cues need an exact box."""
     window = place.window
     looks = min(target.settings.looks, LOOKS_AT_A_GUESS) if is_guess else target.settings.looks
     angles = np.arange(looks) * 2 * np.pi / looks
@@ -28,12 +29,11 @@ def propose(target: Target, photograph: Photograph, place: Place, count: int, *,
     scores = target.ranker.scores(target.network.features_in(photograph, rolled), angles, place.sides)
     patches, capsules, combined = (values[target.is_allowed] for values in scores)
     rotations = target.ranker.rotations[target.is_allowed]
-    order = np.argsort(-combined, kind="stable")
+    ranks = CAPSULE_WEIGHT * capsules if is_guess else combined
+    order = np.argsort(-ranks, kind="stable")
     order = order[distinct(rotations[order], count, SEPARATION)]
     poses = poses_filling_box(rotations[[patches.argmax(), capsules.argmax(), *order]], target.shape.hull, place)
-    return Proposals(
-        window, poses[2:], combined[order], {"patches": poses[0], "proposed": poses[1], "ranked": poses[2]}
-    )
+    return Proposals(window, poses[2:], ranks[order], {"patches": poses[0], "proposed": poses[1], "ranked": poses[2]})
 
 
 def poses_filling_box(window_from_shape: np.ndarray, hull: np.ndarray, place: Place) -> np.ndarray:

@@ -11,19 +11,17 @@ from capsie_hub.pose.target.templates import draw_template, upright_views
 
 BINS = (24, 24, 8)  # of the logarithms of red over green, of blue over green, and of the brightness
 VIEWS = 8
-GREYEST = 10  # grey levels between a colour's channels
 FRAME_ODDS = 3  # against the object, for a colour that is as common in the frame as on the mesh
 
 
 def mesh_colours(shape: Shape) -> np.ndarray:
-    """(N, 3) pixels of renderings from all round."""
+    """(N, 3) pixels of renderings from all round. A colourless mesh has none: its grey says nothing of the object."""
     renderings = [draw_template(shape, view) for view in upright_views(VIEWS)]
-    return np.concatenate([render.colours[render.mask] for render in renderings])
+    return np.concatenate([render.colours[render.mask & (not shape.is_colourless)] for render in renderings])
 
 
 def mesh_histogram(colours: np.ndarray) -> np.ndarray:
-    """Grey is left out, since it is also the colour of a mesh whose file gives none."""
-    return _counts(_bins(colours[np.ptp(colours, axis=1) >= GREYEST]), blur=1) / max(len(colours), 1)
+    return _counts(_bins(colours), blur=1) / max(len(colours), 1)
 
 
 def opponent_colours(pixels: np.ndarray) -> np.ndarray:
