@@ -1,8 +1,15 @@
+import gc
 import os
 import tarfile
 from pathlib import Path
 
 import pytest
+
+gc.set_threshold(50_000)  # at Python's own rate, collecting garbage takes a twentieth of the tests' time
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no later collection walks through torch and the other imports
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -10,6 +17,17 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CAPSIE_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def draw_curves():
+    """Runs draw no curves, which take longer than their training. This gives the real method."""
+    from capsie_train.run.logs import RunLog
+
+    real = RunLog.draw_curves
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(RunLog, "draw_curves", lambda log: None)
+        yield real
 
 
 @pytest.fixture(autouse=True)

@@ -10,30 +10,38 @@ from capsie_hub.layers.predictors import create_hue_predictor, create_predictor
 from capsie_hub.layers.projectors import PROJECTORS
 
 
+class SkipInitialisation(torch.overrides.TorchFunctionMode):
+    """Leaves parameters without random values, in layers that are only measured or are about to be loaded."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):  # type: ignore[no-untyped-def]
+        is_fill = func.__name__.endswith(("uniform_", "normal_", "erfinv_", "mul_", "add_", "clamp_"))  # or part of one
+        target = args[0] if args else (kwargs or {}).get("tensor")
+        return target if is_fill and isinstance(target, nn.Parameter) else func(*args, **(kwargs or {}))
+
+
 class Architecture(nn.Module):
     """The layers of a `CapsIE`, without its calls for users' images and files."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
-        with torch.device("meta"):  # learn the sizes before any memory is taken
-            encoder = create_encoder(config.encoder, config.encoder_size)
-            trial = trial_features(encoder, config.encoder, config.image_size, config.blocks)
+        with torch.device("meta"), SkipInitialisation():  # learn the sizes before any memory is taken
+            trial = trial_features(config.encoder, config.encoder_size, config.image_size, config.blocks)
             self.map_shape = pooled(trial, config.map_size).maps.shape[1:]
             self.embedding_size = config.embedding_width or trial.embedding.shape[1]
-            self._build(encoder, trial)
+            self._build(trial)
         if (count := sum(parameter.numel() for parameter in self.parameters())) > MAX_PARAMETERS:
             raise CapsIEError(
                 f"This config needs {count:,} parameters, over the limit of {MAX_PARAMETERS:,}. "
                 "Lower capsules or image_size, or choose a smaller encoder."
             )
         if torch.get_default_device().type != "meta":
-            self._build(create_encoder(config.encoder, config.encoder_size), trial)
+            self._build(trial)
 
-    def _build(self, encoder: nn.Module, trial: Features) -> None:
+    def _build(self, trial: Features) -> None:
+        self.encoder = create_encoder(self.config.encoder, self.config.encoder_size)
         if self.config.depth:
-            encoder.blocks = encoder.get_submodule("blocks")[: self.config.depth]  # type: ignore[index]
-        self.encoder = encoder
+            self.encoder.blocks = self.encoder.get_submodule("blocks")[: self.config.depth]  # type: ignore[index]
         self.embedder = None
         if self.config.embedding_width:
             width = _summary(trial).shape[1]

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from capsie_hub.config import ModelConfig
 from capsie_hub.errors import CapsIEError
+from capsie_hub.layers.architecture import SkipInitialisation
 from capsie_hub.store.backbones import backbone_weights
 from capsie_hub.store.storage import RESTORE, Manifest, Shapes, read_tensors
 
@@ -39,11 +40,12 @@ def load_model(
     extras = {name: tensors.pop(name) for name in others}
     if broken := first_non_finite(tensors):
         raise CapsIEError(f"{broken} in {manifest.path.parent} holds NaN or infinity. {RESTORE}")
-    with torch.random.fork_rng(devices=[]):  # loading must not move the caller's random stream
+    with torch.random.fork_rng(devices=[]), SkipInitialisation():  # loading must not move the caller's random stream
         model = build(config)
     model.load_state_dict(tensors)
     return model.eval(), extras
 
 
 def first_non_finite(tensors: Mapping[str, Tensor]) -> str | None:
-    return next((name for name, tensor in tensors.items() if not tensor.isfinite().all()), None)
+    """Zero times NaN or infinity is NaN, which a sum finds many times faster than `isfinite` does."""
+    return next((name for name, tensor in tensors.items() if (0 * tensor.float()).sum().isnan()), None)

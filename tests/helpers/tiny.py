@@ -1,11 +1,15 @@
 """Small random models and images, for tests that need no trained weights."""
 
+import functools
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from capsie_hub import CapsIE, CapsIEError, ModelConfig
+from capsie_hub.layers.encoders import backbones
 
 
 def tiny_config(**settings):
@@ -30,6 +34,11 @@ def tiny_model(seed=0, **settings):
                 module.momentum = 1.0
         model(model.normalize(torch.from_numpy(random_images(16, model.config.image_size, seed=99))))
     return model.eval()
+
+
+def short_search():
+    """A context or decorator for ONNX exports, in which each round of the rotation search takes a second."""
+    return mock.patch.multiple("capsie_hub.rotation_search", _ROUNDS=2, _ROUNDS_FOR_LESSER_PEAKS=2)
 
 
 def skip_offline(function, *args):
@@ -64,3 +73,11 @@ class StandInEncoder(nn.Module):
 
     def forward_head(self, last, pre_logits):
         return last.mean((2, 3))
+
+
+def use_stand_in_encoder(monkeypatch):
+    """For every name. Its sizes are cached apart from those of the real encoders."""
+    for module in ("capsie_hub.layers.encoders.backbones", "capsie_hub.layers.architecture"):
+        monkeypatch.setattr(f"{module}.create_encoder", StandInEncoder)
+    trial_features = functools.cache(backbones.trial_features.__wrapped__)
+    monkeypatch.setattr("capsie_hub.layers.architecture.trial_features", trial_features)

@@ -18,12 +18,11 @@ from capsie_train.methods.batches import StepBatches
 from capsie_train.recipes import RECIPES, stored_recipe
 from capsie_train.render import studio_scene
 from capsie_train.run import pretrain
-from capsie_train.run.logs import RunLog
 from capsie_train.run.options import RunOptions
 from capsie_train.run.state import read_state
 from helpers.command_lines import parsed, render
 from helpers.paths import unpack
-from helpers.tiny import StandInEncoder
+from helpers.tiny import StandInEncoder, use_stand_in_encoder
 from helpers.tiny_runs import after_step, small_method, write_views
 
 SMALL = "--model.image-size 16 --model.capsules 2 --objects-per-step 2 --views-per-object 2 --steps 2 --precision full"
@@ -40,10 +39,7 @@ def train(data, tmp_path, monkeypatch):
         main(["pretrain", *command.split(), "--data", str(data), "--out", str(tmp_path), "--evaluate-objects", "0"])
         return read_state(tmp_path)
 
-    monkeypatch.setattr(
-        "capsie_hub.layers.architecture.create_encoder", StandInEncoder
-    )  # whose width differs by its name
-    monkeypatch.setattr(RunLog, "draw_curves", lambda log: None)
+    use_stand_in_encoder(monkeypatch)  # whose width differs by its name
     return train
 
 

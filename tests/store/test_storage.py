@@ -10,6 +10,8 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from capsie_hub import CapsIE, CapsIEError, Gallery
+from capsie_hub.layers.architecture import SkipInitialisation
+from capsie_hub.layers.encoders.backbones import create_encoder
 from capsie_hub.store import registry
 from capsie_hub.store.card import as_text
 from capsie_hub.store.files import atomic_path, sha256, write_text
@@ -89,6 +91,17 @@ def test_each_kind_of_damage_has_its_message(folder, damage, message):
     damage(folder)
     with pytest.raises((CapsIEError, FileNotFoundError), match=message):
         CapsIE.from_pretrained(folder)
+
+
+def test_loading_gives_every_tensor_though_no_initial_weights_are_drawn(tmp_path):
+    model = tiny_model(encoder="test_vit", blocks=(1,), projector="geometric", projector_width=32, pair_layers=1)
+    loaded = CapsIE.from_pretrained(model.save_pretrained(tmp_path))
+    for tensors in (CapsIE.named_parameters, CapsIE.named_buffers):  # some buffers are computed, not stored
+        torch.testing.assert_close(dict(tensors(loaded)), dict(tensors(model)), atol=0, rtol=0)
+    before = torch.get_rng_state()
+    with SkipInitialisation():
+        create_encoder("test_vit", 32)
+    assert torch.equal(before, torch.get_rng_state())
 
 
 def test_int8_weights_without_their_scale_are_refused(model, tmp_path):

@@ -110,18 +110,18 @@ def _joined(maps: list[Tensor]) -> Tensor:
     return torch.cat([on_grid(one) for one in maps], dim=3).permute(0, 3, 1, 2)  # channels last
 
 
-def trial_features(encoder: nn.Module, name: str, image_size: int, blocks: Sequence[int]) -> Features:
-    """The features of one blank image, which give the sizes of what follows the encoder."""
+@functools.cache
+def trial_features(name: str, encoder_size: int | None, image_size: int, blocks: tuple[int, ...]) -> Features:
+    """The features of one blank image, which give the sizes of what follows the encoder. Call it on the meta device."""
+    encoder = create_encoder(name, encoder_size).eval()
     depth = len(getattr(encoder, "feature_info", ()))
     if blocks and not (hasattr(encoder, "forward_intermediates") and max(blocks) <= depth):
         raise CapsIEError(f"blocks is {blocks}, but {name!r} has {depth} blocks or stages to read. Leave it out.")
     try:
         with torch.no_grad():
-            return encoder_features(encoder.eval(), torch.zeros(1, 3, image_size, image_size), blocks)
+            return encoder_features(encoder, torch.zeros(1, 3, image_size, image_size), blocks)
     except _WRONG_SIZE as error:
         raise CapsIEError(f"The encoder {name!r} cannot take {image_size} px ({error}). Change image_size.") from None
-    finally:
-        encoder.train()
 
 
 def _suits_pieces(encoder: nn.Module, images: Tensor) -> bool:

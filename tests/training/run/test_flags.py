@@ -19,7 +19,7 @@ from capsie_train.run import flags, pretrain
 from capsie_train.run.options import Flags, RunOptions
 from helpers.command_lines import parsed, typed_settings
 from helpers.mesh_samples import wedge
-from helpers.tiny import StandInEncoder, random_images, tiny_config
+from helpers.tiny import StandInEncoder, random_images, tiny_config, use_stand_in_encoder
 from helpers.tiny_runs import arguments, write_views
 
 # Values to try for the settings that are no plain numbers or switches. The first that is new is taken.
@@ -28,8 +28,8 @@ CHOICES = {
     "extra_capsules": [(2,)],
     "encoder_weights": ["other"],
     "follows": ["first"],
-    "grows_from": ["capsie-32"],
-    "teacher": ["capsie-32"],
+    "grows_from": ["capsie-32.v1"],
+    "teacher": ["capsie-32.v1"],
     "frozen": [("all",), ("stem",)],
     "classes": [("class1",)],
     "scene": ["random"],
@@ -116,8 +116,8 @@ def train(tmp_path, monkeypatch):
         return digests.pop()
 
     digests = []
-    for module in ("capsie_hub.layers.architecture", "capsie_train.run.flags"):
-        monkeypatch.setattr(f"{module}.create_encoder", StandInEncoder)
+    use_stand_in_encoder(monkeypatch)
+    monkeypatch.setattr(flags, "create_encoder", StandInEncoder)
     monkeypatch.setattr("capsie_train.methods.capsie_contrastive.NEGATIVE_STEPS", 2)
     monkeypatch.setattr(pretrain, "finish", finish)
     monkeypatch.setattr("capsie_train.run.trainer.write_state", lambda *_: None)
@@ -171,7 +171,7 @@ def test_every_recipe_flag_either_changes_the_run_or_is_named(train, stored, mes
                     effective.add(setting)
         assert train(with_all_unused, options) == usual, f"A warning is false for {named.method}"
     assert not ignored
-    tested_elsewhere = {"teacher", "taught_views", "model.full_positions", "model.ranks_rotations"}
+    tested_elsewhere = {"teacher", "taught_views", "model.depth", "model.full_positions", "model.ranks_rotations"}
     # Two depend on the hardware. grows_from needs numbered blocks, and is refused without them.
     offered = {setting for named, *_ in situations for setting in named.setting_names()}
     assert offered - effective <= {"precision", "int8_encoder", "grows_from"} | tested_elsewhere
