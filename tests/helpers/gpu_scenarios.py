@@ -174,7 +174,7 @@ def training(seen, name, folder):
         wedge(folder / "data" / mesh)
     recipe = shrunk(name, folder)
     options = RunOptions(out=folder / "run", data=(str(folder / "data"),), hold_out=False, device="cuda", workers=0)
-    run_loop, features = pretrain.run_loop, CapsIE.features
+    run_loop, features = pretrain.run_loop, CapsIE.encoder_features
     waits, passes = [], []
 
     def counted_loop(*arguments, **settings):
@@ -189,7 +189,7 @@ def training(seen, name, folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(RunLog, "draw_curves", lambda log: None)
         patch.setattr(pretrain, "run_loop", counted_loop)
-        patch.setattr(CapsIE, "features", counted_features)
+        patch.setattr(CapsIE, "encoder_features", counted_features)
         after_step(patch, 1, lambda trainer: os.kill(os.getpid(), signal.SIGUSR1))
         after_step(patch, 3, lambda trainer: waits.extend(seen.waits))
         patch.setenv("CAPSIE_CACHE", str(folder / "first cache"))

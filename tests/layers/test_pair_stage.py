@@ -3,7 +3,6 @@
 import copy
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import timm
 import torch
@@ -14,11 +13,10 @@ from capsie_hub.layers import pairs
 from capsie_hub.layers.linear_systems import solve_positive_definite
 from capsie_hub.layers.pairs import PairStage
 from capsie_hub.matching.relative import WALK_ROUND
-from capsie_hub.rotations import angle_between, inverse, multiply, relative, to_matrix
-from capsie_hub.samples import load_samples
+from capsie_hub.rotations import angle_between, inverse, multiply, to_matrix
 from capsie_train.methods.pair_losses import _draw_candidates, bound_error
 from capsie_train.run.growing import grow_head
-from helpers.tiny import random_images, skip_offline, tiny_config, tiny_model
+from helpers.tiny import random_images, tiny_config, tiny_model
 
 GEOMETRIC = {"encoder": "test_vit", "blocks": (1, 2), "projector": "geometric", "projector_width": 32, "capsules": 6}
 IMAGES = random_images(4)
@@ -163,27 +161,9 @@ def test_a_grown_head_starts_with_the_poses_of_its_source():
     grow_head(grown, source)
     torch.testing.assert_close(grown.encode(IMAGES)[1:], source.encode(IMAGES)[1:], atol=1e-3, rtol=0)
     grow_head(CapsIE(replace(source.config, image_size=64)), source)
+    grow_head(CapsIE(replace(source.config, capsules=5)), source)
     with pytest.raises(CapsIEError, match="--grows-from None"):
-        grow_head(CapsIE(replace(source.config, capsules=5)), source)
-
-
-@pytest.fixture(scope="module")
-def shipped():
-    return skip_offline(CapsIE.from_pretrained, "capsie-dino-224.v1")
-
-
-def test_the_shipped_head_turns_near_views_of_an_unseen_chair(shipped):
-    chair = load_samples()["chair"]
-    rotations = torch.from_numpy(chair.rotations)
-    apart, nearest = (values[:, 1] for values in angle_between(rotations[:8, None], rotations).topk(2, largest=False))
-    found = shipped.relative_rotation(chair.images[:8], chair.images[nearest])
-    errors = angle_between(found, relative(rotations[:8], rotations[nearest], "camera"))
-    assert errors.median() < min(20, 0.7 * apart.median())
-
-
-def test_the_shipped_head_doubts_noise(shipped):
-    noise = np.random.default_rng(0).integers(256, size=(2, 224, 224, 3), dtype=np.uint8)
-    assert shipped.relative_rotation(noise[0], noise[1], modes=1).uncertainty > 45
+        grow_head(CapsIE(replace(source.config, projector_width=64)), source)
 
 
 def test_the_stages_solver_agrees_with_torchs():

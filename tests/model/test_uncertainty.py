@@ -35,14 +35,19 @@ def uncertainty(model, a, b):
 
 
 def test_blank_pictures_are_uncertain(model):
-    blanks = [np.full((80, 80, 3), value, np.uint8) for value in (0, 128, 255, (30, 90, 200))]
+    blanks = model.extract([np.full((80, 80, 3), value, np.uint8) for value in (0, 128, 255, (30, 90, 200))])
     assert uncertainty(model, blanks, blanks).min() > 45
     assert uncertainty(model, blanks, CHAIR.images[0]).min() > 45
 
 
+def test_noise_is_uncertain(model):
+    noise = np.random.default_rng(0).integers(256, size=(2, 224, 224, 3), dtype=np.uint8)
+    assert uncertainty(model, noise[0], noise[1]) > 45
+
+
 def test_unrelated_objects_are_uncertain(model):
-    firsts = [sample.images[0] for sample in SAMPLES.values()]
-    assert uncertainty(model, firsts, firsts[1:] + firsts[:1]).min() > 45
+    firsts = model.extract([sample.images[0] for sample in SAMPLES.values()])
+    assert uncertainty(model, firsts, firsts[[*range(1, len(firsts)), 0]]).min() > 45
 
 
 def test_a_plain_turned_can_is_uncertain(model):
@@ -53,12 +58,13 @@ def test_a_plain_turned_can_is_uncertain(model):
 
 def test_near_views_are_certain_and_right(model):
     rotations = torch.from_numpy(CHAIR.rotations)
-    nearest = angle_between(rotations[:8, None], rotations).topk(2, largest=False).indices[:, 1]
-    found = model.relative_rotation(CHAIR.images[:8], CHAIR.images[nearest], modes=1)
+    apart, nearest = (values[:, 1] for values in angle_between(rotations[:8, None], rotations).topk(2, largest=False))
+    views = model.extract(CHAIR.images[:8])
+    found = model.relative_rotation(views, CHAIR.images[nearest], modes=1)
     errors = angle_between(found.rotations[:, 0], relative(rotations[:8], rotations[nearest], "camera"))
-    assert errors.median() < 20
+    assert errors.median() < min(20, 0.7 * apart.median())
     assert found.uncertainty.median() < 30
-    assert uncertainty(model, CHAIR.images[:8], CHAIR.images[:8]).max() < 30
+    assert uncertainty(model, views, views).max() < 30
 
 
 def test_orient_doubts_another_object_and_none(model):
