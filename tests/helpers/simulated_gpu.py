@@ -28,7 +28,6 @@ from unittest import mock
 import torch
 from torch.optim import optimizer
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map
 
 from helpers.paths import FIXTURES
 
@@ -184,9 +183,33 @@ def _as_tf32(values):
     return ((values.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
 
 
+def _tensors_in(values):
+    """Like the next, several times faster than torch's pytrees."""
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, (list, tuple)):
+            yield from _tensors_in(value)
+
+
+def _map_tensors(function, value):
+    if type(value) in (list, tuple):
+        return type(value)([_map_tensors(function, item) for item in value])
+    return function(value) if isinstance(value, torch.Tensor) else value
+
+
+def _held(tensor):
+    return tensor.held if isinstance(tensor, OnDevice) else tensor
+
+
+@functools.cache
+def _has_aliases(func):
+    return any(argument.alias_info for argument in func._schema.arguments)
+
+
 def _run(seen, func, args, kwargs):
     name = func.overloadpacket.__name__
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    tensors = list(_tensors_in((*args, *kwargs.values())))
     had_device = any(isinstance(tensor, OnDevice) for tensor in tensors)
     asked = kwargs.get("device")
     to_device = had_device if asked is None else asked.type == "cuda"
@@ -202,7 +225,8 @@ def _run(seen, func, args, kwargs):
         is_non_blocking = kwargs.get("non_blocking") or args[2:3] == (True,)
         if not is_non_blocking or (to_device and tensors[-1].nbytes > SMALL_COPY and not seen.is_pinned(tensors[-1])):
             seen.waits[_place(), "to device" if to_device else "to host"] += 1
-    plain_args, plain_kwargs = tree_map(lambda x: x.held if isinstance(x, OnDevice) else x, (args, kwargs))
+    plain_args = _map_tensors(_held, args)
+    plain_kwargs = {key: _map_tensors(_held, value) for key, value in kwargs.items()}
     if asked is not None and asked.type == "cuda":
         plain_kwargs["device"] = torch.device("cpu")
     if seen.tf32 and tensors and tensors[0].dtype == torch.float32:
@@ -214,10 +238,10 @@ def _run(seen, func, args, kwargs):
         result = func(*plain_args, **plain_kwargs)
     if not to_device:
         return result
-    if seen.mps and any(getattr(leaf, "dtype", None) == torch.float64 for leaf in tree_leaves(result)):
+    if seen.mps and any(tensor.dtype == torch.float64 for tensor in _tensors_in([result])):
         raise TypeError(f"Cannot convert a MPS Tensor to float64 dtype, in {func}")
-    result = tree_map(lambda x: OnDevice(x) if isinstance(x, torch.Tensor) else x, result)
-    return return_and_correct_aliasing(func, args, kwargs, result) if had_device else result
+    result = _map_tensors(OnDevice, result)
+    return return_and_correct_aliasing(func, args, kwargs, result) if had_device and _has_aliases(func) else result
 
 
 class _Dispatch(TorchDispatchMode):

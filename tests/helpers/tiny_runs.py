@@ -48,11 +48,15 @@ def arguments(data, out, steps, *more):
     return overridden(["pretrain", *FLAGS, "--data", data, "--out", out, "--steps", steps], more)
 
 
-def start(function, *args):
-    """A real process, forked from a server that has imported torch once for all the tests."""
+def forkserver():
+    """The context for real processes, forked from a server that has imported torch once for all the tests."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOADED)
-    process = context.Process(target=function, args=args, daemon=True)
+    return context
+
+
+def start(function, *args):
+    process = forkserver().Process(target=function, args=args, daemon=True)
     process.start()
     return process
 

@@ -2,7 +2,6 @@ import copy
 import json
 import pickle
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from multiprocessing import get_context
 
 import numpy as np
 import pytest
@@ -16,6 +15,7 @@ from capsie_hub import CapsIE, CapsIEError, Gallery, ModelConfig, Probe
 from capsie_hub.layers import precision
 from capsie_train.recipes import RECIPES
 from helpers.tiny import random_images, tiny_config, tiny_model
+from helpers.tiny_runs import forkserver
 
 IMAGES = random_images(5)
 
@@ -133,8 +133,8 @@ def test_normalize_and_predict_refuse_what_they_would_misread(model):
 
 
 @pytest.mark.slow
-def test_works_in_a_spawned_process(model):
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+def test_works_in_a_process_that_has_not_imported_the_package(model):
+    with ProcessPoolExecutor(1, forkserver()) as pool:
         found = pool.submit(pickle.loads(pickle.dumps(model)).poses, IMAGES).result()
     assert_close(found, model.poses(IMAGES), atol=1e-4, rtol=1e-4)
 

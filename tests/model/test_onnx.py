@@ -15,7 +15,7 @@ from capsie_hub.cli import main
 from capsie_hub.matching.running import foreground
 from capsie_hub.onnx_export import write_onnx
 from capsie_hub.rotations import angle_between
-from helpers.tiny import random_images, tiny_model
+from helpers.tiny import random_images, short_search, tiny_model
 
 onnxruntime = pytest.importorskip("onnxruntime")
 pytest.importorskip("onnxscript")
@@ -29,8 +29,8 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 @pytest.fixture(scope="module", autouse=True)
-def short_search():
-    with mock.patch("capsie_hub.rotation_search._ROUNDS", 2):  # each round takes a second to export
+def every_search_is_short():
+    with short_search():
         yield
 
 
@@ -120,10 +120,12 @@ def test_the_wigner_predictor_matches_pytorch(exported):
 
 
 def without_exporting(monkeypatch, *kept):
-    """Exports only the graphs that have one of the kept inputs."""
+    """Exports only the graphs that have one of the kept inputs or outputs."""
     export = onnx_export._export
     stand_in = mock.Mock(SerializeToString=onnx_export.VERSION_KEY.encode)
-    monkeypatch.setattr(onnx_export, "_export", lambda *args: export(*args) if set(kept) & set(args[1]) else stand_in)
+    monkeypatch.setattr(
+        onnx_export, "_export", lambda *args: export(*args) if set(kept) & {*args[1], *args[2]} else stand_in
+    )
 
 
 def test_the_hypernetwork_and_its_rotations_match_pytorch(tmp_path, monkeypatch):
@@ -137,13 +139,19 @@ def test_the_hypernetwork_and_its_rotations_match_pytorch(tmp_path, monkeypatch)
     assert angle_between(torch.from_numpy(found), model.relative_rotation(views[0], views[1])) < 0.1
 
 
-def test_a_cnn_of_several_stages_is_exported_at_both_of_its_sizes(tmp_path, monkeypatch):
+def test_a_cnn_of_several_stages_is_exported_with_the_papers_capsules(tmp_path, monkeypatch):
     without_exporting(monkeypatch, "pixels")
-    model = tiny_model(blocks=(3, 4, 5), image_size=128, projector="geometric", projector_width=32, neck_layers=0)
+    model = tiny_model(blocks=(3, 4, 5), image_size=128)
     write_onnx(model, tmp_path)
     pixels = random_images(3, 128)
     (poses,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["poses"], {"pixels": pixels})
     np.testing.assert_allclose(poses, model.poses(pixels), atol=2e-3, rtol=0)
+
+
+def test_a_cnn_of_several_stages_is_exported_at_the_smaller_size_of_its_masks(tmp_path, monkeypatch):
+    without_exporting(monkeypatch, "masks")
+    model = tiny_model(blocks=(3, 4, 5), image_size=128, projector="geometric", projector_width=32, neck_layers=0)
+    write_onnx(model, tmp_path)
     small = random_images(3, 80)
     (masks,) = onnxruntime.InferenceSession(tmp_path / "masks.onnx").run(None, {"pixels": small})
     expected = foreground(model, model.normalize(torch.from_numpy(small))).detach()

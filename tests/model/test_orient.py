@@ -64,7 +64,7 @@ def test_fusion_averages_those_that_agree_and_reports_those_that_do_not():
 
 
 def test_a_trained_model_beats_copying_the_nearest_reference():
-    model = CapsIE.from_pretrained("capsie-32")
+    model = CapsIE.from_pretrained("capsie-32.v1")
     samples = load_samples()
     gallery = Gallery(model)
     for name, (images, rotations) in samples.items():

@@ -1,6 +1,5 @@
 """The package on a simulated GPU, which refuses what a real one does and counts where the host would wait for it."""
 
-import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
@@ -9,16 +8,14 @@ from capsie_hub import CapsIE
 from helpers import gpu_scenarios as scenarios
 from helpers.simulated_gpu import why_unsuited
 from helpers.tiny import skip_offline
-from helpers.tiny_runs import PRELOADED
+from helpers.tiny_runs import forkserver
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(bool(why_unsuited()), reason=why_unsuited() or "")]
 
 
 @pytest.fixture(scope="module")
 def on_gpu():
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(PRELOADED)
-    with ProcessPoolExecutor(1, context) as process:
+    with ProcessPoolExecutor(1, forkserver()) as process:
         yield lambda scenario, *arguments, **rules: process.submit(
             scenarios.simulate, scenario, arguments, rules
         ).result()
@@ -34,7 +31,7 @@ def test_waits_are_counted(on_gpu):
 
 
 # Apple's limits only add refusals, so what passes under them passes on the simulated CUDA device too.
-@pytest.mark.parametrize("name", ["capsie-32", "capsie-dino-224"])
+@pytest.mark.parametrize("name", ["capsie-32.v1", "capsie-dino-224"])
 def test_the_zoos_calls_give_what_the_cpu_does(name, on_gpu, tmp_path):
     skip_offline(CapsIE.from_pretrained, name)
     on_gpu(scenarios.model_calls, name, tmp_path, mps=True)

@@ -15,17 +15,17 @@ import tyro
 from PIL import Image
 from torch.distributed.run import parse_args as parse_torchrun
 
-from capsie_hub import cli
+from capsie_hub import cli, onnx_export
 from capsie_hub.pose import estimator
 from capsie_hub.pose.sample import load_pose_sample
-from capsie_hub.samples import load_samples
+from capsie_hub.samples import Sample, load_samples
 from capsie_hub.store.zoo import list_models, resolve_name
 from capsie_release.cards import read_results
 from capsie_train import cli as train_cli
 from capsie_train.render import builtin
 from helpers.command_lines import overridden
 from helpers.paths import ROOT
-from helpers.tiny import skip_offline
+from helpers.tiny import short_search, skip_offline
 
 README = ROOT / "README.md"
 MANUAL = [README, *sorted(ROOT.glob("docs/*.md"))]
@@ -35,6 +35,7 @@ NUMBER = re.compile(r"-?\d+\.?\d*")
 PROGRAMS = {"capsie": cli.main, "capsie-train": train_cli.main}
 SHORT_RUN = ["--steps", "2", "--objects-per-step", "2", "--views-per-object", "2", "--evaluate-objects", "0"]
 FEW_TEMPLATES = 6
+FEW_VIEWS = 10
 HEADLINE_SCORES = [
     ("captures", "photographs/relative-rotation", "median_degrees", ".0f"),
     ("furniture", "retrieval", "mrr", ".2f"),
@@ -88,6 +89,9 @@ def small_world(users_files, tmp_path, monkeypatch):
     monkeypatch.setattr(builtin, "CLASSES", ("hammer",))
     make_templates = estimator.make_templates
     monkeypatch.setattr(estimator, "make_templates", lambda net, shape, _: make_templates(net, shape, FEW_TEMPLATES))
+    samples = {name: Sample._make(part[:FEW_VIEWS] for part in sample) for name, sample in load_samples().items()}
+    monkeypatch.setattr("capsie_hub.samples.load_samples", lambda: samples)
+    monkeypatch.setattr(onnx_export, "write_onnx", short_search()(onnx_export.write_onnx))
 
 
 def without_launcher(words):

@@ -1,8 +1,10 @@
 """The ways people get the package, each in a fresh interpreter outside the checkout."""
 
+import re
 import shutil
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
@@ -84,16 +86,26 @@ assert sys.modules["capsie_hub"].__file__.startswith({str(repository)!r})
     run(sys.executable, "-c", PRELUDE + script, cwd=tmp_path)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-@pytest.mark.slow
-def test_installed_package_runs_the_demo(source, repository, tmp_path):
-    requirement = f"git+{repository.as_uri()}"
-    if source == "wheel":
-        run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=repository)
-        (requirement,) = tmp_path.glob("*.whl")
-    site = tmp_path / "site"
+@pytest.fixture(scope="module")
+def site(repository, tmp_path_factory):
+    """The package as pip installs it from git."""
+    site = tmp_path_factory.mktemp("installed") / "site"
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-index", "--no-compile"]
-    run(*pip, "--target", site, requirement, cwd=tmp_path)
+    run(*pip, "--target", site, f"git+{repository.as_uri()}", cwd=site.parent)
+    return site
+
+
+@pytest.mark.slow
+def test_the_wheel_holds_what_pip_installs_from_git(repository, site, tmp_path):
+    run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=repository)
+    with zipfile.ZipFile(*tmp_path.glob("*.whl")) as wheel:
+        packed = {name for name in wheel.namelist() if not name.endswith("/RECORD")}  # which pip rewrites
+        assert [name for name in packed if wheel.read(name) != (site / name).read_bytes()] == []
+    assert {path.relative_to(site).as_posix() for path in site.glob("capsie_*/**/*.*")} <= packed
+
+
+@pytest.mark.slow
+def test_installed_package_runs_the_demo(site, tmp_path):
     packages = {path.name for path in site.iterdir() if path.suffix != ".dist-info"}
     assert packages == {"bin", "capsie_hub", "capsie_train"}
     script = f"""
@@ -105,5 +117,6 @@ assert capsie_hub.CapsIE.from_pretrained("capsie-64").poses(torch.rand(2, 3, 64,
 sys.argv = ["capsie", "demo"]
 runpy.run_path({str(site / "bin/capsie")!r}, run_name="__main__")
 """
-    assert "Wrote capsie-demo.png" in run(sys.executable, "-c", PRELUDE + script, cwd=tmp_path)
+    printed = run(sys.executable, "-c", PRELUDE + script, cwd=tmp_path)
+    assert "Wrote capsie-demo.png" in printed and int(re.search(r"top 5: (\d+)%", printed)[1]) > 50
     assert (tmp_path / "capsie-demo.png").stat().st_size > 10_000

@@ -10,7 +10,6 @@ from capsie_hub import CapsIE, ModelConfig
 from capsie_train.cli import main
 from capsie_train.recipes import stored_recipe
 from capsie_train.render.live import MeshViews, Settings
-from capsie_train.run.logs import RunLog
 from capsie_train.run.pretrain import RunOptions, pretrain
 from capsie_train.run.state import read_state
 from helpers.paths import unpack
@@ -41,7 +40,6 @@ def test_a_feature_cached_run_of_0_2_0_resumes_with_the_full_fingerprint(tmp_pat
     unpack("cached-run-v1", tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CAPSIE_CACHE", "cache")
-    monkeypatch.setattr(RunLog, "draw_curves", lambda log: None)
     command = """pretrain dino --data meshes folder photographs bop --backgrounds backgrounds --no-hold-out --out run
         --model.encoder test_vit --model.blocks 1 --model.image-size 32 --model.projector-width 32 --model.capsules 2
         --model.neck-layers 0 --encoder-weights None --objects-per-step 4 --views-per-object 2 --renders-per-object 1

@@ -34,6 +34,12 @@ def model(name):
     return skip_offline(CapsIE.from_pretrained, name)
 
 
+@pytest.fixture(scope="module")
+def encoded_samples(model):
+    """The encoding and the rotations of ten views, for each sample object."""
+    return [(model.encode(sample.images[:10]), sample.rotations[:10]) for sample in load_samples().values()]
+
+
 @pytest.fixture
 def card_folder(tmp_path, monkeypatch):
     folder = shutil.copytree(cards.CARDS_FOLDER, tmp_path / "cards")
@@ -48,18 +54,19 @@ def is_papers(model):
 
 
 @pytest.mark.slow
-def test_retrieves_turned_views_of_unseen_objects(model):
-    samples, least = load_samples().values(), 0.65
+def test_retrieves_turned_views_of_unseen_objects(model, encoded_samples):
+    objects, least = encoded_samples, 0.8  # chance is 0.29, and an untrained head gets up to 0.38
     if is_papers(model):  # it knows the fronts of the built-in kinds alone
         unseen = open_views(["builtin"], "val", image_size=model.config.image_size)
-        samples, least = [unseen.read(index) for index in range(0, len(unseen), 40)], 0.14
+        samples = (unseen.read(index, range(16)) for index in range(0, len(unseen), 40))
+        objects, least = [(model.encode(sample.images), sample.rotations) for sample in samples], 0.28  # chance is 0.21
     ranks = []
-    for sample in samples:
-        poses, rotations = model.poses(sample.images), torch.tensor(sample.rotations)
+    for encoding, rotations in objects:
+        poses, rotations = encoding.poses, torch.tensor(rotations)
         predicted = model.predict(poses[:-1], relative(rotations[:-1], rotations[1:], model.config.frame))
         cosines = torch.cosine_similarity(predicted.flatten(1)[:, None], poses.flatten(1), dim=2)
         ranks.append((cosines >= cosines.diagonal(1)[:, None]).sum(1))
-    assert (1 / torch.cat(ranks)).mean() > least  # chance is 0.09
+    assert (1 / torch.cat(ranks)).mean() > least
 
 
 def test_golden_outputs(name, model):
@@ -77,10 +84,8 @@ def test_fast_precision_keeps_the_poses(model, monkeypatch):
     )
 
 
-def test_activations_tell_unseen_objects_apart(model):
-    codes = torch.nn.functional.normalize(
-        torch.cat([model.activations(s.images[:10]) for s in load_samples().values()])
-    )
+def test_activations_tell_unseen_objects_apart(model, encoded_samples):
+    codes = torch.nn.functional.normalize(torch.cat([encoding.activations for encoding, _ in encoded_samples]))
     nearest = (codes @ codes.T).fill_diagonal_(-1).argmax(1)
     assert (nearest // 10 == torch.arange(len(codes)) // 10).float().mean() > (
         0.7 if is_papers(model) else 0.9
@@ -157,7 +162,7 @@ def test_the_files_of_a_run_fit_their_budget(name):
 def test_the_demo_draws_and_keeps_an_earlier_picture(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "capsie-demo.png").write_text("mine")
-    main(["demo"])
+    main(["demo", "--model", "capsie-32.v1"])
     printed = capsys.readouterr().out
     assert int(re.search(r"top 5: (\d+)%", printed)[1]) > 50
     assert (tmp_path / "capsie-demo.png").read_text() == "mine"

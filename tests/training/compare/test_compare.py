@@ -21,7 +21,6 @@ from capsie_train.evaluation import monitor
 from capsie_train.evaluation.options import PRESETS, Preset
 from capsie_train.evaluation.protocol import evaluate_model
 from capsie_train.run import pretrain
-from capsie_train.run.logs import RunLog
 from helpers.command_lines import overridden
 from helpers.paths import FIXTURES
 from helpers.tiny_runs import write_views
@@ -46,7 +45,6 @@ def refusal(capsys, *arguments):
 def quickly():
     brief = Preset(classification_epochs=1, rotation_epochs=1, mlp_width=4)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(RunLog, "draw_curves", lambda log: None)
         patch.setattr(monitor, "HEADS", brief)
         patch.setitem(PRESETS, "quick", brief)
         yield

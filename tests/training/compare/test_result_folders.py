@@ -50,7 +50,7 @@ def test_results_and_pictures_come_from_one_evaluation(overwrite, tmp_path, monk
 def test_another_programs_results_are_not_replaced(tmp_path):
     (tmp_path / "results.json").write_text('{"accuracy": 0.9}')
     with pytest.raises(FileExistsError, match="not a capsie-evaluation file"):
-        evaluating.evaluate("capsie-16", out=tmp_path, overwrite=True)
+        evaluating.evaluate("capsie-16.v1", out=tmp_path, overwrite=True)
 
 
 def test_two_comparisons_keep_both_rows(tmp_path, monkeypatch):

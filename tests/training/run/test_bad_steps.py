@@ -18,7 +18,6 @@ from capsie_train.methods import create_method
 from capsie_train.methods.batches import StepBatches
 from capsie_train.recipes import RECIPES
 from capsie_train.run.bad_steps import BadSteps
-from capsie_train.run.logs import RunLog
 from capsie_train.run.pretrain import RunOptions, pretrain
 from capsie_train.run.state import read_state
 from capsie_train.run.trainer import Trainer
@@ -50,7 +49,6 @@ def train(data, out, steps, bad_steps=(), **settings):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Trainer, "train_step", failing)
-        patch.setattr(RunLog, "draw_curves", lambda log: None)
         options = RunOptions(out=out, data=(str(data),), device="cpu", evaluate_objects=0)
         pretrain(replace(RECIPE, steps=steps, **settings), options)
 

@@ -13,7 +13,6 @@ from capsie_train.data.views.view_set import GEOMETRY_CHANNELS, MASK, NORMAL, PO
 from capsie_train.methods import create_method
 from capsie_train.methods.augment_pictures import Warp
 from capsie_train.recipes import RECIPES
-from capsie_train.run.logs import RunLog
 from capsie_train.run.teacher import TaughtBatches
 from capsie_train.run.trainer import Trainer
 from helpers.tiny import random_images
@@ -26,7 +25,6 @@ STUDENT = replace(DISTIL.model, encoder="test_resnet", image_size=32, projector_
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("CAPSIE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(RunLog, "draw_curves", lambda log: None)
     return tmp_path / "cache/training-features"
 
 

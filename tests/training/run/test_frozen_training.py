@@ -15,7 +15,6 @@ from capsie_train.methods.batches import StepBatches
 from capsie_train.recipes import RECIPES
 from capsie_train.run import feature_cache
 from capsie_train.run.int8 import runs_int8, with_int8_encoder
-from capsie_train.run.logs import RunLog
 from capsie_train.run.muon import orthogonalised
 from capsie_train.run.trainer import Trainer
 from helpers.tiny_runs import train, train_on_two_ranks, write_meshes, write_views
@@ -44,7 +43,6 @@ POOLED = replace(
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("CAPSIE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(RunLog, "draw_curves", lambda log: None)
     return tmp_path / "cache/training-features"
 
 

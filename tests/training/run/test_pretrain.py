@@ -44,12 +44,6 @@ def finished(data, tmp_path_factory):
     return out
 
 
-@pytest.fixture(autouse=True)
-def skip_drawing(monkeypatch, request):
-    if request.function is not test_the_default_run_learns_and_reports:
-        monkeypatch.setattr(RunLog, "draw_curves", lambda log: None)
-
-
 def records(out):
     return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
 
@@ -66,7 +60,8 @@ def assert_same_model(out, expected):
 
 
 @pytest.mark.slow
-def test_the_default_run_learns_and_reports(tmp_path, monkeypatch, capsys):
+def test_the_default_run_learns_and_reports(draw_curves, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(RunLog, "draw_curves", draw_curves)
     monkeypatch.chdir(tmp_path)
     small = "--model.encoder test_resnet --model.image-size 32 --model.capsules 4 --evaluate-objects 5"
     main(["pretrain", *small.split(), "--steps", "40", "--evaluate-every", "20", "--tensorboard"])
@@ -112,7 +107,6 @@ def test_adapting_scores_the_starting_model_once_and_as_it_scores_the_last(data,
         return Report({"mrr": len(scored) / 4}, "", [])
 
     monkeypatch.setattr(Monitor, "score", score)
-    monkeypatch.setattr(RunLog, "draw_curves", lambda log: None)
     command = arguments(data, tmp_path / "run", 2, "--init", tmp_path / "start")
     command[command.index("--evaluate-objects") + 1] = "2"
     after_step(monkeypatch, 1, lambda trainer: os.kill(os.getpid(), signal.SIGUSR1))
@@ -164,29 +158,22 @@ def test_an_epoch_shows_every_object_once(data):
 
 
 @pytest.mark.slow
-def test_a_worker_gives_the_same_batches_and_names_a_broken_file_in_one_line(tmp_path):
+def test_a_worker_gives_the_same_batches_outlives_a_sigterm_to_the_job_and_names_a_broken_file_in_one_line(tmp_path):
     views = open_views([write_views(tmp_path)], "all", image_size=32)
-    batches = StepBatches(views, replace(RECIPES["quick"], objects_per_step=4, views_per_object=4, steps=3), range(4))
-    last = batches[2].latents[0, 0].numpy()
+    batches = StepBatches(views, replace(RECIPES["quick"], objects_per_step=2, views_per_object=4, steps=6), range(2))
+    last = batches[5].latents[0, 0].numpy()
     broken = next(path for path in tmp_path.rglob("latent_*") if np.allclose(np.load(path), last))
     broken.unlink()
+    before = set(multiprocessing.active_children())
     loaded = batches.load(1, workers=1, device=torch.device("cpu"))
     assert_close(tuple(next(loaded)), tuple(batches[1]))
+    (worker,) = set(multiprocessing.active_children()) - before
+    os.kill(worker.pid, signal.SIGTERM)
+    for step in (2, 3, 4):  # more than it has read ahead
+        assert_close(tuple(next(loaded)), tuple(batches[step]))
     with pytest.raises(CapsIEError) as caught:
         next(loaded)
     assert str(caught.value).startswith(f"{broken} is missing")
-
-
-@pytest.mark.slow
-def test_a_worker_outlives_a_sigterm_to_the_whole_job(data):
-    views = open_views([data], "all", image_size=32)
-    batches = StepBatches(views, replace(RECIPES["quick"], objects_per_step=2, views_per_object=2, steps=5), range(2))
-    before = set(multiprocessing.active_children())
-    loaded = batches.load(0, workers=1, device=torch.device("cpu"))
-    next(loaded)
-    (worker,) = set(multiprocessing.active_children()) - before
-    os.kill(worker.pid, signal.SIGTERM)
-    assert len(list(loaded)) == 4
 
 
 def test_the_encoder_learns_at_its_own_rate_on_a_plateau():

@@ -11,7 +11,6 @@ from capsie_hub import CapsIE, CapsIEError
 from capsie_train.cli import main
 from capsie_train.methods import create_method
 from capsie_train.recipes import RECIPES
-from capsie_train.run.logs import RunLog
 from capsie_train.run.state import read_state
 from capsie_train.run.trainer import Trainer
 from helpers.tiny_runs import FIRST_STAGE, arguments, write_views
@@ -25,7 +24,6 @@ def data(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def tiny_first_stage(monkeypatch):
     monkeypatch.setitem(RECIPES, "zoo", FIRST_STAGE)
-    monkeypatch.setattr(RunLog, "draw_curves", lambda log: None)
 
 
 def train(data, out, *more):
