@@ -29,7 +29,7 @@ FIRST_STAGE = replace(
     precision="full",
 )
 WIDTH, CAPSULES = 8, 3  # of `small_method`
-PRELOADED = ["torch.distributed.run", "timm", "tyro", "scipy.spatial.transform", "matplotlib.figure"]
+PRELOADED = ["torch.distributed.run", "timm", "tyro", "numba", "scipy.spatial.transform", "matplotlib.figure", "pytest"]
 
 
 def write_views(folder, seed=0):

@@ -153,8 +153,8 @@ def test_seeds_and_varied_rows_share_a_frozen_encoders_features(tmp_path, monkey
     torch.manual_seed(0)
     weights = create_encoder("test_resnet", 32).state_dict()
     monkeypatch.setattr(pretrain, "pretrained_encoder_weights", lambda *_: weights)
-    encoded, features = [], CapsIE.features
-    monkeypatch.setattr(CapsIE, "features", lambda *a, **k: encoded.append(len(a[1])) or features(*a, **k))
+    encoded, features = [], CapsIE.encoder_features
+    monkeypatch.setattr(CapsIE, "encoder_features", lambda *a, **k: encoded.append(len(a[1])) or features(*a, **k))
     monkeypatch.setattr(compare, "draw_plot", lambda *_: None)
     drawn = []
     monkeypatch.setattr(plots, "_save", lambda plot, path: drawn.append(plot))
