@@ -3,7 +3,10 @@
 import multiprocessing
 import os
 import socket
+import sys
 from dataclasses import replace
+from multiprocessing.forkserver import ensure_running
+from unittest import mock
 
 import numpy as np
 from PIL import Image
@@ -29,7 +32,6 @@ FIRST_STAGE = replace(
     precision="full",
 )
 WIDTH, CAPSULES = 8, 3  # of `small_method`
-PRELOADED = ["torch.distributed.run", "timm", "tyro", "numba", "scipy.spatial.transform", "matplotlib.figure", "pytest"]
 
 
 def write_views(folder, seed=0):
@@ -49,9 +51,11 @@ def arguments(data, out, steps, *more):
 
 
 def forkserver():
-    """The context for real processes, forked from a server that has imported torch once for all the tests."""
+    """The context for real processes, forked from a server that has imported the trainer once for all the tests."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(PRELOADED)
+    context.set_forkserver_preload(["helpers.preloaded"])
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):  # older servers ignore the parent's path
+        ensure_running()
     return context
 
 

@@ -133,7 +133,7 @@ def test_normalize_and_predict_refuse_what_they_would_misread(model):
 
 
 @pytest.mark.slow
-def test_works_in_a_process_that_has_not_imported_the_package(model):
+def test_works_in_another_process(model):
     with ProcessPoolExecutor(1, forkserver()) as pool:
         found = pool.submit(pickle.loads(pickle.dumps(model)).poses, IMAGES).result()
     assert_close(found, model.poses(IMAGES), atol=1e-4, rtol=1e-4)
