@@ -33,7 +33,8 @@ def poses_report(results: Mapping[str, Any]) -> list[str]:
         boxes = "The true boxes were used, which BOP's leaderboards do not allow."
     else:
         boxes = "No boxes were used. Each object listed for a frame was searched for once, so at most one instance of "
-        boxes += "it is found. Every stage is scored at the place that the whole search chose."
+        boxes += "it is found. Every stage is scored at the place that the whole search chose, "
+        boxes += "where parts and patches rank nothing."
     boxes += " The meshes' colours were removed." * results["colourless"]
     boxes += " The settings were the fast ones." * results["fast"]
     ranges = {f"{row['from']} to {row['to']}": row for row in results["calibration"]}
