@@ -42,7 +42,7 @@ class Recipe:
     teacher: str | None = None
     """Distil this model (zoo name, folder or Hub id), which needs geometric votes. Views are drawn at its size."""
     taught_views: int = 1
-    """How many of each object's views the teacher labels. The renderer's geometry labels all, at far less cost."""
+    """How many of each object's views the teacher labels. With 0, it labels only the photographs."""
     routing_noise: float = 0.0
     """Standard deviation of self-routing's initial routing weights. At 0 all activations start uniform."""
     hypernetwork_scale: float = 1.0
@@ -102,7 +102,7 @@ class Recipe:
             object.__setattr__(self, name, resolve_name(getattr(self, name)))
         views = 1 if self.method == "supervised-class" else 2
         least: dict[str, float] = {"objects_per_step": 2, "views_per_object": views, "epochs": 1, "steps": 1}
-        least |= {"pool": self.objects_per_step, "pool_uses": 1, "taught_views": 1}
+        least |= {"pool": self.objects_per_step, "pool_uses": 1}
         least |= {"renders_per_object": 1, "fixed_views": self.views_per_object}
         own = [name for name in vars(self.objective) if not hasattr(type(self.objective), name)]
         least |= {f"objective.{name}": -math.inf for name in own}  # what a plug-in adds may be negative

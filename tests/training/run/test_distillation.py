@@ -160,5 +160,7 @@ def test_a_teacher_must_have_geometric_votes_and_a_method_that_uses_it(recipe, p
         create_method(replace(recipe, teacher="capsie-16.v1"), 0)
     with pytest.raises(CapsIEError, match="--teacher"):
         create_method(replace(recipe, teacher=None), 0)
+    with pytest.raises(CapsIEError, match="nothing to label"):
+        train(write_views(tmp_path / "views"), tmp_path / "untaught", replace(recipe, taught_views=0))
     with pytest.raises(CapsIEError, match="need a --teacher"):
         train(write_views(tmp_path / "data"), tmp_path / "run", RECIPES["quick"], photographs=photographs)

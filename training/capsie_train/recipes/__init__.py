@@ -207,13 +207,14 @@ BUILT_IN = {
         encoder_weights="lvd142m",
         grows_from="capsie-dino-224.v1",
         frozen=("all",),
-        objects_per_step=16,
-        views_per_object=5,
-        pool=2048,
-        pool_uses=7,
-        steps=8000,
+        taught_views=0,
+        objects_per_step=12,
+        views_per_object=6,
+        pool_uses=2,  # with seven, the head learned the cached views by heart, and got worse on new ones
+        steps=4000,
+        learning_rate=1e-3,
         encoder_rate=1.0,
-        warmup=0.005,
+        warmup=0.015,
     ),
     "finetune-dino": replace(
         DINO, encoder_weights=None, steps=300, learning_rate=1e-3, renders_per_object=None, int8_encoder=False

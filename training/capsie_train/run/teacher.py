@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from capsie_hub import CapsIE
+from capsie_hub import CapsIE, CapsIEError
 from capsie_hub.layers.geometric import DESCRIPTOR_SIZE
 from capsie_train.data.views.fingerprints import fingerprint_of
 from capsie_train.data.views.view_set import NORMAL
@@ -24,6 +24,8 @@ class TaughtBatches(CachedBatches):
     def __init__(self, batches: StepBatches, method: Method, gigabytes: float, teacher: CapsIE) -> None:
         self.teacher = teacher.to(method.models[0].device)
         self.taught = method.recipe.taught_views + bool(batches.photographs)
+        if not self.taught:
+            raise CapsIEError("The teacher has nothing to label. Give --photographs, or --taught-views 1.")
         self.keeps_features = method.recipe.freezes_encoder  # in place of the pictures
         self.side = round((1 if self.keeps_features else KEPT_SIZE) * method.models[0].config.image_size)
         super().__init__(batches, method, gigabytes)
