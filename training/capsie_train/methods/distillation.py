@@ -58,7 +58,9 @@ class Distillation(GeometricMethod):
         views = slice(0, self.recipe.views_per_object)
         taught = slice(-batch.teacher_cells.shape[1], None)
         is_cached = batch.maps is not None  # a frozen encoder's features, which cannot be warped
-        warp = Warp.random(*batch.images.shape[:2], first.device, mirror=self.recipe.mirror, moves=not is_cached)
+        objects, pictures = batch.images.shape[:2]
+        warp = Warp.random(objects, pictures, first.device, mirror=self.recipe.mirror, moves=not is_cached)
+        cells = warp.of(taught).geometry(batch.teacher_cells, first.projector.grid)
         if not is_cached:
             size = first.config.image_size
             batch = batch._replace(images=recoloured(warp.maps(batch.images, (size, size))))
@@ -67,9 +69,8 @@ class Distillation(GeometricMethod):
             parts = first.projector.parts(self.augmented_maps(features.maps, batch) if is_cached else features.maps)
 
         def of(values: Tensor, which: slice) -> Tensor:
-            return at_least_float32(values).unflatten(0, batch.images.shape[:2])[:, which].flatten(0, 1)
+            return at_least_float32(values).unflatten(0, (objects, pictures))[:, which].flatten(0, 1)
 
-        cells = warp.of(taught).geometry(batch.teacher_cells, first.projector.grid)
         terms = self._teacher_terms(
             Parts._make(of(values, taught) for values in parts), of(features.embedding, taught), cells, batch
         )

@@ -203,7 +203,9 @@ BUILT_IN = {
             ranks_rotations=True,
             capsules=16,
         ),
-        objective=replace(DISTIL.objective, equivariance=2.0, rotation=2.0, identity=0.8, teacher_descriptors=2.0),
+        objective=replace(
+            Distillation.loss_settings, equivariance=2.0, rotation=2.0, identity=0.8, teacher_descriptors=2.0
+        ),
         encoder_weights="lvd142m",
         grows_from="capsie-dino-224.v1",
         frozen=("all",),
