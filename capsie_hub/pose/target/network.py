@@ -53,7 +53,8 @@ class Network:
         self.cells = model.projector.grid[0]
         self._blocks = model.config.blocks or (len(encoder.blocks),)
         # Drawings are compared at the same depths in every model, since the confidence was fitted to those.
-        self._compared_blocks = sorted({math.ceil(quarters * len(encoder.blocks) / 4) for quarters in (1, 2, 3)})
+        depths = (math.ceil(quarters * len(encoder.feature_info) / 4) for quarters in (1, 2, 3))  # of the uncut encoder
+        self._compared_blocks = sorted({min(depth, len(encoder.blocks)) for depth in depths})
         # A frame is compared with the templates, which hold only the model's own blocks.
         self._locating_block = min(self._blocks, key=lambda block: abs(block - self._compared_blocks[-1]))
         start = self._blocks.index(self._locating_block) * encoder.embed_dim
