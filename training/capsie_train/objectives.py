@@ -162,6 +162,8 @@ class GeometricObjective(AllPairsObjective):
 
 @dataclass(frozen=True, kw_only=True)
 class DistillationObjective(GeometricObjective, EmbeddingObjective):
+    identity_temperature: float = 0.2
+    """Temperature of the InfoNCE loss on activations, which takes negatives from earlier steps as embeddings do."""
     teacher_geometry: float = 0.5
     """The teacher's masks, positions and normals count this much, as a multiple of the weights of the renderer's."""
     teacher_descriptors: float = 4.0

@@ -4,6 +4,7 @@ The encoder is the cost and pairs are nearly free. An object's other views are t
 """
 
 from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,7 @@ from capsie_train.methods.base import Method, Terms
 from capsie_train.methods.batches import Batch
 from capsie_train.methods.capsie import activation_terms
 from capsie_train.methods.memory import Memory
-from capsie_train.objectives import AllPairsObjective, ContrastiveObjective, EmbeddingObjective, ramp
+from capsie_train.objectives import AllPairsObjective, ContrastiveObjective, ramp
 from capsie_train.recipe import Recipe
 
 NEGATIVE_STEPS = 7  # 1,372 rotations, 26 degrees apart
@@ -31,17 +32,17 @@ class AllPairsMethod(Method):
     def __init__(self, models: Sequence[CapsIE], recipe: Recipe, classes: int) -> None:
         super().__init__(models, recipe, classes)
         self.negatives = nn.Buffer(WignerPredictor().matrices(even_rotations(NEGATIVE_STEPS)), persistent=False)
-        remembered = getattr(self.objective, "embedding_memory", 0) * recipe.objects_per_step
-        self.memory = Memory(remembered, recipe.views_per_object, models[0].embedding_size) if remembered else None
+        self.memory = self.create_memory(models[0].embedding_size)
 
-    def embedding_identity(self, embedding: Tensor, weights: EmbeddingObjective, batch: Batch) -> Tensor:
-        """`embedding` is (objects, views, D) over the global batch."""
-        scenes = self.scenes(batch).to(embedding.dtype)
-        earlier = None
-        if self.memory is not None:
-            assert batch.objects is not None
-            earlier = self.memory(embedding, scenes, batch.gather(batch.objects))
-        return losses.identity_contrast(embedding, scenes, weights.embedding_temperature, earlier)
+    def create_memory(self, width: int) -> Memory | None:
+        objects = getattr(self.objective, "embedding_memory", 0) * self.recipe.objects_per_step
+        return Memory(objects, self.recipe.views_per_object, width) if objects else None
+
+    def identity_contrast(self, codes: Tensor, temperature: float, batch: Batch, memory: Any = None) -> Tensor:
+        """`codes` are (objects, views, D) over the global batch."""
+        scenes = self.scenes(batch).to(codes.dtype)
+        earlier = None if memory is None else memory(codes, scenes, batch.gather(cast(Tensor, batch.objects)))
+        return losses.identity_contrast(codes, scenes, temperature, earlier)
 
     def scenes(self, batch: Batch) -> Tensor:
         """For each object of the global batch, a number for the scene that it is seen in."""
@@ -110,6 +111,6 @@ class ContrastiveCapsIE(AllPairsMethod):
             "balance": (weights.balance, losses.scene_entropy_deficit(sharpened, scenes)),
         }
         if model is self.models[0]:  # all the models have the same embedding, so this term counts for each of them
-            value = self.embedding_identity(outputs.embedding, weights, batch)
+            value = self.identity_contrast(outputs.embedding, weights.embedding_temperature, batch, self.memory)
             terms["embedding_identity"] = (weights.embedding_identity * len(self.models), value)
         return terms

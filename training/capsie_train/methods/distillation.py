@@ -30,9 +30,10 @@ class Distillation(GeometricMethod):
         temperature=0.07,
         other_objects=0.02,
         rotation=1.0,
-        identity=0.3,
+        identity=1.5,
         embedding_identity=0.7,  # the teacher's embedding alone does not keep an object's views together
-        embedding_memory=8,
+        embedding_temperature=0.1,
+        embedding_memory=12,
     )
     takes_extra_capsules = True
     takes_teacher = True
@@ -45,6 +46,12 @@ class Distillation(GeometricMethod):
         if teacher.config.projector != "geometric":
             raise CapsIEError(f"The teacher {recipe.teacher} has no geometric votes. Use one like capsie-dino-224.")
         self.to_teacher = nn.Linear(models[0].embedding_size, teacher.embedding_size)
+        # A step has too few objects to teach identity. The logits' batch norm keeps old activations comparable.
+        self.memories = nn.ModuleList(self.create_memory(model.config.capsules + 1) for model in models)  # type: ignore[misc]
+
+    def activation_identity(self, model: CapsIE, deviations: Tensor, batch: Batch) -> Tensor:
+        memory = self.memories[[*self.models].index(model)]
+        return self.identity_contrast(deviations, self.objective.identity_temperature, batch, memory)
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -75,7 +82,7 @@ class Distillation(GeometricMethod):
             Parts._make(of(values, taught) for values in parts), of(features.embedding, taught), cells, batch
         )
         embedding = batch.gather(of(features.embedding, views).unflatten(0, batch.rotations.shape[:2]))
-        identity = self.embedding_identity(embedding, self.objective, batch)
+        identity = self.identity_contrast(embedding, self.objective.embedding_temperature, batch, self.memory)
         terms["embedding_identity"] = (self.objective.embedding_identity, identity)
         batch = batch._replace(rotations=warp.of(views).rotations(batch.rotations))
         if batch.geometry is not None:

@@ -38,12 +38,14 @@ class GeometricMethod(AllPairsMethod):
         return self.models[0].projector.grid
 
     def augmented_maps(self, maps: Tensor, batch: Batch) -> Tensor:
-        if batch.geometry is None:
+        """The 3DIEBench scene stays as it is: the shift that an object's views share would give its identity away."""
+        if batch.geometry is None or batch.in_studio is None:
             return maps
         photographs = batch.images.shape[1] - batch.geometry.shape[1]  # these count as background
         masks = pad(batch.geometry[..., MASK], (0, 0, 0, photographs)).unflatten(2, self.grid)
         with no_autocast(maps.device):
-            return augment_features(maps, masks, self.models[0].projector.input_norm.running_mean)
+            shifted = augment_features(maps, masks, self.models[0].projector.input_norm.running_mean)
+        return maps.where(batch.in_studio.repeat_interleave(masks.shape[1]).view(-1, 1, 1, 1), shifted)
 
     def project(self, model: CapsIE, features: Features, batch: Batch) -> tuple[tuple[Tensor, Tensor], Terms]:
         parts = model.projector.parts(self.augmented_maps(features.maps, batch))
@@ -53,10 +55,11 @@ class GeometricMethod(AllPairsMethod):
         return (activations, poses), terms
 
     def terms(self, model: CapsIE, outputs: Encoding, batch: Batch) -> Terms:
-        weights = self.objective
-        deviations = losses.deviations(outputs.activations)
-        identity = losses.identity_contrast(deviations, self.scenes(batch), weights.temperature)
-        return {"identity": (weights.identity, identity), **self.pose_terms(model, outputs.poses, batch)}
+        identity = self.activation_identity(model, losses.deviations(outputs.activations), batch)
+        return {"identity": (self.objective.identity, identity), **self.pose_terms(model, outputs.poses, batch)}
+
+    def activation_identity(self, model: CapsIE, deviations: Tensor, batch: Batch) -> Tensor:
+        return self.identity_contrast(deviations, self.objective.temperature, batch)
 
     def pair_terms(self, model: CapsIE, parts: Parts, activations: Tensor, poses: Tensor, batch: Batch) -> Terms:
         if not model.config.pair_layers:

@@ -1,6 +1,7 @@
 """The embeddings of the last few steps, as further negatives that cost no pass of the encoder.
 
-Activations have no memory: they escape their old values by all moving together, which empties capsules.
+Activations that pass no batch norm have no memory: they escape their old values by all moving together, which
+empties capsules.
 """
 
 import torch

@@ -203,9 +203,7 @@ BUILT_IN = {
             ranks_rotations=True,
             capsules=16,
         ),
-        objective=replace(
-            Distillation.loss_settings, equivariance=2.0, rotation=2.0, identity=0.8, teacher_descriptors=2.0
-        ),
+        objective=replace(Distillation.loss_settings, equivariance=2.0, rotation=2.0, teacher_descriptors=2.0),
         encoder_weights="lvd142m",
         grows_from="capsie-dino-224.v1",
         frozen=("all",),
@@ -213,10 +211,10 @@ BUILT_IN = {
         objects_per_step=12,
         views_per_object=6,
         pool_uses=2,  # with seven, the head learned the cached views by heart, and got worse on new ones
-        steps=4000,
+        steps=3000,
         learning_rate=1e-3,
         encoder_rate=1.0,
-        warmup=0.015,
+        warmup=0.02,
     ),
     "finetune-dino": replace(
         DINO, encoder_weights=None, steps=300, learning_rate=1e-3, renders_per_object=None, int8_encoder=False
