@@ -36,7 +36,7 @@ SHAPED_TERMS = {
     "other_objects": ("equivariance",),
     "rotation_temperature": ("rotation",),
     "embedding_temperature": ("embedding_identity",),
-    "embedding_memory": ("embedding_identity", "identity_temperature"),
+    "embedding_memory": ("embedding_identity", "identity_temperature"),  # where that is set, activations use it too
     "identity_temperature": ("identity",),
     "correspondence_temperature": ("correspondence",),
     "sharpening": ("invariance", "entropy", "balance"),
