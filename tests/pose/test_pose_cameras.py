@@ -12,7 +12,7 @@ from scipy import ndimage
 
 from capsie_hub import CapsIEError
 from capsie_hub.mesh import render
-from capsie_hub.pose.cameras.depth import checked_depth
+from capsie_hub.pose.cameras.depth import checked_depth, read_depth
 from capsie_hub.pose.cameras.exif import assumed_camera
 from capsie_hub.pose.cameras.geometry import transform
 from capsie_hub.pose.cameras.lens import Camera, Distortion
@@ -83,6 +83,10 @@ def test_every_form_of_a_calibration_reads_alike(tmp_path):
 K = "K: [300, 0, 158.5, 0, 305, 121, 0, 0, 1]\n"
 SENSOR = "width: 1280\nheight: 960\nbinning_x: {}\nbinning_y: {}\nK: [{}, 0, {}, 0, 610, 442.5, 0, 0, 1]\n"
 ROI = "roi: {{x_offset: 100, y_offset: 200, width: {}, height: 480, do_rectify: False}}"
+REALSENSE = (
+    '{{"fx": 300, "fy": 305, "ppx": 158.5, "ppy": 121, "model": "{}", "coeffs": [-0.25, 0.04, 0.001, -2e-5, 0]}}'
+)
+XML = "<camera><fx>300</fx><fy>305</fy><cx>158.5</cx><cy>121</cy>{}</camera>"
 KALIBR = """cam0:
   camera_model: pinhole
   distortion_coeffs: [-0.25, 0.04, 0.001, -2e-05]
@@ -108,6 +112,13 @@ KALIBR = """cam0:
         (K + f"distortion: {{model: equidistant, coeffs: {list(BARREL)}}}", ("fisheye", BARREL[:4])),
         (K + "camera_model: OPENCV_FISHEYE", ("fisheye", (0, 0, 0, 0))),
         (KALIBR, ("opencv", BARREL[:4])),
+        (KALIBR.replace("radtan", "radial-tangential"), ("opencv", BARREL[:4])),
+        (REALSENSE.format("distortion.inverse_brown_conrady"), ("opencv", BARREL)),
+        (REALSENSE.format("distortion.kannala_brandt4"), ("fisheye", BARREL[:4])),
+        (K + f"fisheye: yes\nD: {list(BARREL)}", ("fisheye", BARREL[:4])),
+        (K + "flip: false\nrotation: [0.1, 0.2, 0.3]", None),
+        ("K: [600, 0, 317.5, 0, 610, 242.5, 0, 0, 1]\nsize: [640, 480]", None),
+        ("Camera1: {fx: 600, fy: 610, cx: 317.5, cy: 242.5}\nCamera.width: 640\nCamera.height: 480", None),
     ],
 )
 def test_every_field_that_changes_the_geometry_is_applied(tmp_path, text, distortion):
@@ -126,6 +137,17 @@ def test_a_scenes_entry_is_chosen_by_the_pictures_name_and_scales_integer_depth(
     assert [checked_camera(file, SIZE, name).intrinsics[0, 0] for name in ("000000.png", "000012.png")] == [300, 310]
     with pytest.raises(CapsIEError, match="cam_K or depth_scale varies"):
         checked_camera(file, SIZE, "photo.png")
+
+
+def test_a_pgm_file_is_read_as_it_is_stored_or_refused():
+    values = np.full((2, 2), 800, ">u2").tobytes()
+    assert (read_depth(b"P5 2 2 65535\n" + values) == 800).all()
+    with pytest.raises(CapsIEError, match="rescaled"):
+        read_depth(b"P5 2 2 4095\n" + values)
+
+
+def test_the_largest_half_float_is_a_hole():
+    assert read_depth(np.float16([[800, 65504]] * 2)).max() == 800
 
 
 def test_skew_is_kept_beside_distortion():
@@ -157,6 +179,15 @@ def test_a_calibration_is_rescaled_and_its_maps_are_kept(tmp_path):
         (K + "lens: {radial: [-0.2, 0.1]}", SIZE, "lens.radial is not understood"),
         (K + "bend: [-0.2, 0.1, 0, 0, 0]", SIZE, "bend is not understood"),
         (K + "roi: [10, 10, 320, 240]", SIZE, "roi is not understood"),
+        (K + "flip_horizontal: true", SIZE, "flip_horizontal is not understood"),
+        (K + "mirror: 1", SIZE, "mirror is not understood"),
+        (K + "rotation: 180", SIZE, "rotation is not understood"),
+        (K + "fisheye: {k1: 0.1}", SIZE, "fisheye.k1 is not understood"),
+        (K + "image_shape: [264, 352]", SIZE, "image_shape is not understood"),
+        (K + "DepthMapFactor: 5000", SIZE, "DepthMapFactor is not understood"),
+        (XML.format('<distortion k1="-0.2"/>'), SIZE, "distortion.k1 is not understood"),
+        (f"<rig>{2 * XML.format('')}</rig>", SIZE, "several cameras"),
+        *((REALSENSE.format(model), SIZE, "not supported") for model in ("distortion.ftheta", "5", "KB4")),
         (K + "camera_model: omni", SIZE, "camera_model, omni, is not supported"),
         (K + "P: [280, 0, 150, 0, 0, 280, 121, 0, 0, 0, 1, 0]", SIZE, "P differs"),
         (SENSOR.format(1, 1, 600, 417.5) + ROI.format(640), (1280, 960), "Delete the roi"),

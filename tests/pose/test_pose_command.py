@@ -270,12 +270,22 @@ def test_pictures_are_in_the_order_of_their_times(names):
     ("pictures", "depths", "paired"),
     [
         ("7.1 7.133 7.166 7.2", "7.07 7.104 7.137 7.204", ["7.104", "7.137", None, "7.204"]),
+        ("1.25 1.28", "1.26 1.29 12.5 12.8", ["1.26", "1.29"]),
         ("rgb_1700000000100 rgb_1700000000133", "d_1700000000096 d_1700000000129", None),
     ],
 )
 def test_depth_that_is_named_by_time_is_paired_with_the_nearest_picture(pictures, depths, paired):
     frames = listed_frames(named_files([touched("rgb", pictures)]), None, touched("depth", depths))
     assert [frame.depth and frame.depth.stem for frame in frames] == (paired or depths.split())
+
+
+@pytest.mark.parametrize(
+    ("pictures", "depths"),
+    [("12-00-01.1 12-00-01.2 12-01-01.1", "12-00-01.11 12-00-01.21"), ("20240101_1200", "20240101_1300")],
+)
+def test_a_part_of_a_date_or_of_a_clocks_time_pairs_nothing(pictures, depths):
+    with pytest.raises(CapsIEError, match="0 depth files named"):
+        listed_frames(named_files([touched("rgb", pictures)]), None, touched("depth", depths))
 
 
 def test_numbered_pictures_do_not_borrow_a_neighbours_depth():

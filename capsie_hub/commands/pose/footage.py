@@ -117,7 +117,7 @@ def _paired_by_name(files: list[Path], source: Path | None, available: list[Path
 
 
 def _bare_name(path: Path) -> str:
-    return re.sub(r"rgb|colou?r|image|depth|mask|[\W_]", "", path.stem.casefold())
+    return re.sub(r"rgb|colou?r|image|depth|mask|(?!(?<=\d)\.\d)[\W_]", "", path.stem.casefold())
 
 
 def _paired_by_time(files: list[Path], depths: list[Path]) -> list[Path | None]:
@@ -126,16 +126,15 @@ def _paired_by_time(files: list[Path], depths: list[Path]) -> list[Path | None]:
     depths = [path for path in depths if path.resolve() not in pictures]
     stamps = [TIME.findall(path.stem) for path in (*files, *depths)]
     rests = {_bare_name(Path(TIME.sub("", path.name, count=1))) for path in depths}
+    clocks = {tuple(re.findall("[0-9]{2,}", TIME.sub("", path.stem))) for path in (*files, *depths)}  # such as minutes
     is_named_alike = {_bare_name(file) for file in files} <= {_bare_name(path) for path in depths}
-    if is_named_alike or len(rests) != 1 or any(len(found) != 1 for found in stamps):
+    if is_named_alike or len(rests) != 1 or len(clocks) != 1 or any(len(found) != 1 for found in stamps):
         return []
     times, depth_times = np.split(np.array(stamps, float)[:, 0], [len(files)])
     intervals = [np.median(np.diff(np.sort(series))) for series in (times, depth_times) if len(series) > 1]
     tolerance = min(intervals, default=np.inf) / 2
-    paired: list[Path | None] = []
-    for time in times:
-        gaps = np.abs(depth_times - time)
-        paired.append(depths[gaps.argmin()] if gaps.min() <= tolerance else None)
+    all_gaps = (np.abs(depth_times - time) for time in times)
+    paired = [depths[gaps.argmin()] if gaps.min() <= tolerance else None for gaps in all_gaps]
     if not any(paired):
         raise CapsIEError(f"No file in {depths[0].parent} is within half a frame of a picture's time. Check the names.")
     if missing := paired.count(None):

@@ -25,15 +25,19 @@ from capsie_hub.store.text import decode_text
 LARGEST_FILE = 4 << 20
 MOST_FIELDS = 10_000
 MATRIX = "cameramatrix|(cam)?k|mtx|m|intrinsic(s|s?matrix)?"
-WIDTH = "(im|img|image|frame)?(size|resolution)?(width|w|cols)"
-HEIGHT = "(im|img|image|frame)?(size|resolution)?(height|h|rows)"
-SIZE = "(im|img|image|frame)size|(camera|image)?resolution|dim"
+WIDTH = "(im|img|image|frame|camera)?(size|resolution)?(width|w|cols)"
+HEIGHT = "(im|img|image|frame|camera)?(size|resolution)?(height|h|rows)"
+SIZE = "(im|img|image|frame)?size|(camera|image)?resolution|dim"
 COEFFICIENTS = "d|kc|coeffs|.*dist(ortion)?(co.*s|coeff?|param(eter)?s|matrix|vec(tor)?)?"
 MODEL = ".*(model|modeltype|(camera|lens|distortion|projection)type|distortionname)"
-MODELS = {"opencv": "plumbbob|rationalpolynomial|radtan|brownconrady", "fisheye": ".*fisheye|equi(distant)?|kannala.*"}
+MODELS = {"opencv": "plumbbob|rational.*|rad(ial)?tan.*|.*conrady", "fisheye": ".*(fisheye|kannala.*)|equi(distant)?"}
 COEFFICIENT_COUNTS = {"opencv": (4, 5, 8, 12, 14), "fisheye": (4,)}
-OTHER_PROJECTIONS = "omni.*|mei|ds|.*spher.*|e?ucm|fov|equirect.*|fisheye.+|ftheta|scaramuzza"
-UNSUPPORTED = r".*(dist(?!ance)|coef|radial|tangential|skew|crop|flip|binning).*|(lens.*)?[dkp]\d|xi|alphac|roi.*"
+OTHER_PROJECTIONS = r"omni.*|mei|ds|.*spher.*|e?ucm|fov|equirect.*|fisheye.+|.*ftheta|kb\d|scaramuzza"
+UNSUPPORTED = (
+    r".*(dist(?!ance)|coef|radial|tangential|skew|crop|flip|mirror|binning|depth.*(factor|unit|scale)|factordepth).*"
+    r"|(lens.*)?[dp]\d|.*k\d|xi|alphac|roi.*|(im|img|image|frame)shape"
+)
+TRUE = ("true", "True", "yes", "on")  # YAML is read as text
 HARMLESS = ".*(err|std|[rt]vec|extrinsic|rotation|translation|quat|orientation|pos|point|flag|fix|zero|rectify).*"
 EXPECTED = (
     "Give one camera's calibration as OpenCV, ROS, Kalibr or BOP writes it, or a text file with the 3x3 matrix. "
@@ -109,7 +113,10 @@ def _entries(content: bytes) -> dict[str, Any]:
 
 
 def _from_xml(node: ElementTree.Element) -> Any:
-    return {child.tag: _from_xml(child) for child in node} if len(node) else node.text or ""
+    tree: dict[str, Any] = dict(node.attrib)
+    for child in node:
+        tree[child.tag + "_" * (child.tag in tree)] = _from_xml(child)  # a second camera must not replace the first
+    return tree if len(node) else (node.text or "").strip() or tree or ""
 
 
 @lru_cache(maxsize=4)  # a camera keeps its undistortion maps, which every frame of a video needs
@@ -139,14 +146,16 @@ def _camera(content: bytes, entry: str, size: tuple[int, int]) -> tuple[Camera, 
 
 def _refuse_unapplied(fields: Fields) -> None:
     for key, field in fields.items():
-        values = _as_numbers(field.value)
-        if values is not None and values.any() and not re.fullmatch(HARMLESS, key):
-            is_like_distortion = len(values) in COEFFICIENT_COUNTS["opencv"] and 0 < abs(values[0]) < 1
-            if is_like_distortion or re.fullmatch(UNSUPPORTED, key):
-                raise CapsIEError(
-                    f"Its {field.name} is not understood, and may change the geometry. If it is the lens's distortion, "
-                    "list k1, k2, p1, p2 and k3 as distortion_coefficients. If it does not apply, delete it."
-                )
+        values = _as_numbers(field.value in TRUE or field.value)
+        if values is None or not values.any():
+            continue
+        is_turn = len(values) == 1 and re.fullmatch("(image)?rotat(e|ion)", key)  # of the picture, and not a pose
+        is_like_distortion = len(values) in COEFFICIENT_COUNTS["opencv"] and 0 < abs(values[0]) < 1
+        if is_turn or ((is_like_distortion or re.fullmatch(UNSUPPORTED, key)) and not re.fullmatch(HARMLESS, key)):
+            raise CapsIEError(
+                f"Its {field.name} is not understood, and may change the geometry. If it is the lens's distortion, "
+                "list k1, k2, p1, p2 and k3 as distortion_coefficients. If it does not apply, delete it."
+            )
 
 
 def _fields(tree: Any) -> Fields:
@@ -191,14 +200,11 @@ def _as_numbers(value: Any) -> np.ndarray | None:
 
 def _fit_to_picture(matrix: np.ndarray, fields: Fields, size: tuple[int, int]) -> bool:
     """Applies ROS's region of interest and binning, and then a resize. False if the file states no size."""
-    stated = [
-        values for names in ((WIDTH, HEIGHT), (SIZE,)) if (values := fields.numbers(*names, counts=(2,))) is not None
-    ]
+    sides, pair = fields.numbers(WIDTH, HEIGHT, counts=(2,)), fields.numbers(SIZE, counts=(2,))
     if fields.take("(new|optimal).*"):  # OpenCV's matrix for undistorted pictures comes with a crop of those
         fields.take("roi")
-    if not stated:
+    if (sensor := pair if sides is None else sides) is None:
         return False
-    sensor = stated[0]
     region = fields.numbers("roixoffset", "roiyoffset", "roiwidth", "roiheight", counts=(4,))
     if region is not None and region[2:].all():
         if (region[2:] != sensor).any() and (sensor == size).all():
@@ -224,14 +230,14 @@ def _fit_to_picture(matrix: np.ndarray, fields: Fields, size: tuple[int, int]) -
 
 def _distortion(fields: Fields) -> Distortion | None:
     flags = fields.take("(is|use)?fisheye(model)?")
-    model: Any = next(("fisheye" if _plain(flag.value) in ("1", "true") else "opencv" for flag in flags), None)
+    model: Any = next(("fisheye" if _plain(flag.value) in ("1", *TRUE) else "opencv" for flag in flags), None)
     coefficients = fields.numbers(COEFFICIENTS)
     coefficients = np.zeros(0) if coefficients is None else coefficients
     while named := fields.take(MODEL):
         name, value = named[0].name, _plain(named[0].value)
         known = next((known for known, pattern in MODELS.items() if re.fullmatch(pattern, value)), None)
-        is_unknown = value and not known and "dist" in name.lower() and coefficients.any()
-        if is_unknown or re.fullmatch(OTHER_PROJECTIONS, value):
+        is_of_lens = "dist" in name.lower() + value or value.isdigit()  # and not the name of a product
+        if (value and is_of_lens and not known and coefficients.any()) or re.fullmatch(OTHER_PROJECTIONS, value):
             raise CapsIEError(
                 f"Its {name}, {named[0].value}, is not supported. Calibrate with plumb_bob, rational_polynomial or "
                 "equidistant, or undistort the pictures."

@@ -14,7 +14,7 @@ from capsie_hub.images.read import read_header, read_values
 from capsie_hub.pose.cameras.lens import Camera
 
 SPANS = (6, 3)  # a plausible object is at least 6 pixels across, and at most 3 pictures
-SATURATED = np.array([65535, 65.535], np.float32)  # how some sensors mark a hole, in millimetres and in metres
+SATURATED = np.array([65535, 65.535, 65504], np.float32)  # a hole, in millimetres, in metres and in half floats
 FURTHEST = 1e9  # renderers put the sky beyond this
 UNIT_ADVICE = "Give the depth in the mesh's units. For millimetres and a mesh in metres, --depth-scale is 0.001."
 
@@ -34,6 +34,8 @@ def read_depth(source: Any, integer_scale: float = 1) -> np.ndarray:
         values = _exr_depth(name)
     else:
         header = read_header(source, name)
+        if getattr(header, "format", "") == "PPM" and any(tile[0] != "raw" for tile in getattr(header, "tile", ())):
+            raise CapsIEError(f"{name} is a PGM file whose values would be rescaled. Save it as a 16-bit PNG.")
         values = np.asarray(source) if header is None else read_values(header, name)
     values = values.squeeze()
     if values.ndim != 2 or values.dtype.kind not in "iuf" or values.dtype.itemsize == 1:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -84,13 +84,19 @@ class Camera:
         corners = np.array([np.floor(pixels.min((0, 1))), np.ceil(pixels.max((0, 1))) + 1])
         return np.asarray(corners.clip(-WIDEST_MARGIN * size, (1 + WIDEST_MARGIN) * size).astype(int))
 
+    @property
+    def _opencv(self) -> tuple[Any, tuple[np.ndarray, np.ndarray]]:
+        """OpenCV's module for this lens, and its arguments for normalised image coordinates."""
+        assert self.distortion is not None
+        cv2 = video_library("cv2")
+        model, coefficients = self.distortion
+        return cv2.fisheye if model == "fisheye" else cv2, (np.eye(3), np.array(coefficients))
+
     @cached_property
     def _sources(self) -> np.ndarray:
         """(rows, columns, 2): where each pixel of the undistorted picture is in the user's."""
-        assert self.distortion is not None
         cv2 = video_library("cv2")
-        library = cv2.fisheye if self.distortion.model == "fisheye" else cv2
-        lens = np.eye(3), np.array(self.distortion.coefficients)
+        library, lens = self._opencv
         maps = library.initUndistortRectifyMap(*lens, np.eye(3), self.pinhole, self.pinhole_size, cv2.CV_32FC1)
         x, y = np.moveaxis(self._to_pixels(np.dstack(maps)), 2, 0).astype(np.float32)
         # Far from the middle a polynomial turns back, and would show a mirrored copy of the picture.
@@ -101,22 +107,17 @@ class Camera:
 
     def _undistorted_pixels(self, pixels: np.ndarray) -> np.ndarray:
         """(..., 2) pixels of the user's picture to those of a pinhole camera with the same intrinsics."""
-        assert self.distortion is not None
         cv2 = video_library("cv2")
-        arguments = self._to_rays(pixels).reshape(-1, 1, 2), np.eye(3), np.array(self.distortion.coefficients)
-        if self.distortion.model == "fisheye":
-            return self._to_pixels(cv2.fisheye.undistortPoints(*arguments)).reshape(pixels.shape)
-        solve = getattr(cv2, "undistortPointsIter", cv2.undistortPoints)  # OpenCV 5 has merged the two
+        library, lens = self._opencv
+        arguments = self._to_rays(pixels).reshape(-1, 1, 2), *lens
+        solve = getattr(library, "undistortPointsIter", library.undistortPoints)  # OpenCV 5 has merged the two
         until = cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 50, 1e-5
         return self._to_pixels(solve(*arguments, R=None, P=None, criteria=until)).reshape(pixels.shape)
 
     def _distorted_pixels(self, pixels: np.ndarray) -> np.ndarray:
         """The inverse of `_undistorted_pixels`, for (N, 2) pixels."""
-        assert self.distortion is not None
-        cv2 = video_library("cv2")
-        library = cv2.fisheye if self.distortion.model == "fisheye" else cv2
+        library, lens = self._opencv
         rays = np.insert(self._to_rays(pixels), 2, 1, axis=1)
-        lens = np.eye(3), np.array(self.distortion.coefficients)
         return self._to_pixels(library.projectPoints(rays[:, None], np.zeros(3), np.zeros(3), *lens)[0][:, 0])
 
     def _to_rays(self, pixels: np.ndarray) -> np.ndarray:
