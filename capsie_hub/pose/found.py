@@ -42,10 +42,9 @@ class Pose:
     ) -> "Pose":
         """A pose of the shape, in the terms of the user's mesh file and picture."""
         box = camera.box_around(transform(pose, shape.hull))
+        placement = shape.camera_from_mesh(pose), box, confidence
         seen_by = camera.intrinsics.copy(), camera.source, camera.size
-        return cls(
-            shape.camera_from_mesh(pose), box, confidence, *seen_by, alternatives, camera.distortion, shape.mesh.unit
-        )
+        return cls(*placement, *seen_by, alternatives, camera.distortion, shape.mesh.unit)
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any], image_size: tuple[int, int]) -> "Pose":

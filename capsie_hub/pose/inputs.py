@@ -38,9 +38,8 @@ def observe(
     picture = one_picture(image)
     size = picture.size
     camera = assumed_camera(image, size) if intrinsics is None else checked_camera(intrinsics, size, image)
-    stencil = None
-    if mask is not None:
-        stencil = camera.undistorted(checked_mask(mask, size)[0])
+    stencil = None if mask is None else camera.undistorted(checked_mask(mask, size)[0])
+    if stencil is not None:
         box = checked_box(stencil.getbbox() or (0, 0, 0, 0), stencil.size)
     elif box is not None:
         box = camera.undistorted_box(checked_box(box, size))

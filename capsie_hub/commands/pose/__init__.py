@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import tyro
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.store.files import locked, refuse_existing
+from capsie_hub.store.files import locked
 
 POSE_MODEL = "capsie-dino"
 Four = tuple[float, float, float, float]
@@ -102,9 +102,8 @@ def pose(
         results = Results(out, journal, str(mesh), search.fingerprint(), frames, [overlay, save])
         if not overwrite and not results.earlier:
             checks.refuse_stale(journal, [*filter(None, [out]), *drawn])
-        if not overwrite and str(overlay) not in results.replaceable:
-            for path in drawn:
-                refuse_existing(path)
+        elif not overwrite and str(overlay) not in results.replaceable:
+            checks.refuse_stale(None, drawn)
         if results.earlier:
             note(f"Resuming an interrupted run, with the poses of its first {len(results.earlier)} frames.")
 

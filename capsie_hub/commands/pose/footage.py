@@ -70,9 +70,8 @@ def _in_order(files: list[Path]) -> list[Path]:
     """In natural order, but with 12.05 before 12.1. If there is a 12.10 too, they are no decimals."""
     keys = {}
     for file in files:
-        parts = NUMBER.split(file.stem.casefold())
-        numbered = [Decimal(part) if index % 2 else part for index, part in enumerate(parts)]
-        keys[file] = (file.parent, file.suffix, *numbered)
+        parts = enumerate(NUMBER.split(file.stem.casefold()))
+        keys[file] = (file.parent, file.suffix, *(Decimal(part) if index % 2 else part for index, part in parts))
     if len(set(keys.values())) < len(files):
         return sorted(files, key=natural_key)
     return sorted(files, key=lambda file: (natural_key(file.parent), keys[file][2:]))

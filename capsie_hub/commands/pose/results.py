@@ -59,7 +59,6 @@ class Results:
         self.replaceable: list[str] = []  # the other outputs of that run
         if journal and journal.exists():
             self._resume(journal, frames)
-        self._unwritten = list(self.earlier)
 
     def _resume(self, journal: Path, frames: list[Frame]) -> None:
         """Only if it is of these settings and files. A kill may have cut its last line."""
@@ -100,8 +99,7 @@ class Results:
         return [[str(path), self._checksum(path)] for path in (frame.file, frame.mask, frame.depth) if path]
 
     def _append(self, records: list[Record], *, complete: bool = False) -> None:
-        records = list(chain(*self._unwritten, records))
-        self._unwritten.clear()
+        records = records if self._counts else list(chain(*self.earlier, records))  # which lead the first write
         self._counts.update(record.get(name) for record in records for name in ("found", "intrinsics_from"))
         if self._out is None:
             return

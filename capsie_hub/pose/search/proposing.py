@@ -26,7 +26,8 @@ def propose(target: Target, photograph: Photograph, place: Place, count: int, *,
     looks = min(target.settings.looks, LOOKS_AT_A_GUESS) if is_guess else target.settings.looks
     angles = np.arange(looks) * 2 * np.pi / looks
     rolled = [Window(roll @ window.turn, window.tan_half_fov) for roll in rolls(angles)]
-    scores = target.ranker.scores(target.network.features_in(photograph, rolled), angles, place.sides)
+    crops = np.stack([photograph.crop(one, target.network.size) for one in rolled])
+    scores = target.ranker.scores(target.network.features(crops), angles, place.sides)
     patches, capsules, combined = (values[target.is_allowed] for values in scores)
     rotations = target.ranker.rotations[target.is_allowed]
     ranks = CAPSULE_WEIGHT * capsules if is_guess else combined

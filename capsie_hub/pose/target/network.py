@@ -16,7 +16,6 @@ from capsie_hub.layers.encoders.positions import AntialiasedPositionsViT, for_an
 from capsie_hub.layers.precision import autocast, compute_dtype
 from capsie_hub.matching.running import in_eval_mode
 from capsie_hub.model import CapsIE
-from capsie_hub.pose.cameras.geometry import Photograph, Window
 
 BATCH_TOKENS = 1024
 
@@ -88,9 +87,6 @@ class Network:
         parts = self._projector.parts(tokens.permute(0, 3, 1, 2).to(self.model.pixel_mean))
         outputs = parts.foreground.sigmoid(), parts.descriptors, self._projector.route(parts)[1]
         return Features(tokens, *(output.to("cpu", torch.float32) for output in outputs))
-
-    def features_in(self, photograph: Photograph, windows: Sequence[Window]) -> Features:
-        return self.features(np.stack([photograph.crop(window, self.size) for window in windows]))
 
     def in_whole_patches(self, pixels: int) -> int:
         return self.patch * math.ceil(pixels / self.patch)
