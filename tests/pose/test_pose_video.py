@@ -88,3 +88,18 @@ def test_a_cut_file_is_named_with_the_cause(tmp_path, name, share, cause):
     (tmp_path / name).write_bytes(content[: int(share * len(content))])
     with pytest.raises(CapsIEError, match=f"{name} is ({cause})"):
         list(shown_frames(tmp_path / name))
+
+
+def test_a_video_that_starts_late_is_whole_until_it_is_cut(tmp_path):
+    path = tmp_path / "late.mp4"
+    with av.open(str(path), "w", options={"movflags": "faststart"}) as container:
+        stream = container.add_stream("mjpeg", 25, width=64, height=48, pix_fmt="yuvj420p")
+        frame = av.VideoFrame.from_image(PICTURE)
+        for frame.pts in range(250, 310):
+            container.mux(stream.encode(frame))
+    assert len(list(shown_frames(path))) == 60
+    with av.open(str(path)) as container:
+        middle = list(container.demux())[30].pos
+    path.write_bytes(path.read_bytes()[:middle])
+    with pytest.raises(CapsIEError, match="cut short"):
+        list(shown_frames(path))

@@ -103,8 +103,10 @@ def _entries(content: bytes) -> dict[str, Any]:
         elif re.fullmatch(r"[-+.\deE\s,;[\]]+", bare := re.sub("#.*", "", text)):
             tree = {"K": bare}
         else:  # OpenCV's first line is no valid YAML, and the base loader passes over its tags
-            tree = next(yaml.load_all(re.sub(r"\A%YAML.*", "", text), yaml.BaseLoader), {})
-    except (ValueError, RecursionError, ElementTree.ParseError, yaml.YAMLError) as error:
+            tree, second = [*islice(yaml.load_all(re.sub(r"\A%YAML.*", "", text), yaml.BaseLoader), 2), {}, {}][:2]
+            if second and dict(tree, header="") != dict(second, header=""):  # a ROS topic repeats its one camera
+                tree = {"first": tree, "second": second}
+    except (ValueError, TypeError, RecursionError, ElementTree.ParseError, yaml.YAMLError) as error:
         raise CapsIEError(f"It cannot be read ({' '.join(str(error).split())}). {EXPECTED}") from None
     if not (tree and isinstance(tree, dict) and all(isinstance(one, dict) and "cam_K" in one for one in tree.values())):
         return {"": tree}
@@ -122,13 +124,9 @@ def _from_xml(node: ElementTree.Element) -> Any:
 @lru_cache(maxsize=4)  # a camera keeps its undistortion maps, which every frame of a video needs
 def _camera(content: bytes, entry: str, size: tuple[int, int]) -> tuple[Camera, bool]:
     fields = _fields(_entries(content)[entry])
-    values = fields.numbers(MATRIX, counts=(4, 9))
-    values = fields.numbers("fx", "fy", "cx|ppx", "cy|ppy", counts=(4,)) if values is None else values
-    if values is None:
-        raise CapsIEError(f"It holds no camera matrix. {EXPECTED}")
-    if len(values) == 9:
-        values = values.reshape(3, 3, order="F" if values[6] else "C")  # Open3D lists it by columns
-    matrix = camera_matrix(values)
+    matrix, *others = [*_matrices(fields)] or [None]
+    if matrix is None or not all(np.allclose(other, matrix, atol=0.5) for other in others):
+        raise CapsIEError(f"It holds {'camera matrices that differ' if others else 'no camera matrix'}. {EXPECTED}")
     distortion = _distortion(fields)
     projection = fields.numbers("p|projectionmatrix", counts=(12,))  # of the rectified pictures, in ROS
     rectified = matrix if projection is None or not projection.any() else projection.reshape(3, 4)[:, :3]
@@ -142,6 +140,13 @@ def _camera(content: bytes, entry: str, size: tuple[int, int]) -> tuple[Camera, 
     (depth_scale,) = fields.numbers("depthscale", counts=(1,)) or (1,)
     _refuse_unapplied(fields)
     return Camera(matrix, size, "given", distortion, float(depth_scale)), has_size
+
+
+def _matrices(fields: Fields) -> Iterator[np.ndarray]:
+    for names in ([MATRIX], ["fx", "fy", "cx|ppx", "cy|ppy"]):
+        while (values := fields.numbers(*names, counts=(4, 9))) is not None:
+            # Open3D lists it by columns.
+            yield camera_matrix(values.reshape(3, 3, order="F" if values[6] else "C") if len(values) == 9 else values)
 
 
 def _refuse_unapplied(fields: Fields) -> None:
@@ -176,6 +181,8 @@ def _fields(tree: Any) -> Fields:
 
 
 def _leaves(tree: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if isinstance(tree, list) and any(isinstance(one, dict) for one in tree):
+        tree = dict(enumerate(tree))
     if isinstance(tree, dict) and not (path and "data" in tree) and len(path) < 8:
         for name, value in tree.items():
             yield from _leaves(value, (*path, *str(name).split(".")))

@@ -41,6 +41,8 @@ def decoded_frames(file: Path) -> Iterator[tuple[Any, Any, float]]:
             interval = 1 / float(stream.guessed_rate or FRAME_RATE)
             is_avi = container.format.name == "avi"  # which stores only decoding times, and counts them in `frames`
             duration = float(stream.frames * stream.time_base) if is_avi else (container.duration or 0) / av.time_base
+            if stream.duration and not is_avi:  # an MP4's duration leaves out the time before a late start
+                duration = max(duration, float(((stream.start_time or 0) + stream.duration) * stream.time_base))
             tolerance = 1.5 * interval + AUDIO_PADDING * bool(container.streams.audio)
             for packet in container.demux():  # of all the streams, since the sound may outlast the pictures
                 if packet.pts is not None:
