@@ -69,8 +69,7 @@ def mask_model(model: Model) -> tuple[Model, int]:
     size = model.config.image_size
     encoder: Any = getattr(model.encoder, "_orig_mod", model.encoder)
     if is_plain_vit(model.config.encoder):
-        encoder = for_any_size(encoder)
-        encoder.__class__ = FullPositionsViT  # which resamples with operators that ONNX and MPS have
+        encoder = for_any_size(encoder, FullPositionsViT)  # which resamples with operators that ONNX and MPS have
     elif getattr(encoder, "pretrained_cfg", {}).get("fixed_input_size", True):
         return model, size
     twin = copy.copy(model)

@@ -87,8 +87,8 @@ def test_probes_on_a_transformer(projector, options):
 @torch.no_grad()
 @pytest.mark.parametrize("shape", [(64, 64), (96, 96), (48, 80), (32, 128)])
 def test_positions_that_are_antialiased_on_the_cpu_are_timms(shape):
-    encoder = positions.for_any_size(backbones.create_encoder("test_vit", 64).eval())
+    encoder = backbones.create_encoder("test_vit", 64).eval()
     images = torch.randn(2, 3, *shape)
-    expected = encoder.forward_features(images)
-    encoder.__class__ = positions.AntialiasedPositionsViT
+    expected = positions.for_any_size(encoder, type(encoder)).forward_features(images)
+    encoder = positions.for_any_size(encoder, positions.AntialiasedPositionsViT)
     assert encoder.forward_features(images).equal(expected)

@@ -11,7 +11,7 @@ from timm.models import ResNet
 from torch import Tensor, nn
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.layers.encoders.positions import create_with_full_positions
+from capsie_hub.layers.encoders.positions import FullPositionsViT, for_any_size
 from capsie_hub.layers.encoders.sie_resnet import SIE_RESNET, create_sie_resnet
 
 CACHED_PIXELS = 1 << 16  # of the images whose largest maps fit a CPU's cache together
@@ -26,10 +26,11 @@ class Features(NamedTuple):
 def create_encoder(name: str, image_size: int | None) -> nn.Module:
     """An untrained timm backbone without its classifier. Without a size, a vision transformer that takes any."""
     if image_size is None:
-        return create_with_full_positions(name).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    if name == SIE_RESNET:
-        return create_sie_resnet().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    encoder = timm.create_model(name, pretrained=False, num_classes=0, **size_arguments(name, image_size))
+        encoder = for_any_size(timm.create_model(name, pretrained=False, num_classes=0), FullPositionsViT)
+    elif name == SIE_RESNET:
+        encoder = create_sie_resnet()
+    else:
+        encoder = timm.create_model(name, pretrained=False, num_classes=0, **size_arguments(name, image_size))
     return encoder.to(memory_format=torch.channels_last)
 
 

@@ -46,19 +46,14 @@ def is_plain_vit(name: str) -> bool:
     return has_positions and vit.cls_token is not None and vit.reg_token is None
 
 
-def create_with_full_positions(name: str) -> nn.Module:
-    encoder = timm.create_model(name, pretrained=False, num_classes=0, dynamic_img_size=True)
-    encoder.__class__ = FullPositionsViT  # timm's factory takes no class
-    return encoder
-
-
-def for_any_size(encoder: Any) -> Any:
-    """A twin that shares the weights, set up as timm's `dynamic_img_size` does."""
+def for_any_size(encoder: Any, kind: type[nn.Module]) -> Any:
+    """A twin that shares the weights, set up as timm's `dynamic_img_size` does. `kind` resamples its positions."""
     embed = copy.copy(encoder.patch_embed)
     embed.strict_img_size = False
     embed.flatten = False
     embed.output_fmt = Format.NHWC
     twin = copy.copy(encoder)
+    twin.__class__ = kind  # timm's factory takes no class
     twin._modules = {**encoder._modules, "patch_embed": embed}
     twin.dynamic_img_size = True
     return twin

@@ -59,9 +59,8 @@ class Network:
         start = self._blocks.index(self._locating_block) * encoder.embed_dim
         self.locating_channels = slice(start, start + encoder.embed_dim)
         self.ranking_channels = slice(-encoder.embed_dim, None)
-        self._encoder = for_any_size(in_eval_mode(encoder))
-        if is_plain_vit(model.config.encoder) and not model.config.full_positions:
-            self._encoder.__class__ = AntialiasedPositionsViT
+        antialiases = is_plain_vit(model.config.encoder) and not model.config.full_positions
+        self._encoder = for_any_size(in_eval_mode(encoder), AntialiasedPositionsViT if antialiases else type(encoder))
         self._projector = in_eval_mode(model.projector)
 
     def tokens(self, images: np.ndarray) -> list[Tokens]:
