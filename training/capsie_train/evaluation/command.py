@@ -3,18 +3,19 @@
 import json
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import tyro
 
 from capsie_hub.store.files import locked, refuse_existing, refuse_other_kind, write_text
 from capsie_train.distributed import starts_as_first_rank
-from capsie_train.evaluation.options import Options
+from capsie_train.evaluation.options import BopOptions, Options
 from capsie_train.evaluation.pictures import PICTURES
 from capsie_train.evaluation.protocol import evaluate_model
 from capsie_train.evaluation.report import format_report
 
 DEFAULTS = Options()
+NO_BOP = BopOptions()
 RESULTS_NAME = "results.json"
 REPORT_NAME = "results.md"
 
@@ -25,12 +26,7 @@ def evaluate(
     *,
     out: Path,
     options: Annotated[Options, tyro.conf.arg(name="")] = DEFAULTS,
-    bop: Path | None = None,
-    bop_task: Literal["boxes", "search", "proposals"] | None = None,
-    bop_every: int = 1,
-    bop_templates: int | None = None,
-    bop_colourless: bool = False,
-    bop_fast: bool = False,
+    bop_options: Annotated[BopOptions, tyro.conf.arg(name="")] = NO_BOP,
     device: str = "auto",
     workers: int | None = None,
     overwrite: bool = False,
@@ -40,35 +36,15 @@ def evaluate(
     Args:
         model: A zoo name, a folder, a Hub id, or a plain encoder such as timm:resnet18.a1_in1k.
         out: The folder for results.json, results.md and the pictures.
-        bop: A data set in BOP's layout, or one of its splits. Poses are scored on it, in place of the other tasks.
-        bop_task: Estimate poses from the true boxes, or search each frame, or orient by a few templates alone.
-            By default boxes, or search where the true poses are withheld.
-        bop_every: Use every n-th frame.
-        bop_templates: Templates of each mesh. By default the estimator's number, and 42 for proposals.
-        bop_colourless: Remove the meshes' colours, as most CAD files have none.
-        bop_fast: Estimate with SearchSettings.fast().
         device: Such as cpu, cuda or auto.
         workers: Loader processes for each rank. By default none on a CPU, and up to 12 beside a GPU.
             With --bop, the threads that each take a frame; by default up to 4.
         overwrite: Replace earlier results and pictures in the folder.
     """
-    if (bop, bop_task, bop_every, bop_templates) != (None, None, 1, None) or bop_colourless or bop_fast:
+    if bop_options != NO_BOP:
         from capsie_train.evaluation.bop.command import evaluate_bop  # numba is slow to import
 
-        return evaluate_bop(
-            model,
-            bop,
-            out,
-            task=bop_task,
-            every=bop_every,
-            templates=bop_templates,
-            colourless=bop_colourless,
-            fast=bop_fast,
-            device=device,
-            workers=workers,
-            overwrite=overwrite,
-            other_flags={name.replace("_", "-"): vars(options)[name] != own for name, own in vars(DEFAULTS).items()},
-        )
+        return evaluate_bop(model, out, bop_options, options, device=device, workers=workers, overwrite=overwrite)
     # Evaluations into one folder take turns, so that its results and pictures all come from one of them.
     with locked(out / "evaluation", out) if starts_as_first_rank() else nullcontext():  # it also makes the folder
         if not overwrite:

@@ -42,6 +42,23 @@ class Options:
 
 
 @dataclass(frozen=True, kw_only=True)
+class BopOptions:
+    bop: Path | None = None
+    """A data set in BOP's layout, or one of its splits. Poses are scored on it, in place of the other tasks."""
+    bop_task: Literal["boxes", "search", "proposals"] | None = None
+    """Estimate poses from the true boxes, or search each frame, or orient by a few templates alone.
+    By default boxes, or search where the true poses are withheld."""
+    bop_every: int = 1
+    """Use every n-th frame."""
+    bop_templates: int | None = None
+    """Templates of each mesh. By default the estimator's number, and 42 for proposals."""
+    bop_colourless: bool = False
+    """Remove the meshes' colours, as most CAD files have none."""
+    bop_fast: bool = False
+    """Estimate with SearchSettings.fast()."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Preset:
     """The defaults are the paper's. An epoch draws one view, or one pair of views, of each object. None is no cap."""
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from dataclasses import astuple
 from functools import partial
 from pathlib import Path
 
@@ -17,30 +17,20 @@ from capsie_train.distributed import starts_as_first_rank
 from capsie_train.evaluation.bop import proposals
 from capsie_train.evaluation.bop.poses import estimate_poses, result_rows, score_poses
 from capsie_train.evaluation.bop.report import poses_report, proposals_report
+from capsie_train.evaluation.options import BopOptions, Options
 from capsie_train.evaluation.report import escaped
 
 MOST_WORKERS = 4  # by default. More threads mostly wait for Python's lock
 
 
 def evaluate_bop(
-    model: str,
-    data: Path | None,
-    out: Path,
-    *,
-    task: str | None,
-    every: int,
-    templates: int | None,
-    colourless: bool,
-    fast: bool,
-    device: str,
-    workers: int | None,
-    overwrite: bool,
-    other_flags: Mapping[str, object],
+    model: str, out: Path, options: BopOptions, others: Options, *, device: str, workers: int | None, overwrite: bool
 ) -> None:
-    """`other_flags` holds the command's flags for other data, of which none may be set."""
+    """`others` holds the command's flags for other data, of which none may be set."""
+    data, task, every, templates, colourless, fast = astuple(options)
     if data is None:
         raise CapsIEError("The flags that begin with --bop- need a data set. Add --bop FOLDER.")
-    if ignored := [flag for flag, value in other_flags.items() if value]:
+    if ignored := [name.replace("_", "-") for name, value in vars(others).items() if value != getattr(Options, name)]:
         raise CapsIEError(f"--{ignored[0]} does not apply to --bop. Leave it out, or evaluate twice.")
     of_estimator = {"workers": workers is not None, "bop-colourless": colourless, "bop-fast": fast}
     if task == "proposals" and (ignored := [flag for flag, is_set in of_estimator.items() if is_set]):
