@@ -73,18 +73,12 @@ def read_header(source: ImageSource, name: str = "The image") -> Image.Image | N
     return source if isinstance(source, Image.Image) else None
 
 
-def read_alpha(image: Image.Image, name: str) -> Image.Image:
-    """How opaque each pixel of the upright picture is."""
+def read_values(image: Image.Image, name: str, mode: str | None = None) -> np.ndarray:
+    """The numbers that the upright picture stores, such as labels or depths, or those that it has in another `mode`."""
     _check_size(image.size, name)
     with _refusing_damage(name):
-        return _upright(image).convert("RGBA").getchannel("A")
-
-
-def read_values(image: Image.Image, name: str) -> np.ndarray:
-    """The numbers that the upright picture stores, such as labels or depths."""
-    _check_size(image.size, name)
-    with _refusing_damage(name):
-        return np.asarray(_upright(image))
+        upright = _upright(image)
+        return np.asarray(upright.convert(mode) if mode else upright)
 
 
 def from_channels_last(array: Array, name: str) -> Image.Image:

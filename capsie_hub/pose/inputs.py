@@ -13,7 +13,7 @@ from PIL import Image, ImageColor
 from scipy import ndimage
 
 from capsie_hub.errors import CapsIEError
-from capsie_hub.images.read import ImageSource, read_alpha, read_header, read_image, read_values
+from capsie_hub.images.read import ImageSource, read_header, read_image, read_values
 from capsie_hub.mesh.view import camera_matrix, checked_numbers
 from capsie_hub.pose.cameras.calibration import calibrated_camera
 from capsie_hub.pose.cameras.exif import SHORTEST_FOCAL, assumed_camera
@@ -113,7 +113,7 @@ def _mask_channels(mask: ImageSource) -> np.ndarray:
             return array[..., 3:]
     image = read_header(mask, "The mask")
     if image is not None and image.has_transparency_data:
-        alpha = np.asarray(read_alpha(image, "The mask"))
+        alpha = read_values(image, "The mask", "RGBA")[..., 3]
         has_labels = image.mode == "P" and _has_several_labels(read_values(image, "The mask")[..., None])
         if np.ptp(alpha) and not has_labels:
             return alpha[..., None]
