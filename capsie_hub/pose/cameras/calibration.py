@@ -103,9 +103,9 @@ def _entries(content: bytes) -> dict[str, Any]:
         elif re.fullmatch(r"[-+.\deE\s,;[\]]+", bare := re.sub("#.*", "", text)):
             tree = {"K": bare}
         else:  # OpenCV's first line is no valid YAML, and the base loader passes over its tags
-            tree, second = [*islice(yaml.load_all(re.sub(r"\A%YAML.*", "", text), yaml.BaseLoader), 2), {}, {}][:2]
-            if second and dict(tree, header="") != dict(second, header=""):  # a ROS topic repeats its one camera
-                tree = {"first": tree, "second": second}
+            tree, *later = list(islice(yaml.load_all(re.sub(r"\A%YAML.*", "", text), yaml.BaseLoader), 2)) or [{}]
+            if any(later) and dict(tree, header="") != dict(later[0], header=""):  # a ROS topic repeats its one camera
+                tree = {"first": tree, "second": later[0]}
     except (ValueError, TypeError, RecursionError, ElementTree.ParseError, yaml.YAMLError) as error:
         raise CapsIEError(f"It cannot be read ({' '.join(str(error).split())}). {EXPECTED}") from None
     if not (tree and isinstance(tree, dict) and all(isinstance(one, dict) and "cam_K" in one for one in tree.values())):
@@ -124,9 +124,10 @@ def _from_xml(node: ElementTree.Element) -> Any:
 @lru_cache(maxsize=4)  # a camera keeps its undistortion maps, which every frame of a video needs
 def _camera(content: bytes, entry: str, size: tuple[int, int]) -> tuple[Camera, bool]:
     fields = _fields(_entries(content)[entry])
-    matrix, *others = [*_matrices(fields)] or [None]
-    if matrix is None or not all(np.allclose(other, matrix, atol=0.5) for other in others):
-        raise CapsIEError(f"It holds {'camera matrices that differ' if others else 'no camera matrix'}. {EXPECTED}")
+    matrices = list(_matrices(fields))
+    if not matrices or not np.allclose(matrices, matrices[0], atol=0.5):
+        raise CapsIEError(f"It holds {'camera matrices that differ' if matrices else 'no camera matrix'}. {EXPECTED}")
+    matrix = matrices[0]
     distortion = _distortion(fields)
     projection = fields.numbers("p|projectionmatrix", counts=(12,))  # of the rectified pictures, in ROS
     rectified = matrix if projection is None or not projection.any() else projection.reshape(3, 4)[:, :3]
