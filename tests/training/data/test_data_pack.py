@@ -1,4 +1,5 @@
 import errno
+import gc
 import io
 import json
 import multiprocessing
@@ -10,6 +11,7 @@ import tarfile
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -285,7 +287,9 @@ def test_too_many_members_are_refused(root, out, tmp_path, monkeypatch):
         pack(write_archive(tmp_path / "set.tar", members_of(root)), out=out)
 
 
-def test_memory_does_not_grow_with_the_images(root, tmp_path, monkeypatch):
+def test_memory_does_not_grow_with_the_images(root, tmp_path, monkeypatch, request):
+    request.addfinalizer(partial(gc.set_threshold, *gc.get_threshold()))
+    gc.set_threshold(700)  # Python's own, which conftest.py raises
     monkeypatch.setattr(packing, "WAITING_FILES", 2)
     monkeypatch.setattr(archive, "MAX_HEADER_BYTES", 4096)
     files = {name: (root / OBJECTS[0] / name.format(0)).read_bytes() for name in ("image_{}.jpg", "latent_{}.npy")}
