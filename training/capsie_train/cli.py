@@ -55,7 +55,7 @@ def run_with_recipe(function: Callable[..., object], line: CommandLine) -> objec
 
     name = line.subcommand or _default_recipe_name(line.value("init"))
     default_options = RunOptions(out=Path("runs") / name)
-    suited = _default_recipe_name(line.value("init")) if name == "finetune" and line.value("init") else name
+    suited = _default_recipe_name(line.value("init")) if line.subcommand == "finetune" and line.value("init") else name
     default_recipe = with_method(RECIPES[suited], line.value("method"))
 
     def command(

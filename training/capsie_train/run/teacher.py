@@ -64,5 +64,5 @@ class TaughtBatches(CachedBatches):
 
     def _key(self) -> str:
         folders = [folder.fingerprint for folder in self.batches.photographs]
-        kept = [self.taught, self.side, self.keeps_features]
+        kept = [self.taught, self.side]
         return fingerprint_of(super()._key(), weights_key(self.teacher), kept, folders)
