@@ -27,7 +27,7 @@ class Framing(NamedTuple):
 def random_viewpoints(count: int, style: Style, rng: np.random.Generator) -> Rotation:
     """World to camera for the views of one object: mostly near each other, and often rolled."""
     base = np.array([rng.uniform(0, 360), math.degrees(math.asin(rng.uniform(-0.25, 1))), 0])
-    reach = (rng.uniform(28, 60), 28, 7) if rng.random() < 1 - style.far_apart else (130, 50, 15)
+    reach = (rng.uniform(28, 60), 28, 7) if rng.random() < 1 - style.far_apart else style.far_reach
     steps = rng.uniform(-1, 1, (count, 3)) * reach
     if style.small_turns and rng.random() < style.small_turns:
         steps *= rng.uniform(0.1, 0.4)

@@ -11,6 +11,7 @@ class Style(NamedTuple):
     weathered: float  # the share of the others that get stains
     rolled: float  # the share of the objects whose views are not upright
     far_apart: float  # the share of the objects whose views lie all round them
+    far_reach: tuple[int, int, int] = (130, 50, 15)  # the most that those stray in azimuth, elevation and roll
     small_turns: float = 0  # the share of the objects whose views are only a few degrees apart
     shared_surroundings: float = 0  # the share of the objects whose views have one background, light and lens
     thickened: float = 0  # the share of the objects whose thin axes are stretched, since panels show little depth
@@ -40,4 +41,5 @@ STYLES = {
     ),
 }
 STYLES["handheld-mixed"] = STYLES["handheld"]._replace(studio=0.28)
-STYLES["handheld-round"] = STYLES["handheld"]._replace(far_apart=0.7, rolled=0.3)
+# As people walk round an object. With fewer half turns, a pair stage learns that they never happen.
+STYLES["handheld-round"] = STYLES["handheld"]._replace(far_apart=0.75, far_reach=(180, 16, 7), rolled=0.15)
