@@ -7,6 +7,7 @@ from torch.nn.functional import normalize
 from capsie_hub.gallery.columns import from_columns
 from capsie_hub.gallery.vector_blocks import SCORES_AT_ONCE, Block, all_products, take_rows
 from capsie_hub.matching.references import fuse_orientations
+from capsie_hub.matching.relative import match_batches
 from capsie_hub.model import CapsIE
 from capsie_hub.rotations import angle_between, turn
 from capsie_hub.viewpoints.angles import about_axis
@@ -22,7 +23,7 @@ def orient_queries(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each query's rotation, uncertainty and nearest reference. `objects` numbers the object of each entry."""
     indices, is_own = _shortlist(model, blocks, objects, queries)
-    estimates, bounds = estimates_from(model, blocks, rotations, queries, indices)
+    estimates, bounds = estimates_from(model, blocks, rotations, queries, indices, are_near=True)
     bounds = bounds.where(is_own, torch.inf)
     # Without a pair stage every bound is wide, and only their differences tell the estimates apart.
     has_pair_stage = "cells" in queries and "cells" in blocks[0]
@@ -35,7 +36,7 @@ def orient_queries(
 
 
 def estimates_from(
-    model: CapsIE, blocks: list[Block], rotations: Tensor, queries: Block, indices: Tensor
+    model: CapsIE, blocks: list[Block], rotations: Tensor, queries: Block, indices: Tensor, *, are_near: bool = False
 ) -> tuple[Tensor, Tensor]:
     """Each query's (N, k, 4) rotation and (N, k) uncertainty, as judged from each of its (N, k) entries alone."""
     k = indices.shape[1]
@@ -43,7 +44,8 @@ def estimates_from(
     for rows in torch.arange(len(indices)).split(max(1, PAIRS_AT_ONCE // k)):
         asked = {name: values[rows].repeat_interleave(k, dim=0) for name, values in queries.items()}
         stored = {name: take_rows(blocks, name, indices[rows].flatten()) for name in blocks[0]}
-        found = model.relative_rotation(from_columns(model, stored), from_columns(model, asked), modes=1)
+        sides = (iter(from_columns(model, columns).split(PAIRS_AT_ONCE)) for columns in (stored, asked))
+        found = match_batches(model, *sides, are_near=are_near)
         parts.append((found.rotations.view(-1, k, 4), found.uncertainty.view(-1, k)))
     turns, uncertainty = map(torch.cat, zip(*parts, strict=True))
     return turn(rotations[indices], turns, model.config.frame), uncertainty

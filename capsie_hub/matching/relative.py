@@ -34,14 +34,18 @@ class RelativeRotations(RotationModes):
 
 @torch.no_grad()
 def match_batches(
-    model: Architecture, a: Iterator[ViewFeatures], b: Iterator[ViewFeatures], modes: int = 1
+    model: Architecture, a: Iterator[ViewFeatures], b: Iterator[ViewFeatures], modes: int = 1, *, are_near: bool = False
 ) -> RelativeRotations:
-    """Matches two streams of equal batches, of which only the last is short. Either may be a single view."""
+    """Matches two streams of equal batches, of which only the last is short. Either may be a single view.
+
+    Views that `are_near` need no ranking of other candidates, which is most of the pair stage's work.
+    """
     model = in_eval_mode(model)
     results = []
     for first, second in _paired(a, b):
         check_search(first.poses, second.poses, modes)
-        results.append([values.to("cpu", torch.float32) for values in match_pairs(model, first, second, modes)])
+        matched = match_pairs(model, first, second, modes, are_near)
+        results.append([values.to("cpu", torch.float32) for values in matched])
     rotations, scores, uncertainty = map(torch.cat, zip(*results, strict=True))
     found = RelativeRotations(rotations, scores)
     found.uncertainty = uncertainty
@@ -63,22 +67,23 @@ def _paired(a: Iterator[ViewFeatures], b: Iterator[ViewFeatures]) -> Iterator[tu
             raise CapsIEError(f"{more} holds more images than {fewer}. Pass equally many, or one of either.")
 
 
-def match_pairs(model: Architecture, a: ViewFeatures, b: ViewFeatures, modes: int) -> tuple[Tensor, Tensor, Tensor]:
+def match_pairs(
+    model: Architecture, a: ViewFeatures, b: ViewFeatures, modes: int, are_near: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
     """The rotations, scores and uncertainty of a batch of pairs. The ONNX export traces this, and all that it calls."""
     poses_a, poses_b = (model.comparable(views.poses).to(model.device) for views in (a, b))
     cells_a, cells_b = (a.cells, b.cells) if model.config.pair_layers and len(a) else (None, None)
+    ranks = model.config.ranks_rotations and cells_a is not None and cells_b is not None and not are_near
+    found = candidate_rotations(model, poses_a, poses_b, max(modes, RANKED_MODES) if ranks else modes, ranks=ranks)
     if cells_a is None or cells_b is None:
-        found = find_modes(cast(nn.Module, model.predictor), poses_a, poses_b, modes)
         return *found, wide_bounds(found.scores[:, 0])
 
-    stage = cast(PairStage, model.projector.pairs)
-    found = candidate_rotations(model, poses_a, poses_b, max(modes, RANKED_MODES) if stage.ranks else modes)
     cues = pair_cues(found.scores, a.activations, b.activations)
     cells_a, cells_b, candidates, cues = (
         values.to(model.pixel_mean) for values in (cells_a, cells_b, found.rotations, cues)
     )
-    rotations, bounds, logits = _corrected(stage, cells_a, cells_b, candidates, cues)
-    if not stage.ranks:
+    rotations, bounds, logits = _corrected(cast(PairStage, model.projector.pairs), cells_a, cells_b, candidates, cues)
+    if not ranks:
         return rotations, found.scores, bounds[:, 0]
     return _ranked(rotations, bounds, logits, modes)
 
@@ -93,14 +98,16 @@ def _corrected(stage: PairStage, cells_a: Tensor, cells_b: Tensor, candidates: T
     return [torch.cat(values).unflatten(0, (count, each)) for values in zip(*answers, strict=True)]
 
 
-def candidate_rotations(model: Architecture, poses_a: Tensor, poses_b: Tensor, modes: int) -> RotationModes:
+def candidate_rotations(
+    model: Architecture, poses_a: Tensor, poses_b: Tensor, modes: int, *, ranks: bool
+) -> RotationModes:
     """The capsules' modes and, for a stage that ranks, the turns of a walk round the object.
 
     Views from opposite sides share no part, so the capsules' modes seldom include their turn.
     """
     predictor = cast(nn.Module, model.predictor)
     found = find_modes(predictor, poses_a, poses_b, modes)
-    if not model.config.ranks_rotations:
+    if not ranks:
         return found
     turns = WALK_ROUND.to(poses_a.device, non_blocking=True).unsqueeze(1).expand(-1, len(poses_a), -1)
     predicted = torch.stack([predictor(poses_a, turn.to(poses_a.dtype)) for turn in turns.unbind()], dim=1)

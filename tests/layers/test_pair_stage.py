@@ -8,7 +8,7 @@ import timm
 import torch
 from torch.nn.functional import interpolate, normalize
 
-from capsie_hub import CapsIE, CapsIEError
+from capsie_hub import CapsIE, CapsIEError, Gallery
 from capsie_hub.layers import pairs
 from capsie_hub.layers.linear_systems import solve_positive_definite
 from capsie_hub.layers.pairs import PairStage
@@ -111,6 +111,16 @@ def test_a_stage_that_ranks_can_prefer_a_half_turn_and_doubts_it_beside_a_rival(
         assert angle_between(found.rotations[:, 0], half_turn).max() < 0.1
         assert (found.scores[:, 0] > found.scores[:, 1]).all()
     assert alone.uncertainty.tolist() == [10, 10] and rivalled.uncertainty.min() > 60
+
+
+def test_orient_corrects_one_candidate_for_each_reference_and_a_search_ranks_them_all():
+    model = tiny_model(**GEOMETRIC, pair_layers=1, ranks_rotations=True)
+    gallery = Gallery(model, IMAGES[1:], rotations=WALK_ROUND, crop=False)
+    rows = []
+    model.projector.pairs.register_forward_hook(lambda stage, inputs, answer: rows.append(len(answer.bounds)))
+    gallery.orient(IMAGES[0])
+    gallery.search(IMAGES[0], k=3)
+    assert rows == [3, 3, 15, 15]  # there and back
 
 
 def test_candidates_are_drawn_near_the_truth_and_weighted_back_to_their_fair_shares():

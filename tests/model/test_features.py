@@ -73,7 +73,7 @@ def test_unfit_features_are_refused(model, views):
 def test_memory_holds_only_the_results(model, views, monkeypatch):
     sizes = []
 
-    def match_pairs(model, a, b, modes):
+    def match_pairs(model, a, b, modes, are_near):
         sizes.append(len(a))
         return torch.zeros(len(a), 1, 4), torch.zeros(len(a), 1), torch.zeros(len(a))
 

@@ -43,9 +43,10 @@ def pair_errors(
     is_shown = _shows_object(batch).flatten()
     is_related = (owners[first] == owners[second]) & is_shown[first] & is_shown[second]
 
+    ranks = model.config.ranks_rotations
     with torch.no_grad():
         poses = poses.nan_to_num()  # a step that is not finite must reach the trainer, which skips it
-        found = candidate_rotations(model, poses[first], poses[second], 3 if model.config.ranks_rotations else 1)
+        found = candidate_rotations(model, poses[first], poses[second], 3 if ranks else 1, ranks=ranks)
         cues = pair_cues(found.scores, activations[first], activations[second])
         distances = angle_between(found.rotations, truth.unsqueeze(1))
         chosen, weights = _draw_candidates(distances)
@@ -60,7 +61,7 @@ def pair_errors(
         "pair_rotation": (errors / SMALL_DEGREES).log1p() * is_correctable,
         "pair_bound": weights * bound_error(answer.bounds, known),
     }
-    if model.config.ranks_rotations:
+    if ranks:
         is_right = ((RIGHT_DEGREES - known) / RIGHT_SOFTNESS).sigmoid()
         losses["pair_rank"] = weights * binary_cross_entropy_with_logits(answer.logits, is_right, reduction="none")
     return {name: loss.view(objects, -1).mean(1) for name, loss in losses.items()}
