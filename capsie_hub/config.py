@@ -25,6 +25,7 @@ SIZE_LIMITS = {
     "projector_width": (1, 16384),
     "neck_layers": (0, 24),
     "pair_layers": (0, 24),
+    "uncertainty_margin": (0.1, 10),
 }
 PROJECTOR_PREDICTORS = {
     "capsule": ("hypernetwork", "wigner", "matrix", "mlp", "none"),
@@ -81,6 +82,8 @@ class ModelConfig:
     """Transformer layers of the stage that corrects the geometric projector's relative rotations. 0 leaves it out."""
     ranks_rotations: bool = False
     """Let the pair stage choose among several candidate rotations. Otherwise it corrects the capsules' best."""
+    uncertainty_margin: float = 1.6
+    """A factor on the pair stage's uncertainty, which is learned on renders, so that it holds on photographs."""
     capsules: int = 32
     """The number of output capsules."""
     pose_size: int = 4
@@ -136,8 +139,9 @@ class ModelConfig:
             raise CapsIEError(f"projector_width is {self.projector_width}; choose a multiple of {NECK_HEAD_WIDTH}.")
         if self.projector != "geometric" and self.pair_layers:
             raise CapsIEError("pair_layers needs the geometric projector. Leave it out.")
-        if self.ranks_rotations and not self.pair_layers:
-            raise CapsIEError("ranks_rotations needs a pair stage. Set pair_layers, or leave it out.")
+        for name in ("ranks_rotations", "uncertainty_margin"):
+            if getattr(self, name) != getattr(ModelConfig, name) and not self.pair_layers:
+                raise CapsIEError(f"{name} needs a pair stage. Set pair_layers, or leave it out.")
         if self.transformation == "hue" and self.predictor != "hypernetwork":
             raise CapsIEError(f"predictor is {self.predictor!r}; the transformation 'hue' needs 'hypernetwork'.")
         if self.predictor == "matrix" and (self.pose_size not in (3, 4) or self.frame != "object"):

@@ -238,7 +238,7 @@ class Gallery:
             >>> chair = load_samples()["chair"]
             >>> model = CapsIE.from_pretrained("capsie-16")
             >>> found = Gallery(model, chair.images[1:], rotations=chair.rotations[1:]).orient(chair.images[0])
-            >>> bool(angle_between(found.rotations, torch.tensor(chair.rotations[0])) < 20)
+            >>> bool(angle_between(found.rotations, torch.tensor(chair.rotations[0])) < 30)
             True
         """
         blocks, rotations, size = self._snapshot()

@@ -81,7 +81,9 @@ class GeometricProjector(Projector):
             self.prior_gain = nn.Parameter(torch.tensor(1.5))
         self.shared_layers = ("input_norm", "reduce", "position_embedding", "neck", "cells")
         if config.pair_layers:
-            self.pairs = PairStage(config.pair_layers, self.places, ranks=config.ranks_rotations)
+            self.pairs = PairStage(
+                config.pair_layers, self.places, config.uncertainty_margin, ranks=config.ranks_rotations
+            )
             self.shared_layers += ("pairs",)
         self.train()
 

@@ -26,7 +26,6 @@ SMALL_TURN = 0.02  # the sine of a quarter of the angle: about 5 degrees
 CLEAR_MASK = 0.45
 RIGHT_DEGREES = 30
 GAP_GAIN = 4.0  # brings a difference of cosines to the scale of the other inputs
-PHOTOGRAPH_MARGIN = 1.6  # the bound is learned on renders; so widened, it holds as often on the captures
 GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
@@ -49,8 +48,9 @@ class PairStage(nn.Module):
     places: Tensor
     order: Tensor
 
-    def __init__(self, layers: int, places: Tensor, *, ranks: bool = False) -> None:
+    def __init__(self, layers: int, places: Tensor, margin: float, *, ranks: bool = False) -> None:
         super().__init__()
+        self.margin = margin
         self.ranks = ranks
         self.places = nn.Buffer(places, persistent=False)
         # The cells that rank highest in this order lie evenly over any region.
@@ -115,9 +115,9 @@ class PairStage(nn.Module):
         # Training shows few pictures without an object, so the mask has the last word on them.
         clarity = torch.minimum(_clarity(a[..., :1]), _clarity(b[..., :1]))[:, 0]
         without_object = 180 * (1 - clarity / CLEAR_MASK)
-        widened = (PHOTOGRAPH_MARGIN * (there.bounds * back.bounds).sqrt()).clamp_max(180)
+        bounds = (self.margin * (there.bounds * back.bounds).sqrt()).clamp_max(180)
         mean = canonical(normalize(there.rotations + inverse(back.rotations)))
-        return Corrections(mean, widened.maximum(without_object), (there.logits + back.logits) / 2)
+        return Corrections(mean, bounds.maximum(without_object), (there.logits + back.logits) / 2)
 
     def _cells(self, packed: Tensor, roll: Tensor) -> tuple[Cells, Tensor]:
         """Also (N, 2): the size of the outline, and how clearly there is an object."""

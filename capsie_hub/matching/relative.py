@@ -20,7 +20,7 @@ from capsie_hub.rotations import angle_between, canonical
 PAIRS_AT_ONCE = 64
 CORRECTIONS_AT_ONCE = 32
 RANKED_MODES = 2
-RIVAL_SHARE = 0.47  # of the best rotation's probability. Above it, the best holds less than 68% of the two's
+RIVAL_SHARE = 0.75  # of the best rotation's probability. Another that is more likely than this widens the bound
 _UP = torch.tensor([0, -0.927, -0.375])  # as a camera sees it that looks down by 22 degrees, the training's median
 _HALF_TURNS = torch.tensor([[110], [180], [-110]]).deg2rad() / 2
 WALK_ROUND = canonical(normalize(torch.cat([_HALF_TURNS.sin() * _UP, _HALF_TURNS.cos()], dim=1)))

@@ -56,10 +56,17 @@ BACKBONES = {("vit_small_patch14_dinov2", "lvd142m"): DINOV2_SMALL}
 
 _CAPSIE_32_V1 = Weights(
     name="capsie-32.v1",
-    purpose="Views and rotations of one object that fills a plain picture. Small and fast.",
+    purpose="The paper's projector on a ResNet-18. The fastest, but only for plain pictures of one object.",
     bases=("capsie-shared.v1",),
     dtype="int8",
     recipe="zoo-long",
+)
+_CAPSIE_32_V2 = Weights(
+    name="capsie-32.v2",
+    purpose="Views, rotations and masks in photographs, with no download.",
+    bases=("capsie-shared.v2",),
+    dtype="int8",
+    recipe="distil-dino",
 )
 _CAPSIE_DINO_V1 = Weights(
     name="capsie-dino.v1",
@@ -75,6 +82,9 @@ _CAPSIE_DINO_224_V1 = replace(
     dtype="float16",
     recipe="dino-224",
 )
+_CAPSIE_DINO_224_V2 = replace(
+    _CAPSIE_DINO_224_V1, name="capsie-dino-224.v2", bases=("capsie-dino-224.v1",), recipe="dino-224-ranking"
+)
 _CAPSIE_DINO_PAPER_V1 = replace(
     _CAPSIE_DINO_V1,
     name="capsie-dino-paper.v1",
@@ -88,8 +98,12 @@ ZOO = {
         replace(_CAPSIE_32_V1, name="capsie-16.v1", purpose="As capsie-32.v1, with the smallest outputs."),
         _CAPSIE_32_V1,
         replace(_CAPSIE_32_V1, name="capsie-64.v1", purpose="As capsie-32.v1, with twice the capsules."),
+        replace(_CAPSIE_32_V2, name="capsie-16.v2", purpose="As capsie-32.v2, with the smallest outputs."),
+        _CAPSIE_32_V2,
+        replace(_CAPSIE_32_V2, name="capsie-64.v2", purpose="As capsie-32.v2, with twice the capsules."),
         _CAPSIE_DINO_V1,
-        _CAPSIE_DINO_224_V1,
+        replace(_CAPSIE_DINO_224_V1, purpose="The capsules of capsie-dino-224.v2, but often too sure of a large turn."),
+        _CAPSIE_DINO_224_V2,
         _CAPSIE_DINO_PAPER_V1,
     )
 }

@@ -50,7 +50,7 @@ def two_views_of_a_dome(places, count):
 
 def test_the_stage_learns_to_complete_a_turn(model):
     torch.manual_seed(0)
-    stage = PairStage(1, model.projector.places)
+    stage = PairStage(1, model.projector.places, margin=1.6)
 
     def errors(count):
         a, b, truth, guess = two_views_of_a_dome(stage.places, count)
@@ -131,9 +131,9 @@ def test_candidates_are_drawn_near_the_truth_and_weighted_back_to_their_fair_sha
 
 
 @torch.no_grad()
-@pytest.mark.parametrize(("logit", "degrees"), [(1.0, 144.0), (9.0, 180.0)])
-def test_the_bound_is_widened_up_to_half_a_turn(model, logit, degrees):
-    stage = PairStage(1, model.projector.places)
+@pytest.mark.parametrize(("margin", "logit", "degrees"), [(1.6, 1.0, 144.0), (1.6, 9.0, 180.0), (0.7, 1.0, 63.0)])
+def test_the_bound_is_scaled_by_the_margin_up_to_half_a_turn(margin, logit, degrees):
+    stage = tiny_model(**GEOMETRIC, pair_layers=1, uncertainty_margin=margin).projector.pairs
     stage.answer[-1, 3] = logit  # 1 gives a learned bound of 90 degrees
     a, b, _, guess = two_views_of_a_dome(stage.places, 2)
     assert stage.both_ways(a, b, guess, torch.ones(2, 2))[1].tolist() == pytest.approx([degrees] * 2)

@@ -22,7 +22,7 @@ from capsie_train.recipes import RECIPES
 from capsie_train.run.export import models_in
 from capsie_train.run.state import read_state
 
-SMALLEST_REDUCED = 1 << 16  # values; smaller tensors stay float32, since a CNN's first layers suffer most from int8
+SMALLEST_REDUCED = 1 << 14  # values; smaller tensors stay float32, since they take little space
 OF_ONE_RUN = ("steps", "warmup", "seed", "precision", "int8_encoder", "grows_from", "encoder_weights")
 GOLDEN_FOLDER = Path(__file__).parents[2] / "tests/fixtures"
 

@@ -172,6 +172,7 @@ def test_every_recipe_flag_either_changes_the_run_or_is_named(train, stored, mes
         assert train(with_all_unused, options) == usual, f"A warning is false for {named.method}"
     assert not ignored
     tested_elsewhere = {"teacher", "taught_views", "model.depth", "model.full_positions", "model.ranks_rotations"}
+    tested_elsewhere.add("model.uncertainty_margin")
     # Two depend on the hardware. grows_from needs numbered blocks, and is refused without them.
     offered = {setting for named, *_ in situations for setting in named.setting_names()}
     assert offered - effective <= {"precision", "int8_encoder", "grows_from"} | tested_elsewhere

@@ -181,7 +181,7 @@ BUILT_IN = {
     "dino-224-ranking": replace(
         DINO_224,
         method="pair-stage",
-        model=replace(DINO_224.model, ranks_rotations=True),
+        model=replace(DINO_224.model, ranks_rotations=True, uncertainty_margin=0.65),
         grows_from="capsie-dino-224.v1",
         scene="handheld-round",
         objects_per_step=6,
