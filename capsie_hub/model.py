@@ -32,7 +32,7 @@ PREDICT_BATCH = 4096
 class Encoding(NamedTuple):
     """A model that lacks an output, as the baselines do, has None in its place."""
 
-    embedding: Tensor  # (N, 512) for ResNet-18, and (N, 384) for DINOv2-S
+    embedding: Tensor  # (N, 512) in capsie-16, -32 and -64, and (N, 384) in the capsie-dino models
     activations: Tensor  # (N, C)
     poses: Tensor  # (N, C, 4, 4), or (N, D) from an MLP
 
@@ -183,13 +183,13 @@ class CapsIE(Architecture):
     def embed(
         self, images: Images, *, batch_size: int = 64, precision: Precision = "full", crop: bool = False
     ) -> Tensor:
-        """(N, embedding_size): the encoder's own pooled representation."""
+        """(N, embedding_size): general-purpose features. The arguments are those of `encode`."""
         return self._output(lambda model, batch: model.features(batch).embedding, images, batch_size, precision, crop)
 
     def activations(
         self, images: Images, *, batch_size: int = 64, precision: Precision = "full", crop: bool = False
     ) -> Tensor:
-        """(N, C): what the object is, however it is turned. Rows sum to 1."""
+        """(N, C): what the object is, however it is turned. Rows sum to 1. The arguments are those of `encode`."""
         if not self.config.has_capsules:
             raise CapsIEError("This model has no capsules, so it has no activations. Call embed instead.")
         return self._output(lambda model, batch: model._projected(batch)[0], images, batch_size, precision, crop)
@@ -197,7 +197,7 @@ class CapsIE(Architecture):
     def poses(
         self, images: Images, *, batch_size: int = 64, precision: Precision = "full", crop: bool = False
     ) -> Tensor:
-        """(N, C, 4, 4): how the object is turned, as learned codes, which are not rotation matrices."""
+        """(N, C, 4, 4): how the object is turned, as learned codes and not rotation matrices. See `encode`."""
         if not self.config.has_capsules and self.config.predictor == "none":
             raise CapsIEError("This model has no equivariant output, so it has no poses. Call embed instead.")
         return self._output(lambda model, batch: model._projected(batch)[1], images, batch_size, precision, crop)
@@ -207,7 +207,7 @@ class CapsIE(Architecture):
     ) -> Tensor:
         """(N, h, w) in 0..1: where the object is in the model's square input, which with `crop` is the crop."""
         if not self.projector.finds_object:
-            raise CapsIEError("This model has no masks, which need geometric votes. Use one like capsie-dino-224.")
+            raise CapsIEError("This model has no masks, which need geometric votes. Use one like capsie-32.v2.")
         return self._output(foreground, images, batch_size, precision, crop)
 
     def capsule_maps(
@@ -215,7 +215,7 @@ class CapsIE(Architecture):
     ) -> Tensor:
         """(N, C, h, w): the weight that each place of the square input routes to each capsule. An image's sum is 1."""
         if not self.config.has_capsules:
-            raise CapsIEError("This model has no capsules, so it has no maps of them. Use one like capsie-dino.")
+            raise CapsIEError("This model has no capsules, so it has no maps of them. Use one like capsie-32.")
 
         def routed(model: CapsIE, batch: Tensor) -> Tensor:
             return model.projector.capsule_maps(model.features(batch, embed=False).maps)

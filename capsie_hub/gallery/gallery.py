@@ -67,7 +67,7 @@ class Gallery:
         >>> chair, fan = (load_samples()[name].images for name in ("chair", "fan"))
         >>> gallery = Gallery(model, chair[1:5], keys="chair")
         >>> gallery.add(fan[1:5], keys="fan")
-        >>> gallery.search([fan[0], chair[0]], k=1).keys
+        >>> Gallery.load(gallery.save("saved")).search([fan[0], chair[0]], k=1).keys
         [['fan'], ['chair']]
     """
 

@@ -5,16 +5,15 @@ from itertools import chain, islice
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from capsie_hub.errors import CapsIEError
+from capsie_hub.layers.pairs import PairStage
 
 SAMPLED_VALUES = 64
 TOLERANCE = 0.05  # of their length: more than rounding to int8 or bf16 changes them
-
-# Beside the tensors and not on them, so that outputs stay plain tensors. A copy has no known origin.
-_origins = WeakIdKeyDictionary()
-_crops = WeakIdKeyDictionary()
+# Attributes of an embedding, which torch.save and pickle keep. A tensor that is computed from it has no known origin.
+ORIGIN = "capsie_weights"
+CROP = "capsie_crop"
 
 
 class WeightSample:
@@ -39,26 +38,25 @@ def _first_values(model: nn.Module) -> Tensor:
 
 
 def note_origin(embedding: Tensor, model: nn.Module) -> None:
-    _origins[embedding] = _sampled_weights(model)
+    setattr(embedding, ORIGIN, [values.tolist() for values in _sampled_weights(model)])
 
 
 def note_crop(embedding: Tensor, cropped: bool) -> None:
-    _crops[embedding] = cropped
+    setattr(embedding, CROP, cropped)
 
 
 def was_cropped(embedding: Tensor) -> bool | None:
-    return _crops.get(embedding) if isinstance(embedding, Tensor) else None
+    return getattr(embedding, CROP, None)
 
 
 def inherit_origin(part: Tensor, whole: Tensor) -> None:
-    for records in (_origins, _crops):
-        if whole in records:
-            records[part] = records[whole]
+    for name in (ORIGIN, CROP):
+        setattr(part, name, getattr(whole, name, None))
 
 
 def check_origin(embedding: Tensor, model: nn.Module, crop: bool | None, owner: str) -> None:
     """Features must be made as those of the gallery or the probe were, as far as that is known."""
-    if isinstance(embedding, Tensor) and is_from_another(embedding, model):
+    if is_from_another(embedding, model):
         raise CapsIEError(f"The features come from a model with other weights. Use the {owner}'s own model.")
     if {crop, was_cropped(embedding)} == {True, False}:
         raise CapsIEError(
@@ -69,23 +67,23 @@ def check_origin(embedding: Tensor, model: nn.Module, crop: bool | None, owner: 
 
 def is_from_another(embedding: Tensor, model: nn.Module) -> bool:
     """False also where the origin is unknown."""
-    if (theirs := _origins.get(embedding)) is None:
+    if (theirs := getattr(embedding, ORIGIN, None)) is None:
         return False
     ours = _sampled_weights(model)
     if [len(values) for values in theirs] != [len(values) for values in ours]:
         return True
-    pairs = ((a.cpu(), b.cpu()) for a, b in zip(theirs, ours, strict=True))
+    pairs = ((torch.tensor(a), b) for a, b in zip(theirs, ours, strict=True))
     return any((a - b).norm() > TOLERANCE * b.norm() for a, b in pairs)
 
 
 def _sampled_weights(model: nn.Module) -> list[Tensor]:
     """A few values of the last weight matrices of the encoder and the projector, which is quick on every call."""
     last = (weight for part in ("encoder", "projector") for weight in islice(_matrices(model.get_submodule(part)), 2))
-    return [weight.detach()[0].flatten()[:SAMPLED_VALUES].to(torch.float32, copy=True) for weight in last]
+    return [weight.detach()[0].flatten()[:SAMPLED_VALUES].to("cpu", torch.float32) for weight in last]
 
 
 def _matrices(module: nn.Module) -> Iterator[Tensor]:
-    """From the last layer backwards."""
+    """From the last layer backwards. A pair stage only reads features, so it is left out."""
     for child in reversed(list(module.children())):
-        yield from _matrices(child)
+        yield from () if isinstance(child, PairStage) else _matrices(child)
     yield from (weight for weight in module.parameters(recurse=False) if weight.ndim > 1)

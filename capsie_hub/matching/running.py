@@ -45,7 +45,7 @@ def model_batches(
     if crop and not model.projector.finds_object:
         raise CapsIEError(
             "This model does not find the object in a picture, so it cannot crop. "
-            "Crop the pictures yourself, or use capsie-dino-224."
+            "Crop the pictures yourself, or use capsie-32.v2 or capsie-dino-224."
         )
     config = model.config
     find = _object_finder(model) if crop or (crop is None and model.projector.finds_object) else None

@@ -57,8 +57,10 @@ class Probe:
         >>> chair, fan = (load_samples()[name].images for name in ("chair", "fan"))
         >>> model = CapsIE.from_pretrained("capsie-16")
         >>> probe = Probe.fit(model, [*chair[:4], *fan[:4]], ["chair"] * 4 + ["fan"] * 4, progress=False)
-        >>> probe.predict([fan[9], chair[9]])
+        >>> Probe.from_pretrained(probe.save_pretrained("saved")).predict([fan[9], chair[9]])
         ['fan', 'chair']
+        >>> probe.probabilities(fan[9]).shape, probe.score(fan[8:10], ["fan", "fan"])["accuracy"]
+        (torch.Size([1, 2]), 1.0)
     """
 
     def __init__(self, model: CapsIE, head: nn.Module, targets: Targets, layout: dict[str, Any]) -> None:

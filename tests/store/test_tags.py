@@ -1,6 +1,7 @@
 """Names with tags, and weights that span several files, on stand-ins."""
 
 import copy
+import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import hubconf
-from capsie_hub import CapsIE, CapsIEError, Gallery, list_models
+from capsie_hub import CapsIE, CapsIEError, Encoding, Gallery, list_models
 from capsie_hub.cli import main
 from capsie_hub.commands.embed import read_embedded
 from capsie_hub.commands.probe.encoded import stored_encoding
@@ -55,6 +56,11 @@ def test_features_of_two_tags_are_not_mixed(two_tags, tmp_path):
     images = random_images(2)
     with pytest.raises(CapsIEError, match="other weights"):
         Gallery(new, images).search(old.encode(images))
+    torch.save(tuple(old.encode(images)), tmp_path / "encoding.pt")
+    for saved in (Encoding(*torch.load(tmp_path / "encoding.pt")), pickle.loads(pickle.dumps(old.extract(images)))):
+        assert Gallery(old, images).search(saved, k=1).keys == [[0], [1]]
+        with pytest.raises(CapsIEError, match="other weights"):
+            Gallery(new, images).search(saved)
 
     Image.fromarray(images[0]).save(picture := tmp_path / "picture.png")
     main(["embed", str(picture), "--model", "capsie-test", "--out", str(file := tmp_path / "features.npz")])
@@ -103,6 +109,10 @@ def test_a_new_tag_stores_only_the_layers_that_it_changes_adds_or_drops(layers, 
     assert_close(CapsIE.from_pretrained("capsie-test").state_dict(), new.state_dict(), rtol=0, atol=0)
     images = random_images(2)
     assert torch.equal(CapsIE.from_pretrained("capsie-test.v1").poses(images), new.eval().poses(images))
+    views = old.extract(images)
+    assert_close(
+        new.relative_rotation(views[0], views[1]), new.relative_rotation(images[0], images[1]), atol=1e-3, rtol=0
+    )
 
 
 def test_a_run_is_bundled_with_its_golden_outputs_and_without_the_old_scores(tmp_path, monkeypatch):

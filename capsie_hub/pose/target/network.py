@@ -43,7 +43,7 @@ class Network:
         if not model.projector.finds_object or not has_patches:
             raise CapsIEError(
                 "This model cannot estimate a mesh's pose, which needs geometric capsules on a vision transformer. "
-                "Use capsie-dino, capsie-dino-224, or a model adapted from one."
+                "Use capsie-dino, capsie-dino-224, capsie-32.v2, or a model adapted from one."
             )
         self.model = model
         self.size = model.config.image_size

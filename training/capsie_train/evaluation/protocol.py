@@ -59,7 +59,7 @@ def evaluate_model(
             if options.crop is None:
                 options = replace(options, crop=bool(options.photographs) and subject.projector.finds_object)
             elif options.crop and not subject.projector.finds_object:
-                raise CapsIEError("This model cannot crop. Leave --crop out, or use capsie-dino-224.")
+                raise CapsIEError("This model cannot crop. Leave --crop out, or use one like capsie-32.v2.")
             chosen = select_tasks(subject, options.tasks, options.skip)
             inputs = open_inputs(subject, options)
         for name, need in ((PRINTED_TASK, "printed"), (ROLES_TASK, "roles")):
