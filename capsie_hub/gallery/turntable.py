@@ -16,9 +16,9 @@ from capsie_hub.viewpoints.angles import about_axis, from_viewpoints
 
 LEAST_PICTURES = 6
 COMPARED_DEGREES = 20  # pictures about this far apart are compared, since a smaller turn is mostly noise
-LEAST_TOLERANCE = 25
+LEAST_TOLERANCE = 35  # a step past an object's front can be misjudged by this much, with confidence
 UNRELATED_DEGREES = 150  # the uncertainty between pictures of different objects
-SEEN_TURNS = (0.45, 1.5)  # models see too little of a turn in depth
+SEEN_TURNS = (0.7, 1.5)  # of 360 degrees. This must catch a half turn, whose two ends can look alike
 NAMED = 6
 ADVICE = (
     "Give the pictures in order, in even steps of at most 30 degrees. If the object looks alike from several sides, "

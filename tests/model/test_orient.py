@@ -114,6 +114,7 @@ def test_what_is_no_turntable_is_refused_with_the_pictures_that_do_not_fit(model
         (stranger, "turn: picture e\\. "),
         (on_turntable(model, turn[:9]), "turn: the step from i to a\\. "),
         (on_turntable(model, range(0, 120, 10)), "about 120 degrees in all"),
+        (on_turntable(model, range(0, 180, 15)), "about 180 degrees in all"),
         (on_turntable(model, turn[::3]), "at least 6"),
     ]:
         with pytest.raises(CapsIEError, match=message):
