@@ -44,8 +44,8 @@ def estimates_from(
     for rows in torch.arange(len(indices)).split(max(1, PAIRS_AT_ONCE // k)):
         asked = {name: values[rows].repeat_interleave(k, dim=0) for name, values in queries.items()}
         stored = {name: take_rows(blocks, name, indices[rows].flatten()) for name in blocks[0]}
-        sides = (iter(from_columns(model, columns).split(PAIRS_AT_ONCE)) for columns in (stored, asked))
-        found = match_batches(model, *sides, are_near=are_near)
+        first, second = (iter(from_columns(model, columns).split(PAIRS_AT_ONCE)) for columns in (stored, asked))
+        found = match_batches(model, first, second, are_near=are_near)
         parts.append((found.rotations.view(-1, k, 4), found.uncertainty.view(-1, k)))
     turns, uncertainty = map(torch.cat, zip(*parts, strict=True))
     return turn(rotations[indices], turns, model.config.frame), uncertainty

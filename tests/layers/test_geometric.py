@@ -148,7 +148,7 @@ def test_galleries_and_probes_remember_their_crop(model, object_in_the_corner, t
 def test_a_model_without_masks_says_which_has_them():
     model = tiny_model()
     for call in (model.masks, lambda images: model.poses(images, crop=True)):
-        with pytest.raises(CapsIEError, match="capsie-32.v2"):
+        with pytest.raises(CapsIEError, match=r"capsie-32\.v2"):
             call(IMAGES)
 
 
